@@ -1,0 +1,24 @@
+"""Find out why distributed PyTorch training hangs or logs wrong numbers, and fix it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .backend.callback import SafeLogging
+
+__all__ = ["SafeLogging"]
+
+# Loaded on first use: a notebook must not import torch, and a rank must not import the notebook stack.
+_HOMES = {"SafeLogging": ".backend.callback"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""The fixed logging backend. It imports only the standard library, torch and Lightning."""

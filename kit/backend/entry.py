@@ -1,0 +1,20 @@
+"""Lightning's entry points. They run for every Trainer in the environment, so they import nothing unless switched on."""
+
+import os
+from typing import Any
+
+
+def _callbacks(package: str) -> list[Any]:
+    if os.environ.get("RANKTRACE_FIX") != "1":
+        return []
+    from .callback import SafeLogging
+
+    return [SafeLogging()]
+
+
+def lightning_callbacks() -> list[Any]:
+    return _callbacks("lightning.pytorch")
+
+
+def pytorch_lightning_callbacks() -> list[Any]:
+    return _callbacks("pytorch_lightning")
