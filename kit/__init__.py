@@ -6,12 +6,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import Run, compare, load, run
     from .backend.callback import SafeLogging
+    from .errors import RanktraceError
 
-__all__ = ["SafeLogging"]
+__all__ = ["RanktraceError", "Run", "SafeLogging", "compare", "load", "run"]
 
 # Loaded on first use: a notebook must not import torch, and a rank must not import the notebook stack.
-_HOMES = {"SafeLogging": ".backend.callback"}
+_HOMES = {
+    "RanktraceError": ".errors",
+    "Run": ".api",
+    "SafeLogging": ".backend.callback",
+    "compare": ".api",
+    "load": ".api",
+    "run": ".api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,141 @@
+"""The facade that notebooks and the command use: run, load, and the Run that they return."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .diagnose.audit import LoggedValue, logged_values
+from .diagnose.judge import judge
+from .diagnose.verdict import Finding, Verdict
+from .launch.options import Options
+from .launch.progress import Progress
+from .trace.folder import read_folder
+from .trace.model import Recording
+
+if TYPE_CHECKING:
+    from .view.comparison import Comparison
+    from .view.timeline import Timeline
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """A finished run. Get one from `kit.run` or `kit.load`."""
+
+    def __init__(self, folder: Path, recording: Recording) -> None:
+        self.folder = folder
+        self._recording = recording
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self._recording)
+
+    @property
+    def outcome(self) -> str:
+        return self.verdict.outcome
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.verdict.findings
+
+    @cached_property
+    def values(self) -> list[LoggedValue]:
+        """Every value that Lightning reported, beside the one that plain arithmetic gives, oldest first."""
+        return [value for attempt in self._recording.attempts for value in logged_values(attempt)]
+
+    def output(self, rank: int = 0) -> str:
+        """What a rank printed."""
+        logs = sorted(self.folder.rglob(f"rank{rank}.log"))
+        return "".join(log.read_text(encoding="utf-8", errors="replace") for log in logs)
+
+    def timeline(self, **options: Any) -> Timeline:
+        """A lane of collectives for each rank. By default it shows the stretch that matters."""
+        from .view.timeline import Timeline
+
+        return Timeline(self, **options)
+
+    def explore(self) -> Any:
+        """A widget that steps through the collectives, with every rank's stack side by side."""
+        from .view.explorer import explore
+
+        return explore(self)
+
+    def report(self, path: PathLike) -> Path:
+        """Write the run as one HTML file that makes no network request."""
+        from .view.report import write_report
+
+        return write_report([self], Path(path))
+
+    def __repr__(self) -> str:
+        return f"Run in {self.folder}\n\n{self.verdict}"
+
+    def _repr_html_(self) -> str:
+        from .view import display
+
+        return display.run_html(self)
+
+
+def load(folder: PathLike) -> Run:
+    """Open a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
+    path = Path(folder).expanduser()
+    return Run(path, read_folder(path))
+
+
+def run(
+    script: PathLike | None = None,
+    args: Sequence[Any] = (),
+    *,
+    command: Sequence[str] | None = None,
+    out: PathLike | None = None,
+    fix: bool = False,
+    ranks: int | None = None,
+    device: str = "auto",
+    python: PathLike | None = None,
+    patience: float | None = None,
+    timeout: float | None = None,
+    cwd: PathLike | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Run a script, or any launcher's `command`, under the probe. A hang or a crash is a result, not an exception.
+
+    The options are those of `ranktrace run`, except that a folder `out` that is in use gets a numbered sibling.
+    """
+    options = Options.checked(
+        script=script,
+        args=args,
+        command=command,
+        out=out,
+        fix=fix,
+        ranks=ranks,
+        device=device,
+        python=python,
+        patience=patience,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    if quiet:
+        return execute(options)
+    from .view.live import watch
+
+    return watch(options)
+
+
+def execute(
+    options: Options, show: Callable[[Progress], None] | None = None, stop: threading.Event | None = None
+) -> Run:
+    """Run to the end, calling `show` about ten times a second. Setting `stop`, from any thread, interrupts the run."""
+    from .launch.job import run_job
+
+    return Run(*run_job(options, show or (lambda progress: None), stop or threading.Event()))
+
+
+def compare(before: Run, after: Run) -> Comparison:
+    """Two runs side by side: verdicts, timelines, collective counts, and each logged value's curve."""
+    from .view.comparison import Comparison
+
+    return Comparison(before, after)

@@ -1,0 +1,1 @@
+"""Starts the ranks, watches them, and reaps them."""
