@@ -1,10 +1,10 @@
-"""Lightning's entry points. They run for every Trainer in the environment, so they import nothing unless switched on."""
+"""Lightning's entry points. They run for every Trainer, so they import nothing unless switched on."""
 
 import os
 from typing import Any
 
 
-def _callbacks(package: str) -> list[Any]:
+def _callbacks() -> list[Any]:
     if os.environ.get("RANKTRACE_FIX") != "1":
         return []
     from .callback import SafeLogging
@@ -13,8 +13,8 @@ def _callbacks(package: str) -> list[Any]:
 
 
 def lightning_callbacks() -> list[Any]:
-    return _callbacks("lightning.pytorch")
+    return _callbacks()
 
 
 def pytorch_lightning_callbacks() -> list[Any]:
-    return _callbacks("pytorch_lightning")
+    return _callbacks()

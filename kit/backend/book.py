@@ -1,0 +1,302 @@
+"""The keys of one loop: recording values, and showing them as Lightning's three dictionaries."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from . import metric_objects
+from .entries import Entry, Key
+from .observer import Observer
+from .progress import Progress
+from .values import CPU, OnDevice, as_tensor, as_tensors, combine, fetch, fold, is_wide
+
+Views = dict[str, dict[str, Any]]
+"""Lightning's `callback`, `log` and `pbar` dictionaries."""
+
+_MOST_VALUES_LEFT_ON_DEVICE = 4096
+
+
+class Stock(Protocol):
+    """The parts of Lightning's own behaviour that the backend borrows."""
+
+    def batch_size(self, batch: Any) -> int: ...
+    def scalar(self, value: Tensor) -> Any: ...
+    def reject_result(self, name: str, result: Any) -> None: ...
+    def advise_sync(self, entry: Entry) -> None: ...
+    def find_metric(self, attribute: str | None) -> Metric | None: ...
+    def device(self) -> torch.device: ...
+
+
+class Book:
+    def __init__(self, loop: str, progress: Progress, stock: Stock, observer: Observer | None) -> None:
+        self.loop = loop
+        self.training = loop == "fit"
+        self.entries: dict[Key, Entry] = {}
+        self.pending: list[Entry] = []
+        """Shared keys logged here since the last meeting."""
+        self.metrics: list[Entry] = []
+        self.dataloader: int | None = None
+        self.batch: Any = None
+        self.batch_size: int | None = None
+        self.batch_index = 0
+        self.in_batches = False
+        self.stock = stock
+        self._progress = progress
+        self._observer = observer
+        self._views: dict[tuple[bool, int | None], Views] = {}
+        self._unshown: dict[Entry, float] = {}
+        self._unsummed: list[tuple[Entry, OnDevice, float]] = []
+        self._unreported: dict[Entry, None] = {}
+        self._float32 = array("f", [0.0])
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.key] = entry
+        if entry.reduce == "metric":
+            self.metrics.append(entry)
+
+    def begin_batch(self, index: int) -> None:
+        self.batch_index = index
+        self.in_batches = True
+
+    def record_number(self, entry: Entry, value: float, batch_size: Any) -> None:
+        wide = torch.get_default_dtype() is torch.float64
+        if not wide:  # Round as Lightning does when it makes a tensor of the number.
+            self._float32[0] = value
+            value = self._float32[0]
+        self._record(entry, float(value), wide, wide, batch_size)
+
+    def record_tensor(self, entry: Entry, value: Tensor, batch_size: Any) -> None:
+        wide = is_wide(value.dtype)
+        held: float | OnDevice
+        if self.in_batches and value.device != CPU:
+            entry.device = value.device
+            held = OnDevice(value, entry.shared)
+        else:
+            held = float(value.item())
+        self._record(entry, held, wide, wide or torch.get_default_dtype() is torch.float64, batch_size)
+
+    def _record(self, entry: Entry, value: float | OnDevice, wide: bool, epoch_wide: bool, batch_size: Any) -> None:
+        if batch_size is None:
+            batch_size = self._infer_batch_size(entry)
+        elif type(batch_size) is not int:
+            batch_size = float(batch_size)
+        entry.logged_here = True
+        entry.wide = wide
+        if entry.on_epoch:
+            if epoch_wide:
+                entry.epoch_wide = True
+            if isinstance(value, OnDevice):
+                self._unsummed.append((entry, value, batch_size))
+            elif entry.weighted:
+                entry.total += value * batch_size
+                entry.weight += batch_size
+            else:
+                entry.total = fold(entry.reduce, entry.total, value)
+        if entry.shared:
+            self._hold_for_meeting(entry)
+            if entry.on_step:
+                entry.steps.setdefault(self.batch_index, []).append(value)
+            elif not self.in_batches:
+                entry.totals.append(entry.share())
+        else:
+            entry.epoch_shown = None
+            self._views.clear()
+            if isinstance(value, OnDevice):
+                entry.step_shown = value.tensor
+                self._unshown.pop(entry, None)
+            elif entry.on_step:
+                self._unshown[entry] = value
+        if self._observer is not None:
+            self._tell_logged(entry, value.tensor if isinstance(value, OnDevice) else value, batch_size)
+
+    def record_metric(self, entry: Entry, metric: Metric, batch_size: Any) -> None:
+        entry.metric = metric
+        entry.logged_here = True
+        entry.step_shown = metric_objects.last_forward(metric)
+        self._views.clear()
+        if entry.on_epoch and not self.in_batches:
+            entry.save_state()  # The usual next line resets it.
+        if entry.shared:
+            self._hold_for_meeting(entry)
+        else:
+            entry.epoch_shown = entry.fingerprint = None
+        if self._observer is not None:
+            self._tell_logged(entry, metric, batch_size or self.batch_size or 1)
+
+    def _hold_for_meeting(self, entry: Entry) -> None:
+        entry.place = self._progress.place or self._progress.locate()
+        entry.unread = True
+        if not entry.pending:
+            entry.pending = True
+            self.pending.append(entry)
+
+    def _infer_batch_size(self, entry: Entry) -> int:
+        if self.batch_size is None:
+            if self.batch is None or not entry.weighted:
+                return 1
+            self.batch_size = self.stock.batch_size(self.batch)
+        return self.batch_size
+
+    def end_batch(self) -> None:
+        if len(self._unsummed) > _MOST_VALUES_LEFT_ON_DEVICE:
+            self.fetch_from_device()
+        if self._unreported:
+            self._show_local_steps()
+            for entry in self._unreported:
+                self.report(entry, entry.step_shown, self.batch_index)
+            self._unreported.clear()
+
+    def fetch_from_device(self, also: Iterable[OnDevice] = ()) -> None:
+        fetch([*also, *(value for _, value, _ in self._unsummed)])
+        for entry, value, batch_size in self._unsummed:
+            assert value.number is not None
+            entry.total = fold(entry.reduce, entry.total, value.number * (batch_size if entry.weighted else 1))
+            entry.weight += batch_size
+        self._unsummed.clear()
+
+    def close_dataloader(self) -> None:
+        """Fix this rank's part of the epoch values of the dataloader that has just ended."""
+        self.fetch_from_device()
+        closing = [entry for entry in self.entries.values() if entry.key.dataloader == self.dataloader]
+        for entry in closing:
+            if entry.shared and entry.metric is not None and self.dataloader is not None:
+                entry.save_state()
+            entry.closed = True
+        place = self._progress.end_dataloader(self.dataloader)
+        for entry in closing:
+            if entry.pending and entry.on_epoch:
+                entry.place, entry.unread = place, True
+
+    def show_steps(self, values: Iterable[tuple[Entry, float, bool]]) -> None:
+        """Make tensors of step values, with one allocation for each dtype and device."""
+        batches: dict[tuple[bool, torch.device], tuple[list[Entry], list[float]]] = {}
+        kind = None
+        for entry, number, wide in values:
+            if kind is None or wide is not kind[0] or entry.device is not kind[1]:
+                kind = (wide, entry.device)
+                entries, numbers = batches.setdefault(kind, ([], []))
+            entries.append(entry)
+            numbers.append(number)
+        for kind, (entries, numbers) in batches.items():
+            for entry, tensor in zip(entries, as_tensors(numbers, *kind), strict=True):
+                entry.step_shown = tensor
+        self._views.clear()
+
+    def show_epoch(self, entry: Entry, result: Any) -> None:
+        if result is not None and not isinstance(result, Tensor):
+            self.stock.reject_result(entry.key.name, result)
+        entry.epoch_shown = result
+        self._views.clear()
+
+    def compute_local_metrics(self, entries: Iterable[Entry]) -> None:
+        due = [entry for entry in entries if entry.fingerprint is None or entry.is_stale()]
+        for entry in due:
+            assert entry.metric is not None
+            self.show_epoch(entry, metric_objects.compute(entry.metric, entry.state_to_compute(), together=False))
+        for entry in due:
+            assert entry.metric is not None
+            entry.fingerprint = metric_objects.Fingerprint(entry.metric)
+
+    def local_metrics(self) -> list[Entry]:
+        return [entry for entry in self.metrics if entry.on_epoch and entry.logged_here and not entry.shared]
+
+    def views(self, on_step: bool, dataloader: int | None) -> Views:
+        """What Lightning would show now. Shared keys appear with their last agreed value. Never waits."""
+        if not on_step and self.metrics:
+            self.compute_local_metrics(entry for entry in self.local_metrics() if entry.key.dataloader == dataloader)
+        views = self._views.get((on_step, dataloader))
+        if views is None:
+            views = self._step_views(dataloader) if on_step else self._epoch_views(dataloader)
+            self._views[on_step, dataloader] = views
+        return views
+
+    def _show_local_steps(self) -> None:
+        if self._unshown:
+            self.show_steps((entry, number, entry.wide) for entry, number in self._unshown.items())
+            self._unshown.clear()
+
+    def _step_views(self, dataloader: int | None) -> Views:
+        self._show_local_steps()
+        callback, log, pbar = {}, {}, {}
+        for entry in self.entries.values():
+            value = entry.step_shown
+            if value is None or not entry.on_step or entry.key.dataloader != dataloader:
+                continue
+            if entry.metric is not None:
+                if not isinstance(value, Tensor):
+                    self.stock.reject_result(entry.key.name, value)
+                value = value if entry.keeps_graph else value.detach()
+            if self.training:
+                callback[entry.name] = callback[entry.step_name] = value
+            if entry.display.logger:
+                log[entry.step_name] = value
+            if entry.display.prog_bar:
+                pbar[entry.step_name] = self.stock.scalar(value)
+        return {"callback": callback, "log": log, "pbar": pbar}
+
+    def _epoch_views(self, dataloader: int | None) -> Views:
+        callback, log, pbar = {}, {}, {}
+        for entry in self.entries.values():
+            if not entry.on_epoch or entry.key.dataloader != dataloader:
+                continue
+            value = self._epoch_value(entry)
+            if value is None:
+                continue
+            callback[entry.name] = callback[entry.epoch_name] = value
+            if entry.display.logger:
+                log[entry.epoch_name] = value
+            if entry.display.prog_bar:
+                pbar[entry.epoch_name] = self.stock.scalar(value)
+        return {"callback": callback, "log": log, "pbar": pbar}
+
+    def _epoch_value(self, entry: Entry) -> Tensor | None:
+        if entry.epoch_shown is None and entry.logged_here and not entry.shared and entry.metric is None:
+            self.fetch_from_device()
+            self.stock.advise_sync(entry)
+            entry.epoch_shown = as_tensor(*combine(entry.reduce, [entry.share()]), entry.device)
+        value = entry.epoch_shown
+        return value if value is None or entry.metric is None or entry.keeps_graph else value.detach()
+
+    def end_meeting(self) -> None:
+        for entry in self.pending:
+            entry.forget_history()
+        self.pending.clear()
+
+    def reset(self) -> None:
+        for entry in self.entries.values():
+            if entry.metric is not None:
+                entry.metric.reset()
+            entry.clear()
+        for emptied in (self.pending, self._views, self._unshown, self._unsummed, self._unreported):
+            emptied.clear()
+        self.in_batches = False
+
+    def report(self, entry: Entry, value: Any, batch: int | None) -> None:
+        if self._observer is not None and value is not None:
+            dataloader = entry.key.dataloader if entry.display.suffixed else None
+            self._observer.reported(entry.key.hook, entry.key.name, dataloader, value, batch)
+
+    def report_steps(self, entries: Iterable[Entry], batch: int) -> None:
+        if self._observer is not None:
+            for entry in entries:
+                self.report(entry, entry.step_shown, batch)
+
+    def report_epoch(self) -> None:
+        if self._observer is not None:
+            for entry in self.entries.values():
+                if entry.on_epoch:
+                    self.report(entry, self._epoch_value(entry), None)
+
+    def _tell_logged(self, entry: Entry, value: Any, batch_size: Any) -> None:
+        assert self._observer is not None
+        dataloader, synced, group, reduce = entry.observed
+        hook, name, on_step = entry.key.hook, entry.key.name, entry.on_step
+        self._observer.logged(hook, name, dataloader, value, batch_size, on_step, entry.on_epoch, reduce, synced, group)
+        if on_step and (entry.metric is not None or not entry.shared):
+            self._unreported[entry] = None

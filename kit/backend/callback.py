@@ -1,0 +1,43 @@
+"""The callback that switches the backend on."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from . import lightning_internals
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """`lightning.pytorch` and `pytorch_lightning` are separate copies, and each Trainer wants its own base class."""
+    classes, errors = [], []
+    for package in lightning_internals.PACKAGES:
+        try:
+            classes.append(importlib.import_module(package).Callback)
+        except Exception as error:  # One may be missing, or left broken by an upgrade of the other.
+            errors.append(f"{package}: {error}")
+    if not classes:
+        raise ImportError(f"SafeLogging needs Lightning, which could not be imported ({'; '.join(errors)})")
+    return tuple(dict.fromkeys(classes))
+
+
+class SafeLogging(*_callback_classes()):  # type: ignore[misc]
+    """Makes `self.log(..., sync_dist=True)` safe in every hook: it never blocks, and ranks match values by name.
+
+    `Trainer(callbacks=[SafeLogging()])` changes that Trainer only, and only while it fits, validates or tests.
+    """
+
+    @property
+    def state_key(self) -> str:
+        # It has no state, but one package takes the other's `state_dict` for an override and refuses equal keys.
+        return f"SafeLogging@{id(self):x}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
+        if stage != "predict":
+            lightning_internals.install(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
+        lightning_internals.uninstall(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        lightning_internals.uninstall(trainer)

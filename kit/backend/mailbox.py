@@ -1,0 +1,91 @@
+"""Messages between ranks outside meetings. They go through the job's store, so they are never collectives."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+_IDLE_WAIT = timedelta(days=7)
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.0002, 0.02
+_STOP_S = 5.0
+
+
+class Mailbox:
+    """A daemon thread sleeps on this rank's next message, and costs nothing until one comes."""
+
+    def __init__(self, rank: int) -> None:
+        self.handlers: dict[str, Callable[[int, Any], None]] = {}
+        self.retry: Callable[[], bool] = lambda: False
+        """Called after each message, and again and again while it says that work is left."""
+        self.error: Exception | None = None
+        """What ended the thread, if it was not `stop`."""
+        self._rank = rank
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._store: Any = None
+        self._thread_store: Any = None
+        self._taken = 0
+
+    def attach(self, store: Any, thread_store: Any) -> None:
+        self._store, self._thread_store = store, thread_store
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="ranktrace-mailbox", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        if self._thread is not None:
+            with suppress(RuntimeError):  # Without the store, the thread has ended by itself.
+                if self._thread.is_alive():
+                    self.send(self._rank, "stop")
+            self._thread.join(_STOP_S)
+            self._thread = None
+
+    def send(self, rank: int, kind: str, body: Any = None) -> None:
+        store = self._thread_store if threading.current_thread() is self._thread else self._store
+        store.set(f"{rank}/{store.add(f'{rank}/sent', 1)}", json.dumps([kind, self._rank, body]))
+
+    def wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, seconds)
+
+    def _serve(self) -> None:
+        pause, busy = _FIRST_POLL_S, False
+        try:
+            while True:
+                if busy and self._thread_store.add(f"{self._rank}/sent", 0) == self._taken:
+                    time.sleep(pause)
+                    pause = min(pause * 1.5, _SLOWEST_POLL_S)
+                else:
+                    kind, sender, body = self._take()
+                    if kind == "stop":
+                        return
+                    self.handlers[kind](sender, body)
+                    pause = _FIRST_POLL_S
+                busy = self.retry()
+                with self._changed:
+                    self._changed.notify_all()
+        except Exception as error:
+            self.error = error
+
+    def _take(self) -> list[Any]:
+        name = f"{self._rank}/{self._taken + 1}"
+        while True:
+            began = time.monotonic()
+            try:
+                self._thread_store.wait([name], _IDLE_WAIT)
+                break
+            except RuntimeError:
+                if time.monotonic() - began < _IDLE_WAIT.total_seconds():
+                    raise
+        message = json.loads(self._thread_store.get(name))
+        self._taken += 1
+        with suppress(RuntimeError):  # Not every kind of store can delete.
+            self._thread_store.delete_key(name)
+        return message

@@ -1,0 +1,148 @@
+"""Logged torchmetrics objects. Every private torchmetrics name that the backend uses is here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from .errors import SafeLoggingError
+
+
+class PartState(NamedTuple):
+    updates: int
+    tensors: dict[str, Any]
+
+
+State = list[PartState]
+"""A copy of the state of a metric and of every metric nested in it."""
+
+
+def _parts(metric: Metric) -> list[Any]:
+    return [module for module in metric.modules() if isinstance(module, Metric)]
+
+
+def _updates(part: Any) -> int:
+    return part._update_count if hasattr(part, "_update_count") else int(part._update_called)
+
+
+def was_updated(metric: Metric) -> bool:
+    return any(_updates(part) for part in _parts(metric))
+
+
+def last_forward(metric: Metric) -> Any:
+    return metric._forward_cache
+
+
+def _syncing_parts(metric: Metric) -> list[Any]:
+    parts = _parts(metric)
+    return [
+        part
+        for part in [part for part in parts if part._defaults] or parts
+        if part._to_sync and getattr(part, "distributed_available_fn", lambda: True)()
+    ]
+
+
+def syncs_on_compute(metric: Metric) -> bool:
+    return bool(_syncing_parts(metric))
+
+
+def process_group(metric: Metric) -> Any:
+    return _syncing_parts(metric)[0].process_group
+
+
+class Fingerprint:
+    """Tells whether a metric has changed, without reading its tensors."""
+
+    def __init__(self, metric: Metric) -> None:
+        parts = _parts(metric)
+        self._updates = [_updates(part) for part in parts]
+        # A reset replaces these objects, so they tell n new updates from the n old ones.
+        self._objects = [part._computed for part in parts]
+        for part in parts:
+            for name in part._defaults:
+                state = getattr(part, name)
+                self._objects.append((state[-1] if state else None) if isinstance(state, list) else state)
+
+    def matches(self, metric: Metric) -> bool:
+        now = Fingerprint(metric)
+        return self._updates == now._updates and all(a is b for a, b in zip(self._objects, now._objects, strict=True))
+
+
+def copy_state(metric: Metric) -> State:
+    def copy(state: Any) -> Any:
+        return state.clone() if isinstance(state, Tensor) else list(state)
+
+    return [
+        PartState(_updates(part), {name: copy(getattr(part, name)) for name in part._defaults})
+        for part in _parts(metric)
+    ]
+
+
+@contextmanager
+def _holding(metric: Metric, state: State, sync: bool) -> Iterator[None]:
+    parts = _parts(metric)
+    saved: list[dict[str, Any]] = []
+    for part, (updates, tensors) in zip(parts, state, strict=True):
+        counter = "_update_count" if hasattr(part, "_update_count") else "_update_called"
+        swapped = {**tensors, counter: updates, "_computed": None, "_to_sync": part._to_sync and sync}
+        saved.append({name: getattr(part, name) for name in swapped})
+        for name, value in swapped.items():
+            setattr(part, name, value)
+    try:
+        yield
+    finally:
+        for part, before in zip(parts, saved, strict=True):
+            for name, value in before.items():
+                setattr(part, name, value)
+
+
+def compute(metric: Metric, state: State | None, together: bool) -> Any:
+    """Compute from `state`, or from the metric's own. With `together`, the other ranks compute it now too."""
+    if state is not None:
+        with _holding(metric, state, sync=True):
+            return metric.compute()
+    if together:
+        # A rank that answered from its cache would skip the collectives that the others issue.
+        for part in _parts(metric):
+            part._computed = None
+    return metric.compute()
+
+
+def compute_merged(metric: Metric, states: list[State]) -> Any:
+    """What `compute` would give on ranks that hold `states`, with no collective."""
+    merged = []
+    for part, of_ranks in zip(_parts(metric), zip(*states, strict=True), strict=True):
+        tensors = {}
+        for name, reduction in part._reductions.items():
+            pieces = [state.tensors[name] for state in of_ranks]
+            is_list = isinstance(pieces[0], list)
+            joined = [item for piece in pieces for item in piece] if is_list else torch.stack(pieces)
+            tensors[name] = reduction(joined) if reduction is not None and len(joined) else joined
+        merged.append(PartState(sum(state.updates for state in of_ranks), tensors))
+    with _holding(metric, merged, sync=False):
+        return metric.compute()
+
+
+def to_plain(state: State) -> list[Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        if not isinstance(value, Tensor) or value.is_complex():
+            raise SafeLoggingError(f"its state holds a {type(value).__name__} that is not a real tensor")
+        return {"dtype": str(value.dtype).split(".")[1], "shape": list(value.shape), "data": value.flatten().tolist()}
+
+    return [[updates, {name: plain(value) for name, value in tensors.items()}] for updates, tensors in state]
+
+
+def from_plain(plain: list[Any], device: torch.device) -> State:
+    def restore(value: Any) -> Any:
+        if isinstance(value, list):
+            return [restore(item) for item in value]
+        return torch.tensor(value["data"], dtype=getattr(torch, value["dtype"]), device=device).reshape(value["shape"])
+
+    return [PartState(updates, {name: restore(value) for name, value in tensors.items()}) for updates, tensors in plain]

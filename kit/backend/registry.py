@@ -1,0 +1,93 @@
+"""The keys that the ranks have told each other about. Every rank builds the same table in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .book import Book
+from .entries import EVERYONE, Declaration, Entry, Key, Rule
+from .errors import SafeLoggingError, name_ranks
+
+
+def disagreement(key: Key, ranks_by_rule: Mapping[Rule, list[int]]) -> SafeLoggingError:
+    sides = "; ".join(f"{name_ranks(ranks)}: {rule}" for rule, ranks in ranks_by_rule.items())
+    return SafeLoggingError(
+        f"The ranks disagree about how to log {key}. {sides}. Pass the same arguments on every rank, or use two names."
+    )
+
+
+def _overlap(rule: Rule, ranks: list[int], other: Rule, other_ranks: list[int]) -> bool:
+    """Whether some rank would be bound by both rules. Separate groups, and local keys, may differ."""
+    if rule.group is None:
+        return any(other.includes(rank) for rank in ranks)
+    if other.group is None:
+        return any(rule.includes(rank) for rank in other_ranks)
+    return rule.group == EVERYONE or any(other.includes(rank) for rank in rule.group)
+
+
+class Registry:
+    def __init__(self, rank: int, books: Mapping[str, Book]) -> None:
+        self.news: list[Declaration] = []
+        """Keys first logged here since the last meeting."""
+        self.declarations: list[Declaration] = []
+        """The shared keys. A key's id is its position."""
+        self.entries: list[Entry | None] = []
+        """By id. None where this rank is outside the key's group."""
+        self.step_ids: list[int] = []
+        """The shared keys that have a value in each training step."""
+        self._rank = rank
+        self._books = books
+        self._rules: dict[Key, dict[Rule, list[int]]] = {}
+
+    def announce(self, declaration: Declaration) -> None:
+        if declaration.rule.group is None or declaration.rule not in self._rules.get(declaration.key, ()):
+            self.news.append(declaration)
+
+    def learn(self, news_by_rank: list[list[Declaration]]) -> None:
+        self.news = []
+        new, touched = [], {}
+        for rank, news in enumerate(news_by_rank):
+            for declaration in news:
+                rules = touched[declaration.key] = self._rules.setdefault(declaration.key, {})
+                if declaration.rule not in rules and declaration.rule.group is not None:
+                    new.append(declaration)
+                rules.setdefault(declaration.rule, []).append(rank)
+        for key, rules in touched.items():
+            clashing = {
+                rule: ranks
+                for rule, ranks in rules.items()
+                if any(other != rule and _overlap(rule, ranks, other, rules[other]) for other in rules)
+            }
+            if clashing:
+                raise disagreement(key, clashing)
+        for declaration in new:
+            self._number(declaration)
+        for loop in {declaration.key.loop for declaration in new}:
+            self._order_namesakes(self._books[loop])
+
+    def _number(self, declaration: Declaration) -> None:
+        key, rule = declaration.key, declaration.rule
+        book, entry = self._books[key.loop], None
+        if rule.includes(self._rank):
+            entry = book.entries.get(key)
+            if entry is None:
+                entry = Entry(declaration, book.stock.device())
+                book.add(entry)
+            entry.id = len(self.entries)
+        if book.training and rule.on_step and rule.reduce != "metric":
+            self.step_ids.append(len(self.entries))
+        self.declarations.append(declaration)
+        self.entries.append(entry)
+
+    @staticmethod
+    def _order_namesakes(book: Book) -> None:
+        """When two hooks log one name the later entry is shown, so every rank must have them in one order."""
+        namesakes: dict[str, list[Entry]] = {}
+        for entry in book.entries.values():
+            if entry.id is not None:
+                namesakes.setdefault(entry.name, []).append(entry)
+        for entries in namesakes.values():
+            ordered = sorted(entries, key=lambda entry: entry.id or 0)
+            if ordered != entries:
+                for entry in ordered:
+                    book.entries[entry.key] = book.entries.pop(entry.key)
