@@ -1,0 +1,1 @@
+"""Views of a run: timeline, explorer, comparison and report. They only read."""

@@ -1,0 +1,20 @@
+"""Writes the files of the views."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..errors import RanktraceError
+
+
+def write_file(path: str | os.PathLike[str], content: bytes) -> Path:
+    """Write `content`, making the folders above it."""
+    target = Path(path).expanduser()
+    try:
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content)
+    except OSError as error:
+        raise RanktraceError(f"cannot write {target}: {error.strerror or error}") from error
+    return target
