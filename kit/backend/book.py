@@ -30,6 +30,7 @@ class Stock(Protocol):
     def reject_result(self, name: str, result: Any) -> None: ...
     def advise_sync(self, entry: Entry) -> None: ...
     def find_metric(self, attribute: str | None) -> Metric | None: ...
+    def all_metrics(self) -> list[Metric]: ...
     def device(self) -> torch.device: ...
 
 
@@ -53,6 +54,7 @@ class Book:
         self._unshown: dict[Entry, float] = {}
         self._unsummed: list[tuple[Entry, OnDevice, float]] = []
         self._unreported: dict[Entry, None] = {}
+        self._states_before_hooks: dict[int, metric_objects.State] = {}
         self._float32 = array("f", [0.0])
 
     def add(self, entry: Entry) -> None:
@@ -203,6 +205,14 @@ class Book:
             assert entry.metric is not None
             entry.fingerprint = metric_objects.Fingerprint(entry.metric)
 
+    def remember_metric_states(self) -> None:
+        """Another rank may log a metric in an epoch-end hook, while this one only resets it."""
+        metrics = self.stock.all_metrics()
+        self._states_before_hooks = {id(metric): metric_objects.copy_state(metric, clone=False) for metric in metrics}
+
+    def state_before_reset(self, metric: Metric) -> metric_objects.State | None:
+        return None if metric_objects.was_updated(metric) else self._states_before_hooks.get(id(metric))
+
     def local_metrics(self) -> list[Entry]:
         return [entry for entry in self.metrics if entry.on_epoch and entry.logged_here and not entry.shared]
 
@@ -275,6 +285,7 @@ class Book:
             entry.clear()
         for emptied in (self.pending, self._views, self._unshown, self._unsummed, self._unreported):
             emptied.clear()
+        self._states_before_hooks = {}
         self.in_batches = False
 
     def report(self, entry: Entry, value: Any, batch: int | None) -> None:

@@ -158,3 +158,11 @@ class Entry:
         if self.metric is None or self.fingerprint is None or (self.closed and self.key.dataloader is not None):
             return False
         return self.has_data() and not self.fingerprint.matches(self.metric)
+
+    def is_due(self) -> bool:
+        """Whether this rank has something that a shared key's shown epoch value lacks."""
+        if not self.shared or not self.on_epoch:
+            return False
+        if self.reduce == "metric":
+            return self.is_stale() or (self.logged_here and self.fingerprint is None)
+        return self.logged_here and (self.pending or not self.agreed)

@@ -55,8 +55,8 @@ class EvaluationRows:
             for entry in self._book.entries.values()
             if entry.epoch_shown is not None and entry.key.dataloader is not None
         }
-        if not self.batches and shown:
-            self.results.clear()
+        if 0 in shown or (shown and not self.batches):  # Lightning puts in a row for an empty first dataloader.
+            self.results = [result for result in self.results if result[0] is not None]
         self.results += [(dataloader, {}) for dataloader in shown - seen]
         self.results.sort(key=lambda result: _position(result[0]))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import metric_objects
+from . import shared_metrics
 from .book import Book
 from .channel import Channel
 from .entries import Declaration, Entry
@@ -39,7 +40,7 @@ _STEP_POINTS = {Point.BEFORE_ON_TRAIN_BATCH_END, Point.AFTER_ON_TRAIN_BATCH_END}
 
 # A rank's row is a header, then a value for each step key, then one of these for each step key.
 _ABSENT, _NARROW, _WIDE = 0.0, 1.0, 2.0
-_POINT, _HAS_NEWS, _HAS_EPOCH_VALUES, _VOTE, _HEADER = range(5)
+_POINT, _HAS_NEWS, _HAS_EPOCH_VALUES, _VOTES, _HEADER = range(5)
 
 EvaluationSteps = dict[int | None, dict[int, list[tuple[Entry, float, bool]]]]
 """Global step values, by dataloader and batch."""
@@ -47,8 +48,8 @@ EvaluationSteps = dict[int | None, dict[int, list[tuple[Entry, float, bool]]]]
 
 class Outcome(NamedTuple):
     point: Point
-    vote: bool
-    """Whether any rank voted yes."""
+    votes: int
+    """The bits that any rank set."""
     evaluation_steps: EvaluationSteps
 
 
@@ -68,12 +69,14 @@ class Meetings:
         self._columns: dict[Entry, int] = {}
         self._masks: dict[str, Tensor] = {}
 
-    def attend(self, point: Point, book: Book, vote: bool = False) -> Outcome:
+    def attend(self, point: Point, book: Book, votes: int) -> Outcome:
         progress = self._progress
         progress.in_meeting = True
-        has_epoch_values = point not in _STEP_POINTS and self._has_epoch_values(book)
+        has_epoch_values = point not in _STEP_POINTS and (
+            bool(book.pending) or any(map(Entry.is_due, book.entries.values()))
+        )
         while True:
-            rows, headers = self._exchange_steps(point, has_epoch_values, vote)
+            rows, headers = self._exchange_steps(point, has_epoch_values, votes)
             points = {Point(int(header[_POINT])) for header in headers}
             self._show_steps(rows)
             if point in _STEP_POINTS or not points & _STEP_POINTS:
@@ -87,7 +90,9 @@ class Meetings:
                 steps = self._exchange_epoch(point, book)
         book.end_meeting()
         progress.end_meeting()
-        return Outcome(point, any(header[_VOTE] for header in headers), steps)
+        for header in headers:
+            votes |= int(header[_VOTES])
+        return Outcome(point, votes, steps)
 
     @staticmethod
     def _agreed_point(points: set[Point], headers: list[list[float]]) -> Point:
@@ -101,10 +106,10 @@ class Meetings:
             raise SafeLoggingError(f"The ranks are at different points of the loop: {sides}.")
         return real[0] if real else Point.WHEREVER_THE_OTHERS_ARE
 
-    def _exchange_steps(self, point: Point, has_epoch_values: bool, vote: bool) -> tuple[Tensor, list[list[float]]]:
+    def _exchange_steps(self, point: Point, has_epoch_values: bool, votes: int) -> tuple[Tensor, list[list[float]]]:
         label = _LABELS[point]
         while True:
-            header = [float(point), float(bool(self._registry.news)), float(has_epoch_values), float(vote)]
+            header = [float(point), float(bool(self._registry.news)), float(has_epoch_values), float(votes)]
             rows = self._channel.gather(label, header + self._step_row())
             headers = rows[:, :_HEADER].tolist()
             if not any(header[_HAS_NEWS] for header in headers):
@@ -165,19 +170,6 @@ class Meetings:
             self._training.show_steps(shown)
             self._training.report_steps((entry for entry, _, _ in shown), self._training.batch_index)
 
-    @staticmethod
-    def _has_epoch_values(book: Book) -> bool:
-        return bool(book.pending) or any(Meetings._is_due(entry) for entry in book.entries.values())
-
-    @staticmethod
-    def _is_due(entry: Entry) -> bool:
-        """Whether this rank has something that the key's shown epoch value lacks."""
-        if not entry.shared or not entry.on_epoch:
-            return False
-        if entry.reduce == "metric":
-            return entry.is_stale() or (entry.logged_here and entry.fingerprint is None)
-        return entry.logged_here and (entry.pending or not entry.agreed)
-
     def _exchange_epoch(self, point: Point, book: Book) -> EvaluationSteps:
         stepping = [] if book.training else [entry for entry in book.pending if entry.steps]
         last = [values[-1] for entry in stepping for values in entry.steps.values()]
@@ -189,13 +181,13 @@ class Meetings:
                 for entry in stepping
             ],
             "shares": [[entry.id, *entry.share()] for entry in shared if entry.logged_here and entry.metric is None],
-            "metrics": [
-                [entry.id, self._is_due(entry), entry.has_data()] for entry in shared if entry.metric is not None
-            ],
+            "metrics": [shared_metrics.status(entry) for entry in shared if entry.metric is not None],
         }
         messages = self._channel.gather_plain(_LABELS[point], message)
         self._show_epoch_values(book, messages)
-        self._compute_metrics(point, book, messages)
+        statuses = [[shared_metrics.Status(*status) for status in message["metrics"]] for message in messages]
+        gather = partial(self._channel.gather_plain, _LABELS[point])
+        shared_metrics.compute(book, self._registry, statuses, gather, last_chance=point is Point.END_OF_THE_EPOCH)
         return self._reduce_evaluation_steps(messages)
 
     def _show_epoch_values(self, book: Book, messages: list[Any]) -> None:
@@ -220,54 +212,3 @@ class Meetings:
                 of_batch = steps.setdefault(entry.key.dataloader, {}).setdefault(batch, [])
                 of_batch.append((entry, *combine(entry.reduce, of_step)))
         return steps
-
-    def _compute_metrics(self, point: Point, book: Book, messages: list[Any]) -> None:
-        """Each compute issues the metric's own collectives, so every rank of its group computes, in one order."""
-        flags = [flag for message in messages for flag in message["metrics"]]
-        due = {id_ for id_, is_due, _ in flags if is_due}
-        if not due:
-            return
-        holders = [{id_ for id_, _, _ in message["metrics"]} for message in messages]
-        declarations = self._registry.declarations
-        with_data = {id_ for id_, _, has_data in flags if has_data}
-        if any(
-            id_ not in held and declarations[id_].rule.includes(rank)
-            for id_ in due
-            for rank, held in enumerate(holders)
-        ):
-            with_data |= self._find_metrics(point, book, due)
-        if point is not Point.END_OF_THE_EPOCH:
-            due &= with_data  # It may yet be updated in an epoch-end hook, and some metrics raise when empty.
-        order = sorted(due, key=lambda id_: (declarations[id_].key.name, declarations[id_].key.dataloader or 0, id_))
-        computed = [entry for id_ in order if (entry := self._registry.entries[id_]) is not None]
-        current = [entry for entry in book.metrics if entry.fingerprint is not None and not entry.is_stale()]
-        for entry in computed:
-            assert entry.metric is not None
-            book.show_epoch(entry, metric_objects.compute(entry.metric, entry.state_to_compute(), together=True))
-        # Two keys may share a metric, and computing it for one must not make the other look stale.
-        for entry in computed + current:
-            assert entry.metric is not None
-            entry.fingerprint = metric_objects.Fingerprint(entry.metric)
-
-    def _find_metrics(self, point: Point, book: Book, due: set[int]) -> set[int]:
-        """Look up the metrics that only other ranks have logged. Returns those that have data on such a rank."""
-        missing, with_data = [], []
-        for id_ in sorted(due):
-            entry = self._registry.entries[id_]
-            if entry is not None and entry.metric is None:
-                entry.metric = book.stock.find_metric(entry.declaration.attribute)
-                if entry.metric is None:
-                    missing.append(id_)
-                elif entry.has_data():
-                    with_data.append(id_)
-        found = self._channel.gather_plain(_LABELS[point], [missing, with_data])
-        lacking = {id_ for missing, _ in found for id_ in missing}
-        if lacking:
-            id_ = min(lacking)
-            key, _, _, attribute = self._registry.declarations[id_]
-            ranks = name_ranks(rank for rank, (missing, _) in enumerate(found) if id_ in missing)
-            raise SafeLoggingError(
-                f"The Metric logged as {key} syncs when it is computed, but the module has no Metric at {attribute!r} "
-                f"on {ranks}. Create it on every rank, or pass it sync_on_compute=False."
-            )
-        return {id_ for _, with_data in found for id_ in with_data}

@@ -73,14 +73,26 @@ class Fingerprint:
         return self._updates == now._updates and all(a is b for a, b in zip(self._objects, now._objects, strict=True))
 
 
-def copy_state(metric: Metric) -> State:
+def copy_state(metric: Metric, clone: bool = True) -> State:
+    """Without `clone` the copy is free, and survives a reset but not an update."""
+
     def copy(state: Any) -> Any:
-        return state.clone() if isinstance(state, Tensor) else list(state)
+        if isinstance(state, Tensor):
+            return state.clone() if clone else state
+        return list(state) if isinstance(state, list) else state
 
     return [
         PartState(_updates(part), {name: copy(getattr(part, name)) for name in part._defaults})
         for part in _parts(metric)
     ]
+
+
+def empty_state(metric: Metric) -> State:
+    def default(part: Any, name: str) -> Any:
+        state = part._defaults[name]
+        return state.to(part.device, copy=True) if isinstance(state, Tensor) else []
+
+    return [PartState(0, {name: default(part, name) for name in part._defaults}) for part in _parts(metric)]
 
 
 @contextmanager

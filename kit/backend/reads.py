@@ -234,13 +234,14 @@ class Reads:
     def _part(self, entry: Entry | None, want: dict[str, Any]) -> Any:
         key, rule, _, attribute = Declaration.from_plain(want["declaration"])
         if rule.reduce == "metric":
-            metric = entry.metric if entry is not None else None
+            book, metric = self._books[key.loop], entry.metric if entry is not None else None
             if metric is None:
-                metric = self._books[key.loop].stock.find_metric(attribute)
+                metric = book.stock.find_metric(attribute)
             try:
                 if metric is None:
                     raise SafeLoggingError(f"the module has no Metric at {attribute!r}")
-                saved = entry.state_to_compute() if entry is not None else None
+                logged = entry is not None and entry.logged_here
+                saved = entry.state_to_compute() if entry and logged else book.state_before_reset(metric)
                 return metric_objects.to_plain(saved or metric_objects.copy_state(metric))
             except SafeLoggingError as error:
                 raise SafeLoggingError(

@@ -95,8 +95,10 @@ class Session:
             self._registry.announce(declaration)
         return entry
 
-    def meet(self, point: Point, book: Book, vote: bool = False) -> Outcome:
-        outcome = Outcome(point, False, {}) if self._meetings is None else self._meetings.attend(point, book, vote)
+    def meet(self, point: Point, book: Book, votes: int = 0) -> Outcome:
+        outcome = Outcome(point, 0, {}) if self._meetings is None else self._meetings.attend(point, book, votes)
+        if not self.alone and point in (Point.END_OF_TRAINING_BATCHES, Point.END_OF_EVALUATION_BATCHES):
+            book.remember_metric_states()
         if point >= Point.END_OF_TRAINING_BATCHES and book.metrics:
             final = point is Point.END_OF_THE_EPOCH
             book.compute_local_metrics(entry for entry in book.local_metrics() if final or entry.has_data())

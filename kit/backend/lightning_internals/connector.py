@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..session import Session
 from .stock import StockLightning
 
 _LAST_HOOKS = {"fit": "on_train_end", "validate": "on_validation_end", "test": "on_test_end"}
+# What one rank can ask of all at a training step's meeting.
+_MAY_LOG_AT_BATCH_END, _TIME_TO_VALIDATE = 1, 2
 
 
 class Follower:
@@ -25,8 +28,8 @@ class Follower:
         self._loops = loops
         self._sites: dict[str, Site | None] = {}
         self._step_is_open = False
-        self._may_log_at_batch_end = False
-        self._meets_after_batch_end = False
+        self._batch_end_vote = 0
+        self._votes = 0
 
     def run_loop(self, book: Book, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outer_rows, self.rows = self.rows, None if book.training else EvaluationRows(book)
@@ -60,8 +63,8 @@ class Follower:
         elif site.hook == "on_train_batch_end":
             if self._step_is_open:
                 self._step_is_open = False
-                outcome = session.meet(Point.BEFORE_ON_TRAIN_BATCH_END, book, vote=self._may_log_at_batch_end)
-                self._meets_after_batch_end = outcome.vote
+                votes = self._batch_end_vote | (_TIME_TO_VALIDATE if self._stock.is_time_to_validate() else 0)
+                self._votes = session.meet(Point.BEFORE_ON_TRAIN_BATCH_END, book, votes).votes
         elif site.is_last and site.hook.endswith("epoch_end"):
             session.meet(Point.BEFORE_THE_MODULES_EPOCH_END_HOOK, book)
         elif site.hook == _LAST_HOOKS.get(book.loop) and not session.progress.sites:
@@ -89,17 +92,26 @@ class Follower:
             self.session.progress.begin_evaluation_batch(book.dataloader, book.batch_index)
             return
         if not book.in_batches:
-            self._may_log_at_batch_end = self._stock.may_log_in("on_train_batch_end")
+            self._batch_end_vote = _MAY_LOG_AT_BATCH_END if self._stock.may_log_in("on_train_batch_end") else 0
         book.begin_batch(self._trainer.fit_loop.epoch_loop.batch_idx)
         self.session.progress.begin_lockstep()
         self._step_is_open = True
 
     def batch_ends(self, book: Book) -> None:
-        if book.training and self._meets_after_batch_end:
+        if book.training and self._votes & _MAY_LOG_AT_BATCH_END:
             self.session.meet(Point.AFTER_ON_TRAIN_BATCH_END, book)
         book.end_batch()
 
     # Evaluation
+
+    def should_validate(self, decide: Callable[..., bool], *args: Any) -> bool:
+        """Each rank goes by its own clock in Lightning, but ranks that validate after different steps cannot meet."""
+        trainer, period = self._trainer, self._stock.validation_period()
+        trainer._val_check_time_interval = 0 if self._votes & _TIME_TO_VALIDATE else math.inf
+        try:
+            return decide(*args)
+        finally:
+            trainer._val_check_time_interval = period
 
     def dataloader_ends(self, book: Book, row: Row) -> None:
         assert self.rows is not None
@@ -159,8 +171,8 @@ class Follower:
         loop._logged_outputs = []
         connector.log_eval_end_metrics({name: value for row in results for name, value in row.items()})
         # These issue collectives, which the other ranks are about to wait in.
+        monitors = (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks)
         for callback in trainer.callbacks:
-            monitors = (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks)
             if book.loop == "fit_validation" and any(callback is monitor for monitor in monitors):
                 callback.on_validation_end(trainer, trainer.lightning_module)
         connector.reset_results()
@@ -217,6 +229,9 @@ def following_connector(stock_class: Any, follower: Follower) -> type:
         callback_metrics = settled("callback_metrics", "callback")
         logged_metrics = settled("logged_metrics", "log")
         progress_bar_metrics = settled("progress_bar_metrics", "pbar")
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return object.__new__, (stock_class,), vars(self)
 
         def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
             super().on_batch_start(*args, **kwargs)

@@ -1,4 +1,8 @@
-"""Puts the backend into one Trainer for the length of one call, and takes it out again. No class is changed."""
+"""Puts the backend into one Trainer for the length of one call, and takes it out again. No class is changed.
+
+Each part that is put in pickles as the part that it replaces. A spawned data loader worker can get a copy of the
+Trainer through its DataModule, and that copy is a stock one.
+"""
 
 from __future__ import annotations
 
@@ -39,8 +43,10 @@ def install(trainer: Any) -> None:
             book, owner = session.books[name], epoch_loop if name == "fit" else loop
             results[book] = owner._results = Results(book, session, stock, owner._results)
             undo.callback(_hand_back, owner)
-            _override(undo, loop, "run", partial(follower.run_loop, book, loop.run))
-        _override(undo, trainer.profiler, "profile", partial(_profile, follower, trainer.profiler.profile))
+            _wrap(undo, loop, "run", follower.run_loop, book)
+        _wrap(undo, trainer.profiler, "profile", _profile, follower)
+        if stock.validation_period() is not None and not session.alone:
+            _wrap(undo, epoch_loop, "_should_check_val_fx", follower.should_validate)
         _shorten_log(undo, trainer, session, results, stock)
         undo.callback(setattr, connector, "__class__", type(connector))
         connector.__class__ = following_connector(type(connector), follower)
@@ -67,6 +73,20 @@ def _override(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     else:
         undo.callback(attributes.pop, name, None)
     attributes[name] = value
+
+
+class _Wrapper(partial):
+    stands_for: tuple[Any, str]
+
+    def __reduce__(self) -> Any:
+        return getattr, self.stands_for
+
+
+def _wrap(undo: ExitStack, owner: Any, name: str, wrapper: Any, *args: Any) -> None:
+    """Route one object's method through `wrapper(*args, method, ...)`."""
+    wrapped = _Wrapper(wrapper, *args, getattr(owner, name))
+    wrapped.stands_for = (owner, name)
+    _override(undo, owner, name, wrapped)
 
 
 def _profile(follower: Follower, profile: Any, action_name: str) -> Any:

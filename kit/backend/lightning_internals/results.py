@@ -111,6 +111,9 @@ class Results:
                 self._replaced[key] = item
         return self._replaced
 
+    def __reduce__(self) -> Any:
+        return type(self._replaced), (self.training,)
+
     def to(self, *_: Any, **__: Any) -> Results:
         return self
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import time
 from typing import Any
 
 import torch
@@ -93,6 +94,9 @@ class StockLightning:
         found = dict(self._trainer.lightning_module.named_modules(remove_duplicate=False)).get(attribute)
         return found if isinstance(found, Metric) else None
 
+    def all_metrics(self) -> list[Metric]:
+        return [module for module in self._trainer.lightning_module.modules() if isinstance(module, Metric)]
+
     def device(self) -> torch.device:
         return self._trainer.lightning_module.device
 
@@ -105,6 +109,14 @@ class StockLightning:
     def is_progress_bar(self, callback: Any) -> bool:
         callbacks = self.root.callbacks
         return isinstance(callback, callbacks.ProgressBarBase if self.is_legacy else callbacks.ProgressBar)
+
+    def validation_period(self) -> float | None:
+        """The seconds between validation runs, where `val_check_interval` is a time."""
+        return getattr(self._trainer, "_val_check_time_interval", None)
+
+    def is_time_to_validate(self) -> bool:
+        period = self.validation_period()
+        return period is not None and time.monotonic() - self._trainer._last_val_time >= period
 
     def logged_evaluation_steps(self, loop: Any) -> Any:
         """By dataloader, the step number of the next evaluation row."""

@@ -1,0 +1,106 @@
+"""Computing logged `Metric` objects at a meeting. Each issues its own collectives, so the ranks do it in one order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import metric_objects
+from .book import Book
+from .entries import Entry
+from .errors import SafeLoggingError, name_ranks
+from .registry import Registry
+
+Gather = Callable[[Any], list[Any]]
+
+
+class Status(NamedTuple):
+    """What one rank says of a metric that it holds."""
+
+    id: int
+    is_due: bool
+    has_data: bool
+    was_reset: bool
+    """Since it was logged in an epoch-end hook."""
+
+
+def status(entry: Entry) -> Status:
+    assert entry.id is not None
+    was_reset = entry.key.dataloader is None and entry.state_to_compute() is not None
+    return Status(entry.id, entry.is_due(), entry.has_data(), was_reset)
+
+
+def compute(book: Book, registry: Registry, by_rank: list[list[Status]], gather: Gather, last_chance: bool) -> None:
+    statuses = [status for of_rank in by_rank for status in of_rank]
+    due = {status.id for status in statuses if status.is_due}
+    if not due:
+        return
+    with_data = {status.id for status in statuses if status.has_data}
+    reset = {status.id for status in statuses if status.was_reset}
+    declarations = registry.declarations
+    for rank, of_rank in enumerate(by_rank):
+        if any(declarations[id_].rule.includes(rank) for id_ in due - {status.id for status in of_rank}):
+            with_data |= _find_metrics(book, registry, due, gather)
+            break
+    if not last_chance:
+        due &= with_data  # It may yet be updated in an epoch-end hook, and some metrics raise when empty.
+    order = sorted(due, key=lambda id_: (declarations[id_].key.dataloader or 0, declarations[id_].key.name, id_))
+    computed = [entry for id_ in order if (entry := registry.entries[id_]) is not None]
+    current = [entry for entry in book.metrics if entry.fingerprint is not None and not entry.is_stale()]
+    states = [_state_to_compute(book, entry, entry.id in reset) for entry in computed]
+    for entry, state in zip(computed, states, strict=True):
+        assert entry.metric is not None
+        book.show_epoch(entry, metric_objects.compute(entry.metric, state, together=True))
+    # Two keys may share a metric, and computing it for one must not make the other look stale.
+    for entry in computed + current:
+        assert entry.metric is not None
+        entry.fingerprint = metric_objects.Fingerprint(entry.metric)
+
+
+def _state_to_compute(book: Book, entry: Entry, reset_where_logged: bool) -> metric_objects.State | None:
+    assert entry.metric is not None
+    if entry.logged_here:
+        return entry.state_to_compute()
+    if reset_where_logged:
+        return book.state_before_reset(entry.metric)
+    if entry.key.dataloader is not None:
+        return _state_after_dataloader(book, entry.metric, entry.key.dataloader)
+    return None
+
+
+def _state_after_dataloader(book: Book, metric: Any, dataloader: int) -> metric_objects.State | None:
+    """For a dataloader that did not log here: leave out what later dataloaders have added to the same metric."""
+    logged = {
+        entry.key.dataloader: entry
+        for entry in book.metrics
+        if entry.metric is metric and entry.logged_here and entry.key.dataloader is not None
+    }
+    if not any(other > dataloader for other in logged):
+        return None
+    earlier = [other for other in logged if other < dataloader]
+    saved = logged[max(earlier)].saved if earlier else None
+    return metric_objects.empty_state(metric) if saved is None else saved[0]
+
+
+def _find_metrics(book: Book, registry: Registry, due: set[int], gather: Gather) -> set[int]:
+    """Look up the metrics that only other ranks have logged. Returns those that have data on such a rank."""
+    missing, with_data = [], []
+    for id_ in sorted(due):
+        entry = registry.entries[id_]
+        if entry is not None and entry.metric is None:
+            entry.metric = book.stock.find_metric(entry.declaration.attribute)
+            if entry.metric is None:
+                missing.append(id_)
+            elif entry.has_data():
+                with_data.append(id_)
+    found = gather([missing, with_data])
+    lacking = {id_ for missing, _ in found for id_ in missing}
+    if lacking:
+        id_ = min(lacking)
+        key, _, _, attribute = registry.declarations[id_]
+        ranks = name_ranks(rank for rank, (missing, _) in enumerate(found) if id_ in missing)
+        raise SafeLoggingError(
+            f"The Metric logged as {key} syncs when it is computed, but the module has no Metric at {attribute!r} "
+            f"on {ranks}. Create it on every rank, or pass it sync_on_compute=False."
+        )
+    return {id_ for _, with_data in found for id_ in with_data}
