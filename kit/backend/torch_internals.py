@@ -31,7 +31,7 @@ def connect_again(store: Any, timeout: timedelta) -> Any:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         return dist.TCPStore(host, port, is_master=False, timeout=timeout)
     if isinstance(store, dist.FileStore):
-        return dist.FileStore(store.path, -1)
+        return dist.FileStore(store.path, -1)  # type: ignore[attr-defined]
     return store
 
 

@@ -167,8 +167,9 @@ PROGRAMS = {
     "two dataloaders": {"loaders": 2, "again": "evaluate", "max_epochs": 1},
     "two dataloaders, read in every hook": {"loaders": 2, "reads": True, "max_epochs": 1},
     "val_check_interval": {"val_check_interval": 2, "log_every_n_steps": 2},
-    "accumulation": {"accumulate_grad_batches": 2},
-    "manual optimization": {"model": {"manual": True}, "reads": True},
+    # In both of these, Lightning 1.7 carries values over into the second epoch.
+    "accumulation": {"accumulate_grad_batches": 2, "max_epochs": 1 if toys.LEGACY else 2},
+    "manual optimization": {"model": {"manual": True}, "reads": True, "max_epochs": 1 if toys.LEGACY else 2},
     "max_steps": {"max_steps": 4},
     "resume": {"again": "resume", "max_epochs": 1},
     "second fit": {"again": "fit", "max_epochs": 1},

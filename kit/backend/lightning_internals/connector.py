@@ -52,7 +52,8 @@ class Follower:
                 owner, hook = action.rsplit(".", 1)
                 bars = filter(self._stock.is_progress_bar, self._trainer.callbacks)
                 is_bar = any(owner == f"[Callback]{bar.state_key}" for bar in bars)
-                site = Site(action, hook, not action.startswith("[Callback]"), is_bar)
+                if not self.session.alone or hook.endswith("epoch_end"):  # Alone, nobody asks where this rank is.
+                    site = Site(action, hook, not action.startswith("[Callback]"), is_bar)
             self._sites[action] = site
         return self._sites[action]
 
@@ -126,7 +127,7 @@ class Follower:
         if self.session.alone:
             return
         next_steps = self._stock.logged_evaluation_steps(loop)
-        first_steps = {}
+        first_steps: dict[int, int] = {}
         for dataloader, batch, row in rows.step_rows(steps):
             if row and not sanity:
                 index = dataloader or 0

@@ -60,7 +60,10 @@ class Results:
         is_integer = isinstance(value, Tensor) and not value.is_floating_point()
         if entry is None or options != accepted or (is_integer and not entry.takes_integers):
             self._checker.dataloader_idx = book.dataloader
-            self._checker.log(fx, name, value, batch_size=1, **options)
+            # It copies its arguments, which a process group does not allow.
+            self._checker.log(
+                fx, name, value, **{**options, "batch_size": 1, "sync_dist_group": id(options["sync_dist_group"])}
+            )
             if entry is None:
                 entry = self._declare(key, value, options)
                 self._accepted[key] = (options, entry)
