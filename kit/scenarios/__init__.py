@@ -1,0 +1,1 @@
+"""Ordinary training scripts that the notebooks run. They never import kit."""
