@@ -1,0 +1,322 @@
+// Draws the lanes. figure.py draws the same picture with matplotlib.
+
+const LEFT = 84, SLIVER = 3, LEAST_FAULT_WIDTH = 7, AXIS_HEIGHT = 42, OVERVIEW_HEIGHT = 22;
+
+class Painter {
+  // `view` is {axis, low, high}; the painter lasts for one frame.
+  constructor(canvas, height, run, view, theme) {
+    const ratio = window.devicePixelRatio || 1;
+    this.width = canvas.clientWidth;
+    canvas.style.height = height + "px";
+    canvas.width = Math.round(this.width * ratio);
+    canvas.height = Math.round(height * ratio);
+    this.pen = canvas.getContext("2d");
+    this.pen.scale(ratio, ratio);
+    this.pen.textBaseline = "middle";
+    Object.assign(this, { run, view, theme, ...run.geometry });
+    this.right = Math.max(this.width - (this.width < 640 ? 130 : 200), LEFT + 40);
+    this.scale = (this.right - LEFT) / (view.high - view.low);
+    this.timed = view.axis === "time";
+    this.inView = 0;
+    this.thinned = false;
+  }
+
+  x(value) { return LEFT + (value - this.view.low) * this.scale; }
+  value(x) { return this.view.low + (x - LEFT) / this.scale; }
+
+  // A collective's left and right edges, cut to the plot.
+  edges(lane, i, least = 1.5) {
+    const [lows, highs] = lane.spans[this.view.axis];
+    const left = this.x(lows[i]), right = Math.max(this.x(highs[i]), left + least);
+    return [Math.max(left, LEFT - 3), Math.min(right, this.right + 3)];
+  }
+
+  faultEdges(lane, i) {
+    const [left, right] = this.edges(lane, i, 0);
+    if (right < left || right - left >= LEAST_FAULT_WIDTH) return [left, right];
+    const from = Math.min(Math.max((left + right - LEAST_FAULT_WIDTH) / 2, LEFT), this.right - LEAST_FAULT_WIDTH);
+    return right <= LEFT - 0.5 || left >= this.right + 0.5 ? [right, left - 1e9] : [from, from + LEAST_FAULT_WIDTH];
+  }
+
+  anchor(lane, i) { return this.timed ? this.x(lane.spans.time[0][i]) + 1 : this.x(lane.column[i] + 0.5); }
+
+  visible(lane) {
+    const [lows, highs] = lane.spans[this.view.axis], { low, high } = this.view, found = [];
+    for (let i = 0; i < lane.count; i++) if (highs[i] > low && lows[i] < high) found.push(i);
+    return found;
+  }
+
+  fill(x, y, width, height, colour) {
+    this.pen.fillStyle = colour;
+    this.pen.fillRect(x, y, width, height);
+  }
+
+  outline(x, y, width, height, colour, thickness, dashes = []) {
+    Object.assign(this.pen, { strokeStyle: colour, lineWidth: thickness });
+    this.pen.setLineDash(dashes);
+    this.pen.strokeRect(x, y, width, height);
+    this.pen.setLineDash([]);
+  }
+
+  line(x0, y0, x1, y1, colour, thickness) {
+    Object.assign(this.pen, { strokeStyle: colour, lineWidth: thickness });
+    this.pen.beginPath();
+    this.pen.moveTo(x0, y0);
+    this.pen.lineTo(x1, y1);
+    this.pen.stroke();
+  }
+
+  measure(text, size, bold) {
+    const font = `${bold ? "600 " : ""}${size}px system-ui, sans-serif`;
+    if (font !== this.font) this.pen.font = this.font = font;
+    return this.pen.measureText(text).width;
+  }
+
+  // Text that does not fit its room is shortened in the middle, since keys tend to differ at their end.
+  text(text, x, y, { size = 11, colour = this.theme.ink, align = "left", bold = false, room = Infinity } = {}) {
+    if (!text || room < 18) return;
+    if (this.measure(text, size, bold) > room && size <= 11 && align === "center") size = 10;
+    let shown = text;
+    for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); this.measure(shown, size, bold) > room; kept--) {
+      if (kept < 4) return;
+      shown = text.slice(0, kept >> 1) + "…" + text.slice((kept >> 1) - kept);
+    }
+    Object.assign(this.pen, { fillStyle: colour, textAlign: align });
+    this.pen.fillText(shown, x, y);
+  }
+
+  drawLanes(highlighted) {
+    const { pen, run, theme } = this, shown = run.lanes.map((lane) => this.visible(lane));
+    const crowded = shown.map((inside) => inside.length > (this.right - LEFT) / SLIVER);
+    this.inView = shown.reduce((sum, inside) => sum + inside.length, 0);
+    this.thinned = crowded.includes(true);
+    this.margins();
+    this.ticks();
+    pen.save();
+    pen.beginPath();
+    pen.rect(LEFT, 0, this.right - LEFT, this.top + this.height + 6);
+    pen.clip();
+    run.lanes.forEach((lane, n) => {
+      this.fill(LEFT, this.top + lane.y.box + this.box / 2 - 1, this.right - LEFT, 2, theme.band);
+      this.links(n, crowded[n] ? Object.values(lane.marks) : shown[n], false);
+      this.bands(lane, shown[n]);
+    });
+    this.divergenceColumn();
+    run.lanes.forEach((lane, n) => {
+      if (crowded[n]) this.shares([[lane, shown[n]]], this.top + lane.y.box, this.box);
+      else this.boxes(lane, shown[n]);
+    });
+    run.lanes.forEach((lane, n) => {
+      this.links(n, crowded[n] ? Object.values(lane.marks) : shown[n], true);
+      this.faults(lane);
+    });
+    for (const [n, i] of highlighted) {
+      const [left, right] = this.edges(run.lanes[n], i, 3);
+      this.outline(left, this.top + run.lanes[n].y.box - 1, right - left, this.box + 2, theme.ink, 2);
+    }
+    pen.restore();
+    this.font = null;
+    this.divergenceLabel();
+  }
+
+  // Calls draw(first, left, right) for each stretch of collectives that same() holds together.
+  runs(lane, inside, same, draw) {
+    const [lows, highs] = lane.spans[this.view.axis];
+    for (let from = 0, to; from < inside.length; from = to) {
+      let high = highs[inside[from]];
+      for (to = from + 1; to < inside.length && same(inside[to - 1], inside[to]); to++) {
+        high = Math.max(high, highs[inside[to]]);
+      }
+      const left = Math.max(this.x(lows[inside[from]]), LEFT);
+      draw(inside[from], left, Math.min(Math.max(this.x(high), left + 1.5), this.right));
+    }
+  }
+
+  labelled(left, right, y, height, text, purpose, size) {
+    const { fill, ink } = this.run.purposes[purpose], gap = right - left > 8 ? 1 : 0.2;
+    this.fill(left + gap, y, right - left - 2 * gap, height, fill);
+    this.text(text, (left + right) / 2, y + height / 2 + 0.5, { size, colour: ink, align: "center", room: right - left - 5 });
+  }
+
+  boxes(lane, inside) {
+    const kindOf = (i) => this.run.kinds[lane.kind[i]], y = this.top + lane.y.box, half = this.box / 2;
+    const [lows, highs] = lane.spans[this.view.axis];
+    const same = (i, j) =>
+      ["purpose", "name", "hook"].every((field) => kindOf(i)[field] === kindOf(j)[field]) &&
+      lane.step[i] === lane.step[j] && Math.abs(lows[j] - highs[i]) * this.scale <= 12;
+    this.runs(lane, inside, same, (i, left, right) => this.labelled(left, right, y, half, kindOf(i).name, kindOf(i).purpose, 11));
+    for (const i of inside) this.labelled(...this.edges(lane, i), y + half + 1, half - 1, kindOf(i).op, kindOf(i).purpose, 10.5);
+  }
+
+  // Where there are more collectives than pixels, each sliver shows the share of each purpose.
+  shares(parts, y, height) {
+    const fills = Object.values(this.run.purposes).map((purpose) => purpose.fill);
+    const slivers = Math.ceil((this.right - LEFT) / SLIVER), counts = new Uint32Array(slivers * fills.length);
+    for (const [lane, inside] of parts) {
+      const lows = lane.spans[this.view.axis][0];
+      for (const i of inside) {
+        const sliver = Math.min(Math.max(Math.floor((this.x(lows[i]) - LEFT) / SLIVER), 0), slivers - 1);
+        counts[sliver * fills.length + this.run.purposeOf[lane.kind[i]]]++;
+      }
+    }
+    for (let sliver = 0; sliver < slivers; sliver++) {
+      const own = counts.subarray(sliver * fills.length, (sliver + 1) * fills.length);
+      const total = own.reduce((sum, count) => sum + count, 0);
+      let top = y;
+      own.forEach((count, purpose) => {
+        if (count) this.fill(LEFT + sliver * SLIVER, top, SLIVER, (height * count) / total, fills[purpose]);
+        top += (height * count) / total;
+      });
+    }
+  }
+
+  bands(lane, inside) {
+    if (!inside.length) return;
+    const stepOf = (i) => lane.steps[lane.step[i]], hookOf = (i) => this.run.kinds[lane.kind[i]].hook;
+    const tooMany = lane.step[inside.at(-1)] - lane.step[inside[0]] > (this.right - LEFT) / 12;
+    const rows = {
+      step: tooMany
+        ? [(i, j) => lane.epoch[i] === lane.epoch[j], (i) => (lane.epoch[i] < 0 ? "" : `epoch ${lane.epoch[i]}`)]
+        : [(i, j) => stepOf(i) === stepOf(j), stepOf],
+      hook: [(i, j) => hookOf(i) === hookOf(j) && stepOf(i) === stepOf(j), hookOf],
+    };
+    for (const band of this.run.bands) {
+      const [same, label] = rows[band], y = this.top + lane.y[band];
+      this.runs(lane, inside, same, (i, left, right) => {
+        if (right - left <= 6 || !label(i)) return;
+        const room = right - left - 6, text = this.measure(label(i), 10.5) <= room ? label(i) : label(i).split(", ").at(-1);
+        this.fill(left + 1, y, right - left - 2, this.band - 2, this.theme.band);
+        this.text(text, (left + right) / 2, y + 8, { size: 10.5, colour: this.theme.faint, align: "center", room });
+      });
+    }
+  }
+
+  // Lines go behind the boxes. Crosses go in front, as does a line that passes a lane, lest it seem to end there.
+  links(n, chosen, inFront) {
+    const { run, theme } = this, lane = run.lanes[n], y0 = this.top + lane.y.box + this.box;
+    for (const i of chosen) {
+      if (lane.partnerLane[i] < 0) continue;
+      const other = run.lanes[lane.partnerLane[i]], passes = lane.partnerLane[i] > n + 1;
+      const shift = passes && !this.timed ? 0.42 * this.scale : 0, y1 = this.top + other.y.box;
+      const x0 = this.anchor(lane, i) + shift, x1 = this.anchor(other, lane.partner[i]) + shift;
+      if (passes === inFront) this.line(x0, y0, x1, y1, lane.clash[i] ? theme.alarm : theme.link, lane.clash[i] ? 2 : 1.2);
+      if (lane.clash[i] && inFront && (chosen.length < 70 || Object.values(lane.marks).includes(i))) {
+        const share = run.lanes.length > 2 ? 11 / (y1 - y0) : 0.5;
+        this.cross(x0 + share * (x1 - x0), y0 + share * (y1 - y0));
+      }
+    }
+  }
+
+  cross(x, y) {
+    this.fill(x - 7, y - 7, 14, 14, this.theme.paper);
+    this.line(x - 5, y - 5, x + 5, y + 5, this.theme.alarm, 3);
+    this.line(x - 5, y + 5, x + 5, y - 5, this.theme.alarm, 3);
+  }
+
+  faults(lane) {
+    const { alarm, paper } = this.theme, y = this.top + lane.y.box, drawn = new Set();
+    const tabY = lane.y.box > lane.y.step ? y - 7 : y + this.box;
+    for (const i of lane.flagged) {
+      const [left, right] = this.faultEdges(lane, i), place = Math.floor(left / 4) * 3 + lane.fate[i];
+      if (right <= left || drawn.has(place)) continue;
+      drawn.add(place);
+      const width = right - left - 2;
+      if (width < LEAST_FAULT_WIDTH) this.fill(left, y, width + 2, this.box, this.run.purposes[this.run.kinds[lane.kind[i]].purpose].fill);
+      this.outline(left + 1, y, width, this.box, alarm, 2);
+      if (lane.fate[i] === FINISHED) continue;
+      this.fill(left + 1, tabY, width, 7, lane.fate[i] === FAILED ? alarm : paper);
+      for (let x = left + 1; x < right - 5; x += 5) this.line(x, tabY + 7, x + 5, tabY, alarm, 1.3);
+      this.outline(left + 1, tabY, width, 7, alarm, 1.5);
+    }
+    for (const column of this.timed ? [] : lane.absences) {
+      const left = this.x(column) + 1, width = Math.max(this.scale - 2, 5);
+      this.fill(left, y, width, this.box, paper);
+      this.outline(left, y, width, this.box, alarm, 1.5, [4, 3]);
+      if (width < 34) continue;
+      this.text("never", left + width / 2, y + 13, { colour: alarm, align: "center" });
+      this.text("came", left + width / 2, y + 27, { colour: alarm, align: "center" });
+    }
+  }
+
+  divergenceX() {
+    const point = this.run.divergence;
+    return this.x(this.timed ? point.time : point.column + 0.5);
+  }
+
+  divergenceColumn() {
+    if (!this.run.divergence) return;
+    const half = Math.max(this.timed ? 0 : this.scale / 2, 3);
+    this.fill(this.divergenceX() - half, this.top - 3, 2 * half, this.height + 6, this.theme.alarm + "24");
+  }
+
+  // Out of view, the label stays at the edge and points the way.
+  divergenceLabel() {
+    const point = this.run.divergence, { alarm, paper } = this.theme;
+    if (!point) return;
+    const middle = this.divergenceX(), before = middle < LEFT - 1, after = middle > this.right + 1;
+    const away = point.title.replace(" here", before ? " earlier" : " later");
+    const title = before ? `← ${away}` : after ? `${away} →` : point.title;
+    const widest = Math.max(this.measure(title, 13, true), ...point.lines.map((line) => this.measure(line, 12)));
+    const room = Math.min(widest + 1, this.width - 26), width = room + 20, height = 25 + 16 * point.lines.length;
+    const x = Math.min(Math.max(middle - width / 2, 2), this.width - width - 2);
+    this.fill(x, 4, width, height, paper);
+    this.outline(x, 4, width, height, alarm, 1.5);
+    this.text(title, x + 10, 17, { size: 13, colour: alarm, bold: true, room });
+    point.lines.forEach((line, n) => this.text(line, x + 10, 34 + 16 * n, { size: 12, room }));
+    if (before || after) return;
+    this.line(middle, 4 + height, middle, this.top - 4, alarm, 2);
+    for (const side of [-5, 5]) this.line(middle + side, this.top - 10, middle, this.top - 4, alarm, 2);
+  }
+
+  margins() {
+    const { run, theme } = this, x = this.right + 12, room = this.width - x;
+    this.text("in the end", x, this.top + run.lanes[0].y.box - 12, { size: 10.5, colour: theme.faint });
+    for (const lane of run.lanes) {
+      const y = this.top + lane.y.box + this.box / 2, { title, details, alarming } = lane.ending;
+      const lines = this.measure(lane.label, 12.5, true) < LEFT - 6 ? [lane.label] : lane.label.split(/ (.*)/, 2);
+      lines.forEach((line, n) => this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12.5, bold: true, room: LEFT - 4 }));
+      for (const band of run.bands) {
+        this.text(band, LEFT - 6, this.top + lane.y[band] + 8, { size: 10, colour: theme.faint, align: "right" });
+      }
+      const top = y - 7 * details.length;
+      this.text(title, x, top, { size: 12, colour: alarming ? theme.alarm : theme.ink, bold: alarming, room });
+      details.forEach((detail, n) => this.text(detail, x, top + 14 * (n + 1), { room }));
+    }
+  }
+
+  ticks() {
+    const { low, high } = this.view, { faint, link } = this.theme, y = this.top + this.height + 8.5;
+    const rough = (this.timed || high > 9999 ? 90 : 44) / this.scale, power = 10 ** Math.floor(Math.log10(rough));
+    const step = Math.max([1, 2, 5, 10].find((factor) => factor * power >= rough) * power, this.timed ? 0 : 1);
+    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)), shift = this.timed ? 0 : 0.5;
+    this.line(LEFT, y, this.right, y, link, 1);
+    for (let n = Math.max(Math.ceil((low + shift) / step), this.timed ? 0 : 1); n * step - shift <= high; n++) {
+      const x = this.x(n * step - shift), label = (n * step).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+      this.line(x, y, x, y + 4, link, 1);
+      this.text(label, x, y + 12, { size: 10.5, colour: faint, align: "center" });
+    }
+    this.text(this.run.axisNames[this.view.axis], (LEFT + this.right) / 2, y + 26, { colour: faint, align: "center" });
+  }
+
+  // The whole run in one strip, with a frame about the stretch that is shown above.
+  drawOverview(shown) {
+    const { run, theme } = this;
+    this.text("whole run", LEFT - 6, 11, { size: 10, colour: theme.faint, align: "right" });
+    this.fill(LEFT, 4, this.right - LEFT, 14, theme.band);
+    this.pen.globalAlpha = 0.75;
+    const parts = run.lanes.map((lane) => [lane, this.visible(lane)]);
+    if (run.extent.sequence > (this.right - LEFT) / SLIVER) this.shares(parts, 4, 14);
+    else {
+      parts.forEach(([lane, inside], n) => {
+        for (const i of inside) {
+          const [left, right] = this.edges(lane, i), height = 14 / parts.length;
+          this.fill(left, 4 + n * height, right - left, height, run.purposes[run.kinds[lane.kind[i]].purpose].fill);
+        }
+      });
+    }
+    this.pen.globalAlpha = 1;
+    const left = Math.max(this.x(shown.low), LEFT), right = Math.min(this.x(shown.high), this.right);
+    this.outline(left - 1, 2, Math.max(right - left, 2) + 2, 18, theme.ink, 1.5);
+    if (run.divergence) this.fill(this.divergenceX() - 1.5, 0, 3, OVERVIEW_HEIGHT, theme.alarm);
+  }
+}

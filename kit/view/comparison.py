@@ -1,0 +1,60 @@
+"""Two runs side by side."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from markupsafe import Markup
+
+from ..errors import RanktraceError
+from . import curves, tables
+from .display import Table, verdict_markup
+from .privacy import scrub
+from .sketch import data_uri
+from .templates import cell_output, render
+from .timeline import Timeline
+
+if TYPE_CHECKING:
+    from ..api import Run
+
+
+class Comparison:
+    """Before and after: verdicts, timelines, collective counts by purpose, and each logged value's curve."""
+
+    def __init__(self, before: Run, after: Run) -> None:
+        for run in (before, after):
+            if not hasattr(run, "_recording"):
+                raise RanktraceError(f"compare needs two runs from kit.run or kit.load, not a {type(run).__name__}")
+        self._runs = {"before": before, "after": after}
+
+    @cached_property
+    def _timelines(self) -> dict[str, Timeline]:
+        """A run with nothing to point at opens on the moment at which the other went wrong."""
+        before, after = self._runs.values()
+        return {
+            "before": Timeline(before, around=after if before.verdict.ok and not after.verdict.ok else None),
+            "after": Timeline(after, around=before if after.verdict.ok and not before.verdict.ok else None),
+        }
+
+    @cached_property
+    def _counts(self) -> Table:
+        return tables.collective_counts({name: run._recording for name, run in self._runs.items()})
+
+    def _curves(self) -> Markup:
+        figures, left_out = curves.draw(*(run.values for run in self._runs.values()))
+        return render("report.html", "curves", [Markup(data_uri(each)) for each in figures], curves.WIDTH, left_out)
+
+    def _repr_html_(self) -> str:
+        verdicts = {name: verdict_markup(run.verdict) for name, run in self._runs.items()}
+        timelines = {name: timeline._markup(titled=False) for name, timeline in self._timelines.items()}
+        return cell_output(
+            render("report.html", "comparison", verdicts, timelines, self._counts._markup(), self._curves())
+        )
+
+    def __repr__(self) -> str:
+        lines = []
+        for name, run in self._runs.items():
+            lines.append(f"{name}: {run.verdict.outcome}, {len(run.values):,} logged values")
+            lines += [f"  {finding.headline}" for finding in run.verdict.findings]
+        return scrub("\n".join([*lines, "", repr(self._counts)]))

@@ -1,0 +1,99 @@
+"""Each logged value's curve, before and after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from ..diagnose.audit import LoggedValue
+from .palette import PURPOSES, THEMES
+from .sketch import PIXELS_PER_INCH, Picture, fitted
+from .tables import series
+from .wording import one_line
+
+CURVES_A_FIGURE, MOST_CURVES = 24, 96
+WIDTH, _COLUMNS, _CELL_HEIGHT, _HEAD = 1080, 4, 190, 34
+_THEME = THEMES["light"]
+# "Before" is the wider and paler, so that it still shows where "after" lies exactly on it.
+_STYLES = {
+    "before": {"color": PURPOSES["log"][0], "linewidth": 3.2, "marker": "o", "markersize": 7.5},
+    "after": {"color": PURPOSES["gradients"][0], "linewidth": 1.3, "marker": "s", "markersize": 3.5},
+}
+_WRONG = {"color": _THEME.alarm, "linestyle": "none", "marker": "x", "markersize": 9, "markeredgewidth": 1.6}
+
+Series = dict[tuple[str, str, str], list[LoggedValue]]
+
+
+def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue]) -> tuple[list[Figure], int]:
+    """The figures, keys with wrong values first, and how many curves there was no room for."""
+    runs = {"before": series(before), "after": series(after)}
+    wrong = {(value.name, value.stage, value.level) for value in [*before, *after] if value.wrong_on}
+    names = sorted({*runs["before"], *runs["after"]}, key=lambda name: (name not in wrong, name))
+    shown = names[:MOST_CURVES]
+    pages = [shown[first : first + CURVES_A_FIGURE] for first in range(0, len(shown), CURVES_A_FIGURE)]
+    return [_figure(page, runs, not wrong.isdisjoint(page)) for page in pages], len(names) - len(shown)
+
+
+def _figure(names: list[tuple[str, str, str]], runs: dict[str, Series], any_wrong: bool) -> Figure:
+    columns = min(max(len(names), 3), _COLUMNS)
+    height, cell = _HEAD + _CELL_HEIGHT * math.ceil(len(names) / columns), WIDTH / columns
+    size = (WIDTH / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
+    figure = Picture(figsize=size, dpi=PIXELS_PER_INCH, facecolor=_THEME.paper, layout="none")
+    for number, name in enumerate(names):
+        row, column = divmod(number, columns)
+        left, bottom = column * cell + 62, height - _HEAD - (row + 1) * _CELL_HEIGHT + 42
+        axes = figure.add_axes((left / WIDTH, bottom / height, (cell - 76) / WIDTH, (_CELL_HEIGHT - 74) / height))
+        title = fitted(one_line(name[0]), cell - 76, 11.5, bold=True)
+        axes.set_title(title, fontsize=8.6, fontweight="bold", color=_THEME.ink, parse_math=False, usetex=False, y=1.07)
+        _plot(axes, name, {label: run[name] for label, run in runs.items() if name in run})
+    styles = {**_STYLES, **({"wrong value": _WRONG} if any_wrong else {})}
+    handles = [Line2D([], [], label=label, **style) for label, style in styles.items()]  # type: ignore[arg-type]
+    figure.legend(handles=handles, loc="upper left", ncols=3, frameon=False, fontsize=9, labelcolor=_THEME.ink)
+    return figure
+
+
+def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedValue]]) -> None:
+    _, stage, level = name
+    places = _places(list(runs.values()))
+    by_epoch = level == "epoch" and len({epoch for _, epoch, _ in places}) == len(places)
+    xs_of = {place: max(place[1], 0) if by_epoch else number for number, place in enumerate(places, 1)}
+    for label, values in runs.items():
+        xs, ys = np.array([xs_of[place] for place in _own_places(values)]), np.array([each.value for each in values])
+        # Beyond this, matplotlib's own arithmetic on the limits overflows.
+        ys[~(np.abs(ys) < 1e300)] = np.nan
+        axes.plot(xs, ys, **{**_STYLES[label], **({"marker": ""} if len(values) > 40 else {})})  # type: ignore[arg-type]
+        wrong = [bool(value.wrong_on) for value in values]
+        axes.plot(xs[wrong], ys[wrong], **_WRONG)  # type: ignore[arg-type]
+    absent = "".join(f"; none {label}" for label in _STYLES if label not in runs)
+    unit = "epoch" if by_epoch else f"logged {level}"
+    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent})", fontsize=7.5, color=_THEME.faint, labelpad=2)
+    margin = max(0.4, 0.04 * (max(xs_of.values()) - min(xs_of.values())))
+    axes.set_xlim(min(xs_of.values()) - margin, max(xs_of.values()) + margin)
+    axes.margins(y=0.12)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.get_offset_text().set(fontsize=7, color=_THEME.faint)
+    axes.tick_params(labelsize=7.5, length=2, colors=_THEME.faint)
+    axes.set_facecolor(_THEME.paper)
+    for side, spine in axes.spines.items():
+        spine.set(visible=side in ("left", "bottom"), color=_THEME.link)
+
+
+def _own_places(values: list[LoggedValue]) -> list[tuple[int, int, int]]:
+    """Each value's lap, epoch and step. A new lap starts where the two fail to rise, as at a second validation."""
+    places: list[tuple[int, int, int]] = []
+    for value in values:
+        lap = places[-1][0] + (places[-1][1:] >= (value.epoch, value.step)) if places else 0
+        places.append((lap, value.epoch, value.step))
+    return places
+
+
+def _places(runs: list[list[LoggedValue]]) -> list[tuple[int, int, int]]:
+    """Where either run has a value, so that values of the same step line up even if one run skipped some."""
+    return sorted({place for values in runs for place in _own_places(values)})

@@ -1,0 +1,105 @@
+"""A matplotlib figure that is drawn on in CSS pixels, from the top left, with text that is never taken for maths."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from functools import lru_cache
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
+
+from .palette import Theme
+
+PIXELS_PER_INCH = 96
+POINTS_PER_PIXEL = 72 / PIXELS_PER_INCH
+FONT = "DejaVu Sans"  # matplotlib ships it, so text measures the same everywhere
+
+
+class Picture(Figure):
+    """Shows itself in a notebook that never imported pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return image_bytes(self, "png", scale=1)
+
+
+def image_bytes(figure: Figure, extension: str, scale: float = 2) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # A key may be in any script. The font draws a box for what it lacks, which needs no warning.
+        warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
+        figure.savefig(buffer, format=extension, dpi=PIXELS_PER_INCH * scale, facecolor=figure.get_facecolor())
+    return buffer.getvalue()
+
+
+def data_uri(figure: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(image_bytes(figure, "png", scale=1.5)).decode()
+
+
+@lru_cache(maxsize=4096)
+def _advance(character: str, bold: bool) -> float:
+    font = FontProperties(family=FONT, size=100, weight="bold" if bold else "normal")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        between, empty = (
+            text_to_path.get_text_width_height_descent(f"|{each}|", font, ismath=False)[0] for each in (character, "")
+        )
+    return (between - empty) / 100
+
+
+def text_width(text: str, size: float, bold: bool = False) -> float:
+    return size * sum(_advance(character, bold) for character in text)
+
+
+def fitted(text: str, room: float, size: float, bold: bool = False) -> str:
+    """`text`, shortened in the middle to fit: keys tend to differ at their end. Empty if too little would be left."""
+    if text_width(text, size, bold) <= room:
+        return text
+    for kept in range(min(len(text) - 1, int(room / size * 3)), 3, -1):
+        short = text[: kept // 2] + "…" + text[kept // 2 - kept :]
+        if text_width(short, size, bold) <= room:
+            return short
+    return ""
+
+
+def wrapped(text: str, room: float, size: float, bold: bool = False) -> list[str]:
+    lines: list[str] = []
+    for word in text.split():
+        if lines and text_width(f"{lines[-1]} {word}", size, bold) <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(fitted(word, room, size, bold))
+    return lines
+
+
+class Sketch:
+    def __init__(self, width: int, theme: Theme) -> None:
+        self.width, self.theme = width, theme
+        self.figure = Picture(dpi=PIXELS_PER_INCH, facecolor=theme.paper, layout="none")
+        self.axes = self.figure.add_axes((0, 0, 1, 1))
+        self.axes.set_axis_off()
+
+    def finish(self, height: float) -> Figure:
+        self.figure.set_size_inches(self.width / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
+        self.axes.set(xlim=(0, self.width), ylim=(height, 0))
+        return self.figure
+
+    def text(self, x: float, y: float, text: str, size: float, colour: str, bold: bool = False, **style: Any) -> None:
+        """`y` is the middle of the line."""
+        if text:
+            font = FontProperties(family=FONT, size=size * POINTS_PER_PIXEL, weight="bold" if bold else "normal")
+            style = {"zorder": 8, "parse_math": False, "usetex": False, **style}
+            self.axes.text(x, y + 0.36 * size, text, color=colour, fontproperties=font, **style)
+
+    def box(self, x: float, y: float, width: float, height: float, fill: str = "none", **style: Any) -> None:
+        style = {"edgecolor": "none", "linewidth": 0, "zorder": 3, **style}
+        self.axes.add_artist(Rectangle((x, y), width, height, facecolor=fill, **style))
+
+    def line(self, xs: Any, ys: Any, colour: str, width: float = 1, **style: Any) -> None:
+        style = {"zorder": 2, "solid_capstyle": "butt", **style}
+        self.axes.add_artist(Line2D(xs, ys, color=colour, linewidth=width * POINTS_PER_PIXEL, **style))

@@ -1,0 +1,124 @@
+"""The tables that reports and comparisons share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..diagnose.audit import LoggedValue
+from ..diagnose.verdict import name_ranks
+from ..trace import layout
+from ..trace.model import Recording
+from ..trace.purposes import KINDS
+from .display import Table
+from .wording import line_label
+
+MOST_ROWS = 200
+MOST_WRONG = 12
+_VERSIONS = {"python": "Python", "torch": "torch", "lightning": "Lightning", "device": "device"}
+
+
+def collective_counts(recordings: dict[str, Recording]) -> Table:
+    """A column for each recording. Where its ranks issued different numbers, a cell gives the range."""
+    columns = [_counts(recording) for recording in recordings.values()]
+    rows = []
+    for number, name in enumerate([*KINDS.values(), "all"]):
+        ranges = [(int(counts[:, number].min()), int(counts[:, number].max())) for counts in columns]
+        if name == "all" or any(most for _, most in ranges):
+            rows.append([name, *(least if least == most else f"{least:,} to {most:,}" for least, most in ranges)])
+    wrapped = any(trace.dropped_calls for each in recordings.values() for trace in each.attempt.traces.values())
+    caption = "Collectives on each rank" + ", as far as the traces still hold them" * wrapped
+    return Table(["purpose", *recordings], rows, caption)
+
+
+def _counts(recording: Recording) -> np.ndarray:
+    """A row for each rank: its collectives of each purpose, then their sum."""
+    traces = list(recording.attempt.traces.values())
+    counts = np.zeros((max(len(traces), 1), len(KINDS) + 1), np.int64)
+    order = {kind: number for number, kind in enumerate(KINDS)}
+    for row, trace in zip(counts, traces, strict=False):
+        sites = trace.calls["site"][trace.calls["state"] != layout.WITHDRAWN]
+        kinds = np.array([order[site.purpose.kind] for site in trace.sites], np.int64)
+        row[:] = [*np.bincount(kinds[sites], minlength=len(KINDS)), len(sites)]
+    return counts
+
+
+def series(values: Sequence[LoggedValue]) -> dict[tuple[str, str, str], list[LoggedValue]]:
+    """The values by name, stage and level, oldest first."""
+    found: dict[tuple[str, str, str], list[LoggedValue]] = {}
+    for value in values:
+        found.setdefault((value.name, value.stage, value.level), []).append(value)
+    return found
+
+
+def audit(values: Sequence[LoggedValue]) -> list[Table]:
+    """A row for each logged name, those with wrong values first; then the first wrong values one by one."""
+    rows = []
+    for (name, stage, level), own in series(values).items():
+        wrong, checked = sum(bool(value.wrong_on) for value in own), sum(v.expected is not None for v in own)
+        check = (
+            f"{wrong:,} wrong" if wrong else "right" if checked == len(own) else f"{checked:,} right, rest unchecked"
+        )
+        last = own[-1]
+        ranks = "all ranks" if last.synced else f"rank {min(last.reported)} only"
+        line = line_label(last.line) if last.line else ""
+        cells = [name, f"{stage} {level}".strip(), ranks, len(own), check if checked else "unchecked"]
+        rows.append((not wrong, [*cells, last.value, last.expected, line]))
+    rows.sort(key=lambda row: row[0])
+    headers = ["key", "logged each", "from", "values", "check", "last reported", "recomputed", "line"]
+    caption = f"The first {MOST_ROWS} of {len(rows):,} keys" if len(rows) > MOST_ROWS else ""
+    tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption)] if rows else []
+    if wrong_values := [value for value in values if value.wrong_on]:
+        headers = ["key", "when", "wrong on", "reported", "recomputed", "each rank's input"]
+        caption = "Wrong values" + f": the first {MOST_WRONG} of {len(wrong_values):,}" * (
+            len(wrong_values) > MOST_WRONG
+        )
+        tables.append(Table(headers, map(_wrong_row, wrong_values[:MOST_WRONG]), caption))
+    return tables
+
+
+def _wrong_row(value: LoggedValue) -> list[Any]:
+    when = [f"epoch {value.epoch}"] * (value.epoch >= 0) + [f"step {value.step}"] * bool(value.step)
+    weighed = value.level == "epoch" and value.reduce == "mean"
+    inputs = [
+        f"rank {rank}: {own:.6g}" + f" over {rows:g} rows" * weighed
+        for rank, (own, rows) in sorted(value.inputs.items())
+    ]
+    shown = "; ".join(inputs[:4]) + "; …" * (len(inputs) > 4)
+    ranks = value.wrong_on
+    return [value.name, ", ".join(when), name_ranks(ranks), value.reported[ranks[0]], value.expected, shown]
+
+
+def setting(recording: Recording) -> Table:
+    """Versions and hardware. Of a rank's process only these named fields are shown, whatever else it holds."""
+    rows: list[list[Any]] = []
+    traces = recording.attempt.traces
+    for field, name in _VERSIONS.items():
+        seen: dict[str, list[int]] = {}
+        for rank, trace in sorted(traces.items()):
+            if trace.process.get(field):
+                seen.setdefault(_plain(trace.process[field]), []).append(rank)
+        texts = [text if len(seen) == 1 else f"{text} ({name_ranks(ranks)})" for text, ranks in seen.items()]
+        rows += [[name, "; ".join(texts[:8]) + "; …" * (len(texts) > 8)]] * bool(texts)
+    backends = sorted({group.backend for group in recording.attempt.groups} - {""})
+    rows += [["backend", ", ".join(backends)]] * bool(backends)
+    launches = recording.launches
+    for field in dict.fromkeys(field for launch in launches for field in launch.hardware):
+        nodes = Counter(_plain(launch.hardware[field]) for launch in launches if field in launch.hardware)
+        texts = [
+            text if len(nodes) == 1 else f"{text} (on {count} of {len(launches)})" for text, count in nodes.items()
+        ]
+        rows.append([field.replace("_", " "), "; ".join(texts[:8]) + "; …" * (len(texts) > 8)])
+    return Table([], rows)
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        counted = Counter(map(_plain, value))
+        return ", ".join(text if count == 1 else f"{count} x {text}" for text, count in counted.items()) or "none"
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_plain(each)}" for name, each in value.items())
+    return str(value)

@@ -1,0 +1,101 @@
+"""The timeline of a run: a figure, and a canvas that zooms, in one output."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from ..errors import RanktraceError
+from . import canvas, figure, stretch
+from .files import write_file
+from .lanes import Layout
+from .page import page
+from .palette import THEMES
+from .sketch import data_uri, image_bytes
+from .templates import cell_output, render
+from .wording import one_line
+
+if TYPE_CHECKING:
+    from ..api import Run
+
+_IMAGE_TYPES = ("png", "svg", "pdf")
+
+
+class Timeline:
+    """A lane of collectives for each rank. By default it opens on the stretch that matters.
+
+    axis:   "sequence" gives each collective a column and lines up the pairs; "time" shows how long each took.
+    whole:  show the whole run.
+    around: show the stretch about a key (`"train_loss"`), a training step (`{"epoch": 0, "step": 2}`), the end of an
+            epoch (`{"epoch": 0}`), or the moment at which another run went wrong (that run).
+    fold:   whether ranks that behave alike share a lane. By default they do when there are more than four.
+    theme:  "light" or "dark". By default the figure is light and the canvas follows the page.
+    title:  replaces the verdict's headline.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        axis: str = "sequence",
+        whole: bool = False,
+        around: Any = None,
+        fold: bool | None = None,
+        theme: str | None = None,
+        title: str | None = None,
+    ) -> None:
+        if axis not in figure.AXIS_NAMES:
+            raise RanktraceError(f"axis must be 'sequence' or 'time', not {axis!r}")
+        if theme is not None and theme not in THEMES:
+            raise RanktraceError(f"theme must be 'light' or 'dark', not {theme!r}")
+        if whole and around is not None:
+            raise RanktraceError("give either whole or around, not both")
+        self._axis, self._theme = axis, theme
+        self._layout = layout = Layout(run._recording, run.verdict, fold)
+        self._title = layout.title if title is None else one_line(title)
+        if hasattr(around, "_recording"):
+            around = Layout(around._recording, around.verdict)
+        if around is not None:
+            self._windows = stretch.around(layout, around)
+        else:
+            self._windows = stretch.whole(layout) if whole else stretch.that_matters(layout)
+
+    @cached_property
+    def figure(self) -> Figure:
+        """The matplotlib figure. pyplot does not know of it."""
+        windows = self._windows
+        if self._axis == "time":
+            windows = [stretch.in_seconds(self._layout, window) for window in windows]
+            if len(windows) > 1 and windows[0].high >= windows[1].low:
+                windows = [stretch.Window(windows[0].low, windows[1].high)]
+        return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], self._title)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the figure as .png, .svg or .pdf, or the interactive timeline as .html."""
+        extension = Path(path).suffix.lower().removeprefix(".")
+        if extension == "html":
+            return write_file(path, page(self._title, self._markup()).encode())
+        if extension not in _IMAGE_TYPES:
+            raise RanktraceError(f"cannot save a timeline as {path}: the name must end in .png, .svg, .pdf or .html")
+        return write_file(path, image_bytes(self.figure, extension))
+
+    def _markup(self, titled: bool = True) -> Markup:
+        layout = self._layout
+        if not layout.width:
+            return render("timeline.html", "empty", self._title if titled else "")
+        title = self._title if titled else ""
+        document = canvas.document(layout, self._windows, self._axis, self._theme, title)
+        frame = Markup.escape(document), canvas.height(layout, title)
+        return render("timeline.html", "output", *frame, Markup(data_uri(self.figure)), figure.WIDTH, self._title)
+
+    def _repr_html_(self) -> str:
+        return cell_output(self._markup())
+
+    def __repr__(self) -> str:
+        lanes = [f"  {lane.label}: {len(lane.rows):,} collectives, {lane.ending.title}" for lane in self._layout.lanes]
+        return "\n".join([f"Timeline. {self._title}", *lanes])
