@@ -1,12 +1,18 @@
-"""The private transport of one run: a Gloo group for meetings, and a corner of the job's store for the rest."""
+"""The private transport of one run.
+
+Meetings go through a Gloo group, or through local sockets where all ranks can use them. Everything else goes through
+a corner of the job's store.
+"""
 
 from __future__ import annotations
 
 import json
 import time
 import uuid
+from array import array
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +21,14 @@ from torch import Tensor
 
 from . import torch_internals
 from .errors import SafeLoggingError, name_ranks
+from .local_links import LocalLinks
 from .mailbox import Mailbox
 from .observer import Observer
 from .progress import Progress
-from .values import CPU
 
 _ROLL_CALL_S = 2.0
 _FAILURE = "failure"
+_START = "start of the run"
 
 # Closing a Gloo group resets its sockets, which can cut off a rank that is still reading the last message.
 # So the group of a finished run stays open until the next run has connected.
@@ -38,17 +45,20 @@ class Channel:
         self._whereabouts: dict[int, tuple[int, str | None]] = {}
         self._store: Any = None
         self._group: Any = None
+        self._links: LocalLinks | None = None
         self.mailbox = Mailbox(rank)
         self.mailbox.handlers.update(where=self._say_where, here=self._note_where)
 
     def connect(self) -> None:
         if self.observer is not None:
-            self.observer.meeting_began("start of the run", self._everyone)
+            self.observer.meeting_began(_START, self._everyone)
         try:
             self._connect()
         finally:
             if self.observer is not None:
                 self.observer.wait_ended(self._group is not None)
+        seconds, gather = self.timeout.total_seconds(), partial(self.gather_plain, _START)
+        self._links = LocalLinks.connect(self.rank, self.size, seconds, gather)
 
     def _connect(self) -> None:
         job = torch_internals.job_store()
@@ -74,35 +84,40 @@ class Channel:
 
     def gather(self, point: str, numbers: list[float]) -> Tensor:
         """One collective. Every rank passes equally many numbers, and gets a row for each rank."""
-        # Gloo's threads are outside inference mode, and could not write to a tensor that was made inside it.
-        with torch.inference_mode(False):
-            return self._gather(point, torch.tensor(numbers, dtype=torch.float64, device=CPU))
+        received = self._gather(point, array("d", numbers).tobytes())
+        return torch.frombuffer(received, dtype=torch.float64).view(self.size, len(numbers))
 
     def gather_plain(self, point: str, message: Any) -> list[Any]:
         """Two collectives. Every rank gets every rank's JSON data."""
-        data = bytearray(json.dumps(message, separators=(",", ":")).encode())
+        data = json.dumps(message, separators=(",", ":")).encode()
         longest = int(self.gather(point, [len(data)]).max())
-        received = bytearray(longest * self.size)
-        with torch.inference_mode(False):
-            rows = self._gather(point, torch.frombuffer(data.ljust(longest), dtype=torch.uint8))
-            torch.frombuffer(received, dtype=torch.uint8).copy_(rows.flatten())
+        received = self._gather(point, data.ljust(longest))
         return [json.loads(received[start : start + longest]) for start in range(0, len(received), longest)]
 
-    def _gather(self, point: str, row: Tensor) -> Tensor:
-        rows = row.new_empty((self.size, len(row)))
+    def _gather(self, point: str, data: bytes) -> bytearray:
         self._collectives += 1
         if self.observer is not None:
             self.observer.meeting_began(point, self._everyone)
         began, succeeded = time.monotonic(), False
         try:
-            self._group.allgather([list(rows.unbind())], [row]).wait()
+            received = self._through_gloo(data) if self._links is None else self._links.exchange(data)
             succeeded = True
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise SafeLoggingError(self._explain(point, time.monotonic() - began)) from error
         finally:
             if self.observer is not None:
                 self.observer.wait_ended(succeeded)
-        return rows
+        return received
+
+    def _through_gloo(self, data: bytes) -> bytearray:
+        # Gloo's threads are outside inference mode, and could not write to a tensor that was made inside it.
+        with torch.inference_mode(False):
+            row = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
+            rows = row.new_empty((self.size, len(row)))
+            self._group.allgather([list(rows.unbind())], [row]).wait()
+            received = bytearray(rows.numel())
+            torch.frombuffer(received, dtype=torch.uint8).copy_(rows.view(-1))
+        return received
 
     def _explain(self, point: str, waited: float) -> str:
         missing = {} if self.failure() else self._roll_call()
@@ -154,10 +169,14 @@ class Channel:
             with suppress(RuntimeError):
                 self._store.compare_set(_FAILURE, "", note)
                 self._store.add("failed", 1)
-        self.mailbox.stop()
-        self._group = None
+        self._disconnect()
 
     def close(self) -> None:
-        self.mailbox.stop()
         _finished_group.append(self._group)
-        self._group = None
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._links is not None:
+            self._links.close()
+        self._group = self._links = None
+        self.mailbox.stop()

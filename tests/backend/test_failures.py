@@ -73,9 +73,10 @@ def when_one_rank_raises(culprit, read, workers):
     return error, [thread.name for thread in threading.enumerate() if thread.name.startswith("ranktrace")]
 
 
+@toys.both_transports
 @pytest.mark.parametrize(("culprit", "read", "workers"), [(0, False, 0), (2, False, 1), (1, True, 0)])
-def test_a_rank_that_raises_releases_the_others_though_its_process_lives_on(culprit, read, workers):
-    results = run_ranks(3, when_one_rank_raises, culprit, read, workers, seconds=60)
+def test_a_rank_that_raises_releases_the_others_though_its_process_lives_on(transport, culprit, read, workers):
+    results = run_ranks(3, toys.over, transport, when_one_rank_raises, culprit, read, workers, seconds=60)
     assert results.pop(culprit) == (("ValueError", "bad row"), [])
     for (kind, message), threads in results:
         assert (kind, threads) == ("SafeLoggingError", [])
@@ -100,8 +101,9 @@ def when_the_last_rank_is_stuck(script):
     return error
 
 
-def test_a_meeting_ends_at_the_strategys_timeout_and_names_who_is_missing():
-    for kind, message in run_ranks(3, when_the_last_rank_is_stuck, "meet", seconds=60):
+@toys.both_transports
+def test_a_meeting_ends_at_the_strategys_timeout_and_names_who_is_missing(transport):
+    for kind, message in run_ranks(3, toys.over, transport, when_the_last_rank_is_stuck, "meet", seconds=60):
         assert kind == "SafeLoggingError"
         assert "waited 5 s" in message
         assert "rank 2 (in on_train_epoch_end)" in message

@@ -183,11 +183,15 @@ def run_programs(seeds):
     return results
 
 
+@toys.both_transports
 @pytest.mark.parametrize("size", [2, 3])
-def test_rows_and_reads_equal_plain_arithmetic(size):
-    seeds = range(1000 * size, 1000 * size + PROGRAMS)
+def test_rows_and_reads_equal_plain_arithmetic(size, transport):
+    first = 10_000 * size + 5000 * (transport == "gloo")
+    seeds = range(first, first + PROGRAMS)
     reads = 0
-    for rank, results in enumerate(run_ranks(size, run_programs, seeds, seconds=60 + 5 * PROGRAMS)):
+    for rank, results in enumerate(
+        run_ranks(size, toys.over, transport, run_programs, seeds, seconds=60 + 5 * PROGRAMS)
+    ):
         for seed, (rows, seen) in zip(seeds, results, strict=True):
             got = [(step, {name: value for name, value in row.items() if name != "epoch"}) for step, row in rows]
             right = [(step, pytest.approx(row, rel=1e-6)) for step, row in Program(seed, size).rows(rank)]

@@ -1,6 +1,7 @@
 """What the backend sends, what it keeps, and what it tells a tracer."""
 
 import gc
+import socket
 import sys
 import types
 from collections import Counter
@@ -9,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from kit.backend import book, channel
+from kit.backend import book, channel, local_links
 from tests.backend import toys
 from tests.backend.ranks import run_ranks
 
@@ -43,7 +44,7 @@ class LogsAtBatchEnd(pl.Callback):
 def sent_in_each_step(keys, late):
     sent, marks = [], {"train": [], "validation": []}
     gather = channel.Channel._gather
-    channel.Channel._gather = lambda self, point, row: sent.append(row.dtype) or gather(self, point, row)
+    channel.Channel._gather = lambda self, point, data: sent.append(len(data)) or gather(self, point, data)
     all_reduce = torch.distributed.all_reduce
     torch.distributed.all_reduce = lambda *args, **kwargs: sent.append("all_reduce") or all_reduce(*args, **kwargs)
 
@@ -58,12 +59,28 @@ def sent_in_each_step(keys, late):
     model = toys.Toy(training_step=step("train"), validation_step=step("validation"))
     callbacks = [pl.callbacks.ModelCheckpoint(), *([LogsAtBatchEnd()] if late else [])]
     toys.fit(model, 6, toys.batches(4), callbacks=callbacks, logger=toys.Rows(), enable_progress_bar=True)
-    return Counter(map(str, sent[marks["train"][1] : marks["train"][5]])), len(set(marks["validation"]))
+    return Counter(sent[marks["train"][1] : marks["train"][5]]), len(set(marks["validation"]))
 
 
 @pytest.mark.parametrize(("keys", "late", "each_step"), [(1, False, 1), (50, False, 1), (50, True, 2)])
 def test_a_steady_step_sends_numbers_only_and_an_evaluation_step_nothing(keys, late, each_step):
-    assert run_ranks(2, sent_in_each_step, keys, late) == [({"torch.float64": 4 * each_step}, 1)] * 2
+    row_bytes = 8 * (4 + 2 * (keys + late))  # a header, and a value and a flag for each key
+    assert run_ranks(2, sent_in_each_step, keys, late) == [({row_bytes: 4 * each_step}, 1)] * 2
+
+
+def with_much_to_send(unreachable):
+    if unreachable and toys.rank() == 1:  # as from another machine
+        socket.socket.connect = lambda *_: open("no such socket")  # noqa: SIM115
+    transports, exchange = set(), local_links.LocalLinks.exchange
+    local_links.LocalLinks.exchange = lambda *args: transports.add("local sockets") or exchange(*args)
+    name = "x" * 2_000_000
+    model = toys.Toy(training_step=lambda module: module.log(name, float(module.global_rank), sync_dist=True))
+    return float(toys.fit(model).callback_metrics[name]), transports
+
+
+@pytest.mark.parametrize(("unreachable", "transports"), [(False, {"local sockets"}), (True, set())])
+def test_all_ranks_choose_one_transport_and_it_carries_more_than_a_sockets_buffer(unreachable, transports):
+    assert run_ranks(3, with_much_to_send, unreachable) == [(1.0, transports)] * 3
 
 
 def objects_alive_at(steps):

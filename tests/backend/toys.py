@@ -10,6 +10,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
+from kit.backend import local_links
 from kit.backend.callback import SafeLogging
 
 LEGACY = pl.__version__.startswith("1.")
@@ -22,6 +23,16 @@ def rank():
 
 def size():
     return int(os.environ["TEST_RANKS"])
+
+
+both_transports = pytest.mark.parametrize("transport", ["local sockets", "gloo"])
+
+
+def over(transport, function, *args):
+    """`function(*args)`, with meetings on the given transport."""
+    if transport == "gloo":
+        local_links.MOST_RANKS = 1
+    return function(*args)
 
 
 def floats(metrics):
