@@ -206,7 +206,7 @@ def _rows_without_overlap(start: np.ndarray, end: np.ndarray) -> np.ndarray:
 
 def _describe(site: Site, signature: Signature) -> tuple[str, str, dict[str, Any]]:
     """A slice's name, category and arguments. Files go by base name only, as the export may be shared."""
-    frame = site.user_frames[0] if site.user_frames else site.logged_at
+    frame = site.logged_at or next(iter(site.user_frames), None)
     args = {
         "purpose": site.purpose.doing,
         "key": site.key,

@@ -24,7 +24,7 @@ from .wording import FINISHED
 # About 10 bytes each once packed, so that even a report of two runs stays under 10 MB.
 MOST_COLLECTIVES = 320_000
 # Toolbar, axis, overview, legend and status line, with room for some of them to wrap.
-_SURROUNDINGS = 208
+_SURROUNDINGS = 196
 _TITLE = 26
 _LEAST_HEIGHT = 330
 

@@ -43,8 +43,8 @@ def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue]) -> tuple[l
 def _figure(names: list[tuple[str, str, str]], runs: dict[str, Series], any_wrong: bool) -> Figure:
     columns = min(max(len(names), 3), _COLUMNS)
     height, cell = _HEAD + _CELL_HEIGHT * math.ceil(len(names) / columns), WIDTH / columns
-    size = (WIDTH / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
-    figure = Picture(figsize=size, dpi=PIXELS_PER_INCH, facecolor=_THEME.paper, layout="none")
+    figure = Picture(_THEME)
+    figure.set_size_inches(WIDTH / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
     for number, name in enumerate(names):
         row, column = divmod(number, columns)
         left, bottom = column * cell + 62, height - _HEAD - (row + 1) * _CELL_HEIGHT + 42

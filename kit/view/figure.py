@@ -154,7 +154,8 @@ class _Drawing:
         for (purpose, name, *_), left, right in _runs(runs, lefts[inside], rights[inside]):
             self._labelled(left, right, y, half, name, purpose, 11)
         for kind, at in zip(kinds, inside, strict=True):
-            self._labelled(lefts[at], rights[at], y + half + 1, half - 1, kind.op, kind.purpose, 10)
+            if lane.fate[at] == FINISHED:
+                self._labelled(lefts[at], rights[at], y + half + 1, half - 1, kind.op, kind.purpose, 10)
 
     def _labelled(self, left: float, right: float, y: float, height: float, text: str, kind: str, size: float) -> None:
         fill, ink = PURPOSES[kind]
@@ -225,21 +226,27 @@ class _Drawing:
                     self._cross(xs[0] + share * (xs[1] - xs[0]), ys[0] + share * (ys[1] - ys[0]))
 
     def _cross(self, x: float, y: float) -> None:
-        style = {"marker": "X", "markersize": 11, "markeredgecolor": self.theme.paper, "zorder": 6}
-        self.sketch.line([x], [y], self.theme.alarm, **style)
+        theme = self.theme
+        self.sketch.line([x], [y], theme.alarm, marker="X", markersize=11, markeredgecolor=theme.paper, zorder=6)
 
     def _faults(self, lane: Lane, flagged: np.ndarray, lefts: np.ndarray, rights: np.ndarray, y: float) -> None:
         # An NCCL rank can run thousands of collectives ahead. One of each fate for each few pixels draws them all.
         _, firsts = np.unique((lefts[flagged] // 4).astype(np.int64) * len(FATES) + lane.fate[flagged], True)
         for at in flagged[firsts]:
-            left, width, fate = lefts[at], rights[at] - lefts[at], lane.fate[at]
+            left, width, fate = lefts[at] + 1, rights[at] - lefts[at] - 2, lane.fate[at]
+            kind, top, height = self.layout.kinds[lane.kind[at]], y + BOX_HEIGHT / 2 + 1, BOX_HEIGHT / 2 - 1
             if width < 7:
-                left, width = left + width / 2 - 3.5, 7
-                self.sketch.box(left, y, width, BOX_HEIGHT, PURPOSES[self.layout.kinds[lane.kind[at]].purpose][0])
-            self.sketch.box(left + 1, y, width - 2, BOX_HEIGHT, edgecolor=self.theme.alarm, linewidth=1.6, zorder=5)
-            if fate != FINISHED:
-                self.seen.add(FATES[fate])
-                self._hatch(left + 1, y - 7 if lane.box_y > lane.step_y else y + BOX_HEIGHT, width - 2, 7, fate)
+                left, width, top, height = left + width / 2 - 3.5, 7, y, BOX_HEIGHT
+            if fate == FINISHED:
+                fill = PURPOSES[kind.purpose][0]
+                self.sketch.box(left, top, width, height, fill, edgecolor=self.theme.alarm, linewidth=1.6, zorder=5)
+                continue
+            self.seen.add(FATES[fate])
+            self._hatch(left, top, width, height, fate)
+            if text := fitted(kind.op, width - 3, 9.5):
+                room = text_width(text, 9.5) + 3
+                self.sketch.box(left + (width - room) / 2, top + 3.5, room, height - 7, self.theme.paper, zorder=9)
+                self.sketch.text(left + width / 2, top + height / 2, text, 9.5, self.theme.ink, ha="center", zorder=10)
 
     def _hatch(self, x: float, y: float, width: float, height: float, fate: int) -> None:
         style = {"edgecolor": self.theme.alarm, "linewidth": 1.2, "zorder": 5}

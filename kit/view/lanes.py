@@ -155,8 +155,8 @@ class Layout:
             end=np.where(fates[rows] == wording.UNFINISHED, np.maximum(self.duration, start), end),
         )
         for mark in self.finding.marks if self.finding else ():
-            if mark.rank == trace.rank and (at := int(np.searchsorted(rows, mark.index))) < len(rows):
-                lane.marks.setdefault(mark.role, at)
+            if mark.rank == trace.rank and mark.index in rows:
+                lane.marks.setdefault(mark.role, int(np.searchsorted(rows, mark.index)))
         return lane
 
     def _divergence(self) -> Divergence | None:
@@ -247,7 +247,7 @@ def _kind(site: Site, signature: Signature) -> Kind:
         wording.doing(site, signature.op),
         site.hook,
         wording.request(signature),
-        f"logged at {where}" if line and not site.user_frames else where,
+        f"logged at {where}" if site.logged_at else where,
         line.source if line else "",
     )
     return Kind(*map(wording.one_line, texts))

@@ -8,6 +8,7 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
@@ -24,13 +25,17 @@ FONT = "DejaVu Sans"  # matplotlib ships it, so text measures the same everywher
 class Picture(Figure):
     """Shows itself in a notebook that never imported pyplot."""
 
+    def __init__(self, theme: Theme) -> None:
+        super().__init__(dpi=PIXELS_PER_INCH, facecolor=theme.paper)
+        self.set_layout_engine("none")  # Everything is placed by hand, whatever the user's rcParams ask for.
+
     def _repr_png_(self) -> bytes:
         return image_bytes(self, "png", scale=1)
 
 
 def image_bytes(figure: Figure, extension: str, scale: float = 2) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), rc_context({"savefig.bbox": None, "savefig.transparent": False}):
         # A key may be in any script. The font draws a box for what it lacks, which needs no warning.
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
         figure.savefig(buffer, format=extension, dpi=PIXELS_PER_INCH * scale, facecolor=figure.get_facecolor())
@@ -60,7 +65,7 @@ def fitted(text: str, room: float, size: float, bold: bool = False) -> str:
     """`text`, shortened in the middle to fit: keys tend to differ at their end. Empty if too little would be left."""
     if text_width(text, size, bold) <= room:
         return text
-    for kept in range(min(len(text) - 1, int(room / size * 3)), 3, -1):
+    for kept in range(min(len(text) - 1, int(room / size * 3)), 6, -1):
         short = text[: kept // 2] + "…" + text[kept // 2 - kept :]
         if text_width(short, size, bold) <= room:
             return short
@@ -80,7 +85,7 @@ def wrapped(text: str, room: float, size: float, bold: bool = False) -> list[str
 class Sketch:
     def __init__(self, width: int, theme: Theme) -> None:
         self.width, self.theme = width, theme
-        self.figure = Picture(dpi=PIXELS_PER_INCH, facecolor=theme.paper, layout="none")
+        self.figure = Picture(theme)
         self.axes = self.figure.add_axes((0, 0, 1, 1))
         self.axes.set_axis_off()
 

@@ -103,7 +103,7 @@ def _other_end(attempt: Attempt, message: Collective) -> list[Collective]:
     mine, theirs = (
         pairing.pair_ids(t, np.arange(len(t.calls)), channels, {}) for t in (attempt.traces[message.rank], peer)
     )
-    return [peer.collective(index) for index in np.flatnonzero(theirs == mine[message.index])]
+    return [peer.collective(int(index)) for index in np.flatnonzero(theirs == mine[message.index])]
 
 
 def _collective_card(trace: Trace, collective: Collective) -> Card:

@@ -110,7 +110,7 @@ def _column_of_key(layout: Layout, key: str) -> int | None:
         values = lane.trace.values[np.isin(lane.trace.values["key"], ids)]
         reported = values[values["kind"] != trace_layout.LOGGED]
         for time in (reported if len(reported) else values)["time"][:1]:
-            at = np.searchsorted(lane.start, (int(time) - layout.origin) / 1e9)
+            at = int(np.searchsorted(lane.start, (int(time) - layout.origin) / 1e9))
             found.append(int(lane.column[min(at, len(lane.column) - 1)]) if len(lane.column) else 0)
     return min(found, default=None)
 

@@ -36,7 +36,8 @@ def line_label(frame: Frame) -> str:
 
 
 def user_line(site: Site) -> Frame | None:
-    return site.user_frames[0] if site.user_frames else site.logged_at
+    """For a key, the line that logged it: when Lightning reads the key, the innermost is only `trainer.fit`."""
+    return site.logged_at or next(iter(site.user_frames), None)
 
 
 def short_name(site: Site) -> str:

@@ -31,11 +31,14 @@ class Painter {
     return [Math.max(left, LEFT - 3), Math.min(right, this.right + 3)];
   }
 
+  // A fault is widened until it can be seen. Out of view, its right edge is left of its left.
   faultEdges(lane, i) {
     const [left, right] = this.edges(lane, i, 0);
-    if (right < left || right - left >= LEAST_FAULT_WIDTH) return [left, right];
+    if (right < LEFT + 0.01 && left < LEFT - 0.01) return [0, -1];
+    if (left > this.right - 0.01 && right > this.right + 0.01) return [0, -1];
+    if (right - left >= LEAST_FAULT_WIDTH) return [left, right];
     const from = Math.min(Math.max((left + right - LEAST_FAULT_WIDTH) / 2, LEFT), this.right - LEAST_FAULT_WIDTH);
-    return right <= LEFT - 0.5 || left >= this.right + 0.5 ? [right, left - 1e9] : [from, from + LEAST_FAULT_WIDTH];
+    return [from, from + LEAST_FAULT_WIDTH];
   }
 
   anchor(lane, i) { return this.timed ? this.x(lane.spans.time[0][i]) + 1 : this.x(lane.column[i] + 0.5); }
@@ -78,7 +81,7 @@ class Painter {
     if (this.measure(text, size, bold) > room && size <= 11 && align === "center") size = 10;
     let shown = text;
     for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); this.measure(shown, size, bold) > room; kept--) {
-      if (kept < 4) return;
+      if (kept < 7) return;
       shown = text.slice(0, kept >> 1) + "…" + text.slice((kept >> 1) - kept);
     }
     Object.assign(this.pen, { fillStyle: colour, textAlign: align });
@@ -213,20 +216,30 @@ class Painter {
     this.line(x - 5, y + 5, x + 5, y - 5, this.theme.alarm, 3);
   }
 
+  hatch(x, y, width, height) {
+    for (let from = -height; from < width; from += 6) {
+      const first = Math.max(-from, 0), last = Math.min(height, width - from);
+      this.line(x + from + first, y + height - first, x + from + last, y + height - last, this.theme.alarm, 1.3);
+    }
+  }
+
   faults(lane) {
     const { alarm, paper } = this.theme, y = this.top + lane.y.box, drawn = new Set();
-    const tabY = lane.y.box > lane.y.step ? y - 7 : y + this.box;
     for (const i of lane.flagged) {
-      const [left, right] = this.faultEdges(lane, i), place = Math.floor(left / 4) * 3 + lane.fate[i];
+      const [left, right] = this.faultEdges(lane, i), fate = lane.fate[i], place = Math.floor(left / 4) * 3 + fate;
       if (right <= left || drawn.has(place)) continue;
       drawn.add(place);
-      const width = right - left - 2;
-      if (width < LEAST_FAULT_WIDTH) this.fill(left, y, width + 2, this.box, this.run.purposes[this.run.kinds[lane.kind[i]].purpose].fill);
-      this.outline(left + 1, y, width, this.box, alarm, 2);
-      if (lane.fate[i] === FINISHED) continue;
-      this.fill(left + 1, tabY, width, 7, lane.fate[i] === FAILED ? alarm : paper);
-      for (let x = left + 1; x < right - 5; x += 5) this.line(x, tabY + 7, x + 5, tabY, alarm, 1.3);
-      this.outline(left + 1, tabY, width, 7, alarm, 1.5);
+      const kind = this.run.kinds[lane.kind[i]], width = right - left - 2, narrow = width < LEAST_FAULT_WIDTH;
+      const top = narrow ? y : y + this.box / 2 + 1, height = y + this.box - top, middle = (left + right) / 2;
+      if (fate !== FINISHED || narrow) {
+        this.fill(left + 1, top, width, height, [this.run.purposes[kind.purpose].fill, paper, alarm][fate]);
+      }
+      if (fate === UNFINISHED) this.hatch(left + 1, top, width, height);
+      this.outline(left + 1, top, width, height, alarm, 2);
+      const room = this.measure(kind.op, 10) + 4;
+      if (fate === FINISHED || room > width) continue;
+      this.fill(middle - room / 2, top + 3, room, height - 6, paper);
+      this.text(kind.op, middle, top + height / 2 + 0.5, { size: 10, align: "center" });
     }
     for (const column of this.timed ? [] : lane.absences) {
       const left = this.x(column) + 1, width = Math.max(this.scale - 2, 5);

@@ -1,0 +1,89 @@
+import sys
+
+import pytest
+
+from kit.diagnose.verdict import Verdict
+from kit.errors import RanktraceError
+from kit.trace import layout
+from kit.trace.model import Recording, Site
+from kit.view.explorer import explore
+from tests.view.builder import FakeRun, Job, epoch_end_hang, finding, own
+
+
+def control(widget, description):
+    return next(each for row in widget.children[:2] for each in row.children if each.description == description)
+
+
+def stacks(widget):
+    return widget.children[-1].value
+
+
+def place(widget):
+    return widget.children[1].children[-1].value
+
+
+def test_a_run_without_collectives_can_be_explored():
+    widget = explore(FakeRun(Recording(), Verdict("crashed")))
+
+    assert place(widget) == "No collective matches."
+    assert "no collectives" in widget._repr_mimebundle_()["text/html"]
+
+
+def test_it_opens_on_the_divergence_with_library_frames_folded():
+    widget = explore(epoch_end_hang(world=5, steps=2))
+
+    assert place(widget) == "7 of 8"
+    for html in (stacks(widget), widget._repr_mimebundle_()["text/html"]):
+        assert "rank 0: barrier, reducing &#39;train_loss&#39;" in html
+        assert "ranks 1-4: barrier, computing MeanSquaredError" in html
+        assert "error = self.error.compute()" in html
+        assert "<details><summary>1 library frame: lightning</summary>" in html
+        assert "/home/" not in html
+    assert "application/vnd.jupyter.widget-view+json" in widget._repr_mimebundle_()
+
+
+def test_stepping_filtering_and_jumping_back():
+    widget = explore(epoch_end_hang(steps=4))
+
+    control(widget, "Next").click()
+    assert "never finished" in stacks(widget)
+    assert control(widget, "Next").disabled
+
+    control(widget, "Purpose").value = "gradients"
+    control(widget, "Previous").click()
+    assert place(widget) == "3 of 4"
+    assert "step 3" in stacks(widget)
+
+    control(widget, "Purpose").value = None
+    control(widget, "Key").value = "train_loss"
+    assert place(widget) == "1 of 2"
+    control(widget, "Rank").value = 1
+    assert (place(widget), stacks(widget)) == ("No collective matches.", "")
+
+    control(widget, "Jump to the divergence").click()
+    assert (place(widget), control(widget, "Key").value) == ("13 of 14", None)
+
+    widget.children[2].value = 10
+    assert place(widget) == "11 of 14"
+
+
+def test_a_message_is_shown_beside_its_other_end_or_the_rank_that_never_came():
+    job = Job(2)
+    job.issue("send", own(1), [0], peer=1)
+    job.issue("recv", own(2), [1], peer=0)
+    blocked = job.issue("recv", own(3), [0], peer=1, state=layout.WAITING)
+    job.traces[1].whereabouts = Site(own(44).stack)
+    widget = explore(job.run(finding(blocked=blocked)))
+
+    assert "rank 1: never issued this collective" in stacks(widget)
+    assert "train.py:44" in stacks(widget)
+    control(widget, "Previous").click()
+    assert "rank 0: send" in stacks(widget)
+    assert "rank 1: recv" in stacks(widget)
+
+
+def test_without_ipywidgets_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+
+    with pytest.raises(RanktraceError, match=r"ranktrace\[notebooks\]"):
+        explore(epoch_end_hang())
