@@ -51,6 +51,8 @@ class Run:
     def output(self, rank: int = 0) -> str:
         """What a rank printed."""
         logs = sorted(self.folder.rglob(f"rank{rank}.log"))
+        if not logs and rank == 0:  # It never became a rank.
+            logs = sorted(self.folder.rglob("launch-*[0-9a-f].log"))
         return "".join(log.read_text(encoding="utf-8", errors="replace") for log in logs)
 
     def timeline(self, **options: Any) -> Timeline:

@@ -112,10 +112,10 @@ def _fill(slots: dict[tuple, _Slot], trace: Trace) -> None:
         # A one-device Trainer inside a distributed job has run 0, and its values are nobody else's.
         owner = rank if moment.run == 0 else None
         identity = (owner, key.hook, key.name, key.loader, scope_of(moment))
-        step = ("step", *identity, moment.loader, moment.eval_step if moment.evaluating else moment.step)
+        step = ("step", *identity, moment.eval_step if moment.evaluating else moment.step)
         epoch = ("epoch", *identity)
         if kind == layout.LOGGED:
-            if key.on_step:
+            if key.on_step and not (key.metric and math.isnan(value)):
                 slot = slots.setdefault(step, _Slot(moment))
                 slot.inputs[rank] = _Input(key, value, 1.0, abs(value), 1)
                 slot.reported.pop(rank, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import zlib
 
 FORMAT = 1
 
@@ -12,11 +13,13 @@ TRACE_FOLDER = "trace"
 CALLS_SUFFIX = ".calls"
 VALUES_SUFFIX = ".values"
 TABLE_SUFFIX = ".table"
-STACKS_SUFFIX = ".stacks"
+WHERE_SUFFIX = ".where"
+FAULTHANDLER_SUFFIX = ".faulthandler"
 ENDS_SUFFIX = ".ends"
 
 RING_CAPACITY = 262_144
 TABLE_LIMIT = 20_000
+ENDS_LIMIT = 16 << 20
 
 Fields = tuple[tuple[str, str], ...]
 
@@ -73,9 +76,14 @@ COUNT = struct.Struct("<Q")
 COUNT_OFFSET = PREAMBLE.size
 FAULT_OFFSET = COUNT_OFFSET + COUNT.size
 PULSE_OFFSET = FAULT_OFFSET + 8
-# What the probe's own thread keeps up to date: the time, the main thread's site, and these flags.
+# What the probe's own thread keeps up to date: the time, a site that names the current hook, and these flags.
 PULSE: Fields = (("time", "q"), ("site", "I"), ("flags", "I"), *MOMENT)
 BLOCKED, OTHER_THREADS, EXITING = 1, 2, 4
+
+
+def trace_name(launch: str, host: str, pid: int, number: int = 0) -> str:
+    """`number` counts the worlds that one process has joined."""
+    return f"{launch}-{zlib.crc32(host.encode()):08x}-{pid}-{number}"
 
 
 def packer(fields: Fields) -> struct.Struct:

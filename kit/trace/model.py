@@ -25,6 +25,7 @@ class Frame(NamedTuple):
     function: str
     source: str = ""
     user: bool = False
+    loops: tuple[int, ...] = ()  # for the user's frames: the first lines of the loops around this one, outermost first
 
 
 Stack = tuple[Frame, ...]  # outermost frame first
@@ -212,6 +213,7 @@ class Trace:
     dropped_values: int = 0
     creations: list[tuple[Group, Site]] = field(default_factory=list)  # every new_group call, member or not
     destroyed: set[Group] = field(default_factory=set)
+    left_at: Site | None = None  # where it destroyed its groups
     monitors: list[tuple[str, str]] = field(default_factory=list)  # key, and the class that watches it
     process: dict[str, Any] = field(default_factory=dict)  # host, pid, launch, started, versions, device...
     limits: list[str] = field(default_factory=list)  # what the probe could not see
@@ -224,6 +226,10 @@ class Trace:
     moment: Moment = field(default_factory=Moment)
     whereabouts: Site | None = None  # the main thread's hook and, once it has been quiet for a while, its stack
     worker_stacks: list[Stack] = field(default_factory=list)
+
+    @property
+    def recorded(self) -> int:
+        return self.dropped_calls + len(self.calls)
 
     def collective(self, index: int) -> Collective:
         record = self.calls[index]

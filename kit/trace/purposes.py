@@ -45,7 +45,10 @@ _RULES = [
         (r"torch/autograd/.*backward$|/ddp_comm_hooks/|/fsdp/.*:\w*(post_backward|foreach_reduce)", GRADIENTS),
         (r"torch/nn/parallel/distributed\.py:__init__", Purpose("framework", "ddp", "setting up DDP")),
         (r"torch/nn/parallel/distributed\.py", Purpose("framework", "ddp forward", "starting a DDP forward pass")),
-        (r"lightning.*:save_checkpoint$|/distributed/checkpoint/", Purpose("checkpoint", "save", "saving a checkpoint")),
+        (
+            r"lightning.*:save_checkpoint$|/distributed/checkpoint/",
+            Purpose("checkpoint", "save", "saving a checkpoint"),
+        ),
         (r"/callbacks/model_checkpoint\.py", Purpose("checkpoint", "choose", "agreeing on a checkpoint")),
         (r"/callbacks/early_stopping\.py", Purpose("framework", "early stopping", "deciding on early stopping")),
         (r"lightning.*:\w*sigterm\w*$", Purpose("framework", "step", "starting a training step")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import os
@@ -81,10 +82,30 @@ class TraceWriter:
         self.calls.amend(index, self._HEAD.pack(end, state, timed))
 
     def pulse(self, time: int, site: int, flags: int, moment: tuple[int, ...]) -> None:
-        """`site` is one more than the site's id, so that 0 can mean none."""
         packed = self._PULSE.pack(time, site, flags, *moment)
         self.calls.memory[layout.PULSE_OFFSET : layout.PULSE_OFFSET + len(packed)] = packed
 
     def mark_incomplete(self) -> None:
         """Needs no new disk space, so it works when nothing else does."""
         self.calls.memory[layout.FAULT_OFFSET] = 1
+
+
+def append_end(folder: str, launch: str, kind: str, /, **fields: Any) -> None:
+    """Record how a process ended. Any process of a launch may call this: each line is one appending write."""
+    path = os.path.join(folder, layout.TRACE_FOLDER, launch + layout.ENDS_SUFFIX)
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+        if file.tell() < layout.ENDS_LIMIT:
+            file.write(json.dumps({"is": kind, **fields}).encode() + b"\n")
+
+
+def replace_json(path: str, data: Any) -> None:
+    """Write a file so that no reader sees half of it."""
+    draft = f"{path}.{os.getpid()}.tmp"
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            json.dump(data, file, indent=2)
+            file.write("\n")
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)

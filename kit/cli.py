@@ -1,0 +1,146 @@
+"""The `ranktrace` command. Each subcommand is a few lines over the package."""
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from . import api
+from .diagnose.verdict import Verdict
+from .errors import RanktraceError
+from .launch.console import Console
+from .launch.options import DEVICES, Options
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ranktrace")
+def cli() -> None:
+    """Find out why distributed PyTorch training hangs or logs wrong numbers, and fix it.
+
+    Exit status: 0 for a run that completed with no error finding, 1 for any other verdict, 2 if it could not run.
+    """
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """click drops the `--` that tells a command from a script, so look for it just before what is left."""
+        given = list(args)
+        rest = super().parse_args(context, args)
+        context.params["is_command"] = given[: len(given) - len(context.params["target"])][-1:] == ["--"]
+        return rest
+
+
+@cli.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
+@click.option("--out", type=_PATH, metavar="DIR", help="The run folder: new or empty.  [default: runs/NAME-TIME]")
+@click.option("--fix", is_flag=True, help="Use the fixed logging backend.")
+@click.option("--ranks", type=int, metavar="N", help="Start N ranks with torchrun; a Trainer's devices follow.")
+@click.option("--device", type=click.Choice(DEVICES), default="auto", help="auto leaves the choice to the script.")
+@click.option("--python", metavar="EXE", help="Run the ranks in another environment. It needs torch, not ranktrace.")
+@click.option("--patience", type=float, metavar="S", help="Stop once ranks have waited this long for a live rank.")
+@click.option("--timeout", type=float, metavar="S", help="Stop the whole run after this many seconds.")
+@click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]... | -- COMMAND...")
+def run(target: tuple[str, ...], is_command: bool, **given: Any) -> NoReturn:
+    """Run a script, unedited, and diagnose it. A proven deadlock ends the run at once.
+
+    \b
+    ranktrace run train.py --lr 0.1
+    ranktrace run --fix train.py
+    ranktrace run -- torchrun --nproc-per-node 4 train.py
+    """
+    if not target:
+        raise RanktraceError("name a script, or give a command after --")
+    if is_command and not target[0].endswith(".py"):
+        given["command"] = target
+    else:
+        given |= {"script": target[0], "args": target[1:]}
+    console = Console()
+    try:
+        finished = api.execute(Options.checked(**given, exact_out=True), console)
+    finally:
+        console.close()
+    _conclude(finished.verdict, f"\n{finished.verdict}\n\nThe run is in {finished.folder}")
+
+
+def _conclude(verdict: Verdict, text: str) -> NoReturn:
+    click.echo(text)
+    sys.exit(0 if verdict.ok else 1)
+
+
+@cli.command()
+@click.argument("folder", type=_PATH, metavar="DIR")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict as in verdict.json.")
+@click.option("--markdown", is_flag=True, help="Print the verdict for a bug report.")
+def diagnose(folder: Path, as_json: bool, markdown: bool) -> NoReturn:
+    """Diagnose a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
+    if as_json and markdown:
+        raise RanktraceError("choose either --json or --markdown")
+    verdict = api.load(folder).verdict
+    _conclude(verdict, verdict.to_json() if as_json else verdict.to_markdown() if markdown else str(verdict))
+
+
+@cli.command()
+@click.argument("sources", nargs=-1, required=True, type=_PATH, metavar="DIR [DIR] | EXECUTED.ipynb")
+@click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.html", help="The file to write.")
+def report(sources: tuple[Path, ...], output: Path) -> None:
+    """Write one run, a before and an after, or an executed notebook as one HTML file that needs no network."""
+    if len(sources) == 1 and sources[0].suffix == ".ipynb":
+        from .lab.render import render_notebook
+
+        click.echo(render_notebook(sources[0], output))
+    elif len(sources) <= 2:
+        from .view.report import write_report
+
+        click.echo(write_report([api.load(source) for source in sources], output))
+    else:
+        raise RanktraceError(f"a report shows one run or two, not {len(sources)}")
+
+
+@cli.command()
+@click.argument("folder", type=_PATH, metavar="DIR")
+@click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.json", help="The file to write.")
+def export(folder: Path, output: Path) -> None:
+    """Write a run as Chrome trace JSON, to open in Perfetto."""
+    from .trace.chrome import write_chrome_trace
+    from .trace.folder import read_folder
+
+    write_chrome_trace(read_folder(folder), output)
+    click.echo(output)
+
+
+@cli.command()
+@click.argument("names", nargs=-1, metavar="[NOTEBOOK]...")
+@click.option("--out", type=_PATH, default=Path("reports"), show_default=True, metavar="DIR", help="Where reports go.")
+@click.option("-p", "parameters", type=(str, str), multiple=True, metavar="NAME VALUE", help="A notebook parameter.")
+def demo(names: tuple[str, ...], out: Path, parameters: tuple[tuple[str, str], ...]) -> None:
+    """Run the demo notebooks with papermill and render DIR/index.html. Name some, such as 01, to run only those."""
+    from .lab.demo import run_demo
+
+    click.echo(f"Open {run_demo(out, names, dict(parameters))}")
+
+
+@cli.command(context_settings={"ignore_unknown_options": True})
+@click.argument("jupyter_args", nargs=-1, type=click.UNPROCESSED)
+def lab(jupyter_args: tuple[str, ...]) -> NoReturn:
+    """Open the notebooks in JupyterLab. Outside a checkout they are first copied here, never over your edits."""
+    from .lab.server import open_lab
+
+    sys.exit(open_lab(jupyter_args))
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Keys and paths may hold anything.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        cli(standalone_mode=False)
+    except (RanktraceError, click.ClickException) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        click.echo(message if message.startswith("Usage:") else f"ranktrace: {message}", err=True)
+        sys.exit(2)
+    except click.Abort:
+        sys.exit(1)

@@ -1,0 +1,172 @@
+"""Finds the rank that failed first, among the peers that its failure took down."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+
+from ..trace import layout
+from ..trace.model import Attempt, Failure, Trace
+from .verdict import Finding, Mark, Side, name_ranks
+from .waits import Waits
+from .wording import USE_THE_FIX, distinct, doing, place, side_of, stack_places, verb
+
+
+@dataclass(frozen=True)
+class Death:
+    """`own` is False if a collective failed under the rank, or a launcher killed it after another had failed."""
+
+    trace: Trace
+    failure: Failure | None
+    time: int
+    own: bool
+
+    @property
+    def signal_number(self) -> int:
+        status = self.trace.exit_status
+        return -status if status and status < 0 else 0
+
+
+def deaths(attempt: Attempt) -> list[Death]:
+    """The ranks that ended badly, the cause first."""
+    found = [death for trace in attempt.traces.values() if (death := _death(trace))]
+    killed = [death for death in found if not death.failure and death.signal_number in (signal.SIGTERM, signal.SIGKILL)]
+    others = [death for death in found if not any(death is each for each in killed)]
+    first_failure = min((death.time for death in others), default=None)
+    first_own = min((death.time for death in others if death.own), default=None)
+    for death in killed:
+        # A rank that was still alive when another failed is a victim of the launcher's clean-up.
+        outlived = first_failure is not None and death.trace.pulse > first_failure
+        noticed_later = first_own is not None and death.trace.exit_time > first_own
+        others.append(Death(death.trace, None, death.time, not (outlived or noticed_later)))
+    return sorted(
+        others,
+        key=lambda death: (not death.own, death.signal_number == signal.SIGTERM and not death.failure, death.time),
+    )
+
+
+def _death(trace: Trace) -> Death | None:
+    failure, status = trace.failure, trace.exit_status
+    if failure and not failure.fatal:
+        done = trace.calls["start"][trace.calls["state"] == layout.DONE]
+        carried_on = len(done) > 2 and done[-3] > failure.time  # more than a clean-up's barrier or two
+        if carried_on or (failure.kind == "SystemExit" and status is not None and status < 0):
+            failure = None
+    vanished = trace.exit_time and status is None and not trace.flags & layout.EXITING
+    if not (status or vanished or (failure and failure.fatal)):
+        return None
+    in_collective = bool(
+        ((trace.calls["state"] == layout.WAITING) | (trace.calls["state"] == layout.OUTSTANDING)).any()
+    )
+    # Gloo aborts on some mismatches, and NCCL's watchdog on a timeout.
+    aborted = status == -signal.SIGABRT and in_collective and (not failure or failure.kind == "signal")
+    own = not aborted and not (failure and failure.from_peer)
+    return Death(trace, failure, failure.time if failure else trace.pulse or trace.exit_time, own)
+
+
+def describe_status(status: int | None) -> str:
+    if status is None:
+        return "ended without a word, as after SIGKILL or os._exit"
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {next((each.name for each in signal.Signals if each == -status), f'signal {-status}')}"
+
+
+def describe_failure(failure: Failure | None, status: int | None) -> str:
+    if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
+        return describe_status(status)
+    if failure.kind == "signal":
+        return f"died: {failure.message}"
+    message = failure.message.strip().partition("\n")[0]
+    message = message if len(message) <= 240 else message[:237] + "..."
+    return f"raised {failure.kind}" + f": {message}" * bool(message)
+
+
+def failure_finding(ranks: list[int], failure: Failure | None, status: int | None, where: str = "") -> Finding:
+    places = distinct(stack_places(failure.stack, ranks, "failed here")) if failure else []
+    innermost = failure.stack[-1] if failure and failure.stack else None
+    detail = (
+        f"in {innermost.function}, {innermost.file.rpartition('-packages/')[2]}"
+        if innermost and not innermost.user
+        else ""
+    )
+    advice = "mend this error first; the rank's log has its whole output"
+    if status == -signal.SIGKILL and not failure:
+        advice = "something outside the job killed it: look for the out-of-memory killer or the scheduler's limits"
+    return Finding(
+        severity="error",
+        kind="crash",
+        headline=f"crash: {name_ranks(ranks)} {describe_failure(failure, status)}",
+        places=places,
+        help=advice,
+        ranks=ranks,
+        sides=[Side(ranks, "failed", where, detail, places[:2])] if places or where else [],
+    )
+
+
+def crash_finding(attempt: Attempt, waits: Waits, dead: list[Death]) -> Finding:
+    first = dead[0]
+    trace, failure = first.trace, first.failure
+
+    def fate(death: Death) -> tuple:
+        return death.own, death.failure and (death.failure.kind, death.failure.stack[-1:]), death.trace.exit_status
+
+    ranks = sorted(death.trace.rank for death in dead if failure and first.own and fate(death)[:2] == fate(first)[:2])
+    finding = failure_finding([trace.rank], failure, trace.exit_status)
+    if len(ranks) > 1:
+        finding.notes.append(f"{name_ranks(set(ranks) - {trace.rank})} then failed on the same line")
+    if not failure and trace.whereabouts:
+        finding.places = distinct(stack_places(trace.whereabouts.stack, [trace.rank], "last seen here"))
+    if failure:
+        _add_missing_key(finding, attempt, trace, failure)
+    victims = [death.trace.rank for death in dead[1:] if not death.own]
+    if victims and first.own:
+        finding.notes.append(f"{name_ranks(victims)} ended only because of that")
+    _add_waiting_ranks(finding, attempt, waits, first)
+    return finding
+
+
+def _add_missing_key(finding: Finding, attempt: Attempt, trace: Trace, failure: Failure) -> None:
+    """An error that quotes a key which only other ranks logged is about that key."""
+    own = {key.name for key in trace.keys if key.line}
+    for other in attempt.traces.values():
+        for key in other.keys:
+            names = {key.reported_name(level) for level in ("", "step", "epoch")}
+            quoted = any(f"{mark}{name}{mark}" in failure.message for name in names for mark in "'\"`")
+            if key.line and key.name not in own and quoted and key.name not in finding.keys:
+                finding.keys.append(key.name)
+                finding.places = distinct([place(key.line, [other.rank], "logged here"), *finding.places])
+                finding.sides.append(Side([other.rank], "logged", key.hook, repr(key.name), finding.places[:1]))
+                finding.notes.append(f"rank {other.rank} logs {key.name!r}, but rank {trace.rank} never did")
+                finding.fixed_by_backend = key.synced
+                finding.help = USE_THE_FIX if key.synced else f"log {key.name!r} on every rank, with the same value"
+
+
+def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: Death) -> None:
+    alike: dict[tuple, list[int]] = {}
+    for rank in waits.blocked:
+        if (collective := waits.of(rank)) and (rank != first.trace.rank or not first.own):
+            alike.setdefault((collective.group, collective.position, collective.op), []).append(rank)
+            finding.marks.append(Mark(rank, collective.index, "blocked"))
+    for ranks in list(alike.values())[:2]:
+        collective = waits.blocked[ranks[0]][0].collective
+        finding.sides.append(side_of(collective, ranks))
+        finding.places = distinct(finding.places + finding.sides[-1].places[:1])
+    if first.own or not (collective := waits.of(first.trace.rank)):
+        return
+    # No rank had a fault of its own, so the collective timed out or lost its connection.
+    paired = {each.rank: each for each in attempt.paired(collective.group, collective.position)}
+    late = [
+        trace.rank
+        for trace in attempt.members(collective.group)
+        if not trace.incomplete and (trace.rank not in paired or paired[trace.rank].start > first.time)
+    ]
+    if late and collective.rank in paired:
+        finding.notes.append(f"it was {doing(collective)}, and {verb(late, 'was', 'were')} not there yet")
+        finding.help = "find what kept those ranks, or give the group a longer timeout"
+        whereabouts = attempt.traces[late[0]].whereabouts
+        finding.places = distinct(
+            stack_places(whereabouts.stack if whereabouts else (), late, "was here")[:2] + finding.places
+        )
+    else:
+        finding.help = "its collective failed with no fault in these traces: look at the other nodes and the network"

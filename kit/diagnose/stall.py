@@ -1,0 +1,120 @@
+"""Ranks that wait without proof of a deadlock. A stall may yet resolve, and the wording says so."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..trace.model import Attempt, Stack, Trace
+from .verdict import Finding, Mark, Place, Side, name_ranks
+from .waits import Waits, has_ended
+from .wording import distinct, doing, most_telling, side_of, stack_places, verb
+
+REPORT_AFTER_S = 10.0
+
+
+@dataclass(frozen=True)
+class Stall:
+    waiting: list[int]
+    awaited: list[int]  # alive, and outside any collective
+    unseen: list[int]  # awaited too, but without a usable trace
+
+
+def find_stall(attempt: Attempt, waits: Waits) -> Stall | None:
+    """Start-up and prepare_data never count."""
+    waiting, absent, seen = [], set[int](), set()
+    for rank, (wait, *_) in waits.blocked.items():
+        collective = wait.collective
+        if has_ended(attempt.traces[rank]):
+            continue
+        if collective.position <= 1 and not wait.absent <= attempt.traces.keys():
+            return None
+        waiting.append(rank)
+        if id(wait.absent) not in seen:
+            seen.add(id(wait.absent))
+            absent |= wait.absent
+    outside = sorted(absent - waits.blocked.keys() - waits.gone)
+    awaited = [rank for rank in outside if rank in attempt.traces and not attempt.traces[rank].incomplete]
+    if not waiting or any(_is_preparing_data(attempt.traces[rank]) for rank in awaited):
+        return None
+    return Stall(waiting, awaited, sorted(set(outside) - set(awaited)))
+
+
+def _is_preparing_data(trace: Trace) -> bool:
+    where = trace.whereabouts
+    return where is not None and "prepare_data" in (where.hook, *(frame.function for frame in where.stack))
+
+
+def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -> Finding:
+    wait = waits.blocked[stall.waiting[0]][0]
+    waiting = verb(stall.waiting, "waits", "wait")
+    sides, places = whereabouts(attempt, stall.awaited)
+    notes = ["this is no proof of a deadlock: a slow rank looks the same"]
+    advice = "see whether that code is slow or stuck"
+    if stall.awaited:
+        headline = f"{waiting} for {name_ranks(stall.awaited)}, which {'are' if stall.awaited[1:] else 'is'} outside any collective"
+    elif stall.unseen:
+        headline = f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here"
+        advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
+    elif doubted := sorted(waits.stuck_but_for_doubt):
+        doubts = [(rank, each.doubt) for rank in doubted for each in waits.blocked[rank] if each.doubt]
+        headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
+        notes = [f"this would be a deadlock, but for rank {rank}: {doubt}" for rank, doubt in doubts[:1]]
+        advice = "make every rank of a group issue the same collectives in the same order"
+    else:
+        headline = (
+            f"{verb(stall.waiting, 'is', 'are')} {doing(wait.collective)}, which all have begun and none can finish"
+        )
+        notes, advice = ["a large transfer looks the same"], "look at the network and the devices"
+    alike = defaultdict(list)
+    for rank in stall.waiting:
+        collective = waits.blocked[rank][0].collective
+        alike[collective.group, collective.position, collective.op, collective.purpose].append(rank)
+    waiters = [side_of(waits.blocked[ranks[0]][0].collective, ranks) for ranks in list(alike.values())[:3]]
+    return Finding(
+        severity=severity,
+        kind="stall",
+        headline=f"stall: {headline}",
+        places=distinct(places[:5] + most_telling(*(side.places for side in waiters))),
+        help=advice,
+        ranks=stall.awaited or stall.unseen,
+        sides=sides + waiters,
+        notes=notes,
+        marks=[Mark(rank, waits.blocked[rank][0].collective.index, "blocked") for rank in stall.waiting],
+    )
+
+
+def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Place]]:
+    """Where ranks that are outside any collective are, and their worker processes."""
+    alike: dict[Stack, list[int]] = defaultdict(list)
+    for rank in ranks:
+        where = attempt.traces[rank].whereabouts
+        alike[where.stack if where else ()].append(rank)
+    sides, places = [], []
+    for stack, same in list(alike.items())[:3]:
+        trace = attempt.traces[same[0]]
+        where = ", ".join(filter(None, (trace.whereabouts and trace.whereabouts.hook, str(trace.moment))))
+        own = distinct(stack_places(stack, same, "is here"))
+        inside = (
+            f"in {stack[-1].function}, {stack[-1].file.rpartition('-packages/')[2]}"
+            if stack and not stack[-1].user
+            else ""
+        )
+        sides.append(Side(same, "running", where, inside, own[:4]))
+        workers = []
+        if any("/utils/data/" in frame.file for frame in stack):
+            # A forked worker's stack goes on into its parent's, which says nothing about the worker.
+            workers = distinct(
+                each
+                for worker in trace.worker_stacks
+                for each in stack_places(_below_worker_loop(worker), same, "a data loader worker is here")
+            )
+        if workers:
+            sides.append(Side(same, "worker", "", "a data loader worker", workers[:3]))
+        places.append(workers[:3] + own)
+    return sides, most_telling(*places)
+
+
+def _below_worker_loop(stack: Stack) -> Stack:
+    depths = [depth for depth, frame in enumerate(stack) if "/utils/data/_utils/worker" in frame.file]
+    return stack[depths[-1] :] if depths else ()

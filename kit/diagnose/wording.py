@@ -1,0 +1,120 @@
+"""Turns collectives and stacks into the places, sides and phrases of a finding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..trace.model import POINT_TO_POINT, Collective, Frame, Site, Stack
+from .verdict import MAX_PLACES, Place, Side, name_ranks
+
+USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
+
+
+def verb(ranks: Iterable[int], one: str, several: str) -> str:
+    ranks = set(ranks)
+    return f"{name_ranks(ranks)} {several if len(ranks) > 1 else one}"
+
+
+def ordinal(number: int) -> str:
+    suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number:,}{suffix}"
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def doing(collective: Collective) -> str:
+    """Completes "rank 0 is ..."."""
+    peer = collective.signature.peer
+    if collective.op in POINT_TO_POINT:
+        direction = "sending to" if collective.op == "send" else "receiving from"
+        return f"{direction} {'any rank' if peer is None else f'rank {peer}'}"
+    if collective.purpose.kind == "script":
+        return f"calling {collective.op}"
+    return collective.purpose.doing
+
+
+def payload(collective: Collective) -> str:
+    signature = collective.signature
+    if signature.sends:
+        return f"sends {list(signature.sends[:8])} and expects {list(signature.receives[:8])} {signature.dtype}"
+    if not signature.dtype:
+        return ""
+    gathers = collective.op == "all_gather" and not collective.elements % len(collective.group.ranks or [0])
+    count = collective.elements // len(collective.group.ranks or [0]) if gathers else collective.elements
+    root = "" if signature.root is None else f" with root {signature.root}"
+    return plural(count, f"{signature.dtype} element") + root
+
+
+def reader_of(site: Site) -> str:
+    """Who set off the lazy reduction of an epoch value, if it was not Lightning's own loop."""
+    if site.level != "epoch":
+        return ""
+    for frame in reversed(site.stack):
+        if frame.user:
+            return "the script" if site.hook else ""
+        if "/callbacks/progress/" in frame.file:
+            return f"{site.callback or 'the progress bar'}, which runs on rank 0 only"
+    return ""
+
+
+def place(frame: Frame, ranks: Iterable[int], note: str) -> Place:
+    return Place(sorted(ranks), frame.file, frame.line, note, frame.source)
+
+
+def stack_places(stack: Stack, ranks: Iterable[int], note: str) -> list[Place]:
+    """The user's frames, innermost first."""
+    frames = [frame for frame in reversed(stack) if frame.user]
+    return [place(frame, ranks, "called from here" if depth else note) for depth, frame in enumerate(frames)]
+
+
+def is_in_loop_itself(site: Site) -> bool:
+    """Whether Lightning's loop issued it, so that the user's only frame is the call that started the Trainer."""
+    for frame in reversed(site.stack):
+        if frame.user:
+            return False
+        if frame.function == "_run" and "lightning" in frame.file:
+            return True
+    return False
+
+
+def places_of(collective: Collective, ranks: Iterable[int]) -> list[Place]:
+    """The lines behind a collective, the most telling first."""
+    site, places = collective.site, []
+    if site.logged_at:
+        places.append(place(site.logged_at, ranks, "logged here"))
+    if not is_in_loop_itself(site):
+        note = "read here" if site.level == "epoch" else f"{collective.op} issued here"
+        stack = site.stack
+        inside = [depth for depth, frame in enumerate(stack) if frame.function == "_run" and "lightning" in frame.file]
+        places += stack_places(stack[inside[-1] :] if inside else stack, ranks, note)
+    return distinct(places)
+
+
+def side_of(collective: Collective, ranks: Iterable[int], sized: bool = False) -> Side:
+    site, ranks = collective.site, sorted(ranks)
+    reader = reader_of(site)
+    detail = f"read by {reader}" if reader else site.meeting
+    if sized:
+        detail = ", ".join(filter(None, (payload(collective), detail)))
+    elif not detail and collective.op in POINT_TO_POINT:
+        detail = doing(collective)
+    places = places_of(collective, ranks)[:2]
+    if not places and not detail and collective.purpose.kind != "script":
+        detail = collective.purpose.doing
+    return Side(ranks, collective.op, collective.where, detail, places)
+
+
+def distinct(places: Iterable[Place], most: int = MAX_PLACES) -> list[Place]:
+    merged: dict[tuple[str, int], Place] = {}
+    for each in places:
+        known = merged.setdefault((each.file, each.line), Place([], each.file, each.line, each.note, each.source))
+        known.ranks = sorted({*known.ranks, *each.ranks})
+    return list(merged.values())[:most]
+
+
+def most_telling(*lists: list[Place]) -> list[Place]:
+    """The best place of each list, then the second best of each, and so on."""
+    depth = max(map(len, lists), default=0)
+    return distinct(each[level] for level in range(depth) for each in lists if level < len(each))

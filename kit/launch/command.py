@@ -1,0 +1,93 @@
+"""Builds the job's command and environment. torchrun starts the ranks: there is no launcher of our own."""
+
+from __future__ import annotations
+
+import os
+import platform
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..errors import RanktraceError
+from ..probe.settings import Settings
+from .options import Options
+
+_BOOT = Path(__file__).parents[1] / "probe" / "boot"
+_CHECK_PYTHON = """
+import importlib.util, sys
+if sys.version_info < (3, 10): sys.exit("it is Python %d.%d, and tracing needs 3.10 or later" % sys.version_info[:2])
+if not importlib.util.find_spec("torch"): sys.exit("it has no torch")
+"""
+
+
+def check_environment(options: Options) -> None:
+    """Ask the ranks' Python, in a process of its own: this one never imports torch."""
+    python = options.python or sys.executable
+    if options.python:
+        _ask(python, _CHECK_PYTHON)
+    if options.device == "cuda" and _ask(python, "import torch; print(torch.cuda.device_count())") == "0":
+        raise RanktraceError("--device cuda needs a GPU, and torch finds none here: use --device cpu or auto")
+
+
+def _ask(python: str, code: str) -> str:
+    try:
+        done = subprocess.run([python, "-c", code], capture_output=True, text=True, errors="replace", timeout=300)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RanktraceError(f"cannot use {python}: {getattr(error, 'strerror', 'it does not answer')}") from None
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"it exited with status {done.returncode}"
+        raise RanktraceError(f"cannot use {python}: {reason}")
+    return done.stdout.strip().rpartition("\n")[2]
+
+
+def job_command(options: Options) -> list[str]:
+    if not options.script:
+        return list(options.command)
+    python = options.python or sys.executable
+    script = os.path.join(".", options.script) if options.script.startswith("-") else options.script
+    if not options.ranks:
+        return [python, script, *options.args]
+    # torch 1 knows these options only with underscores.
+    where = [
+        "--nnodes=1",
+        f"--nproc_per_node={options.ranks}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={_free_port()}",
+    ]
+    return [python, "-m", "torch.distributed.run", *where, "--", script, *options.args]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def job_environment(options: Options, settings: Settings) -> dict[str, str]:
+    environment = {**os.environ, **settings.to_environment()}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
+    # Output that a rank holds in a buffer is lost when the rank is killed.
+    environment.setdefault("PYTHONUNBUFFERED", "1")
+    if environment.get("MPLBACKEND", "").startswith(
+        "module://matplotlib_inline"
+    ):  # The kernel's, and no use to a rank.
+        del environment["MPLBACKEND"]
+    if options.fix:
+        environment["RANKTRACE_FIX"] = "1"
+    if options.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if options.ranks and sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return environment
+
+
+def describe_hardware() -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+    }

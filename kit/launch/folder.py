@@ -1,0 +1,101 @@
+"""Claims a run folder and writes the launcher's files in it. An earlier run's folder is never written to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+from ..diagnose.judge import judge
+from ..errors import RanktraceError
+from ..trace import layout
+from ..trace.model import Launch, Recording
+from ..trace.writer import replace_json
+from .options import Options
+
+JOB_VARIABLE = "RANKTRACE_JOB"
+
+
+def shared_job(options: Options) -> str | None:
+    """A name that all the nodes of a multi-node job arrive at by themselves, or None for a job on one node."""
+    environment = os.environ
+    words = " ".join(options.command)
+    flags = {name.replace("_", "-"): value for name, value in re.findall(r"--([\w-]+)[= ](\S+)", words)}
+    if environment.get(JOB_VARIABLE):
+        parts = [environment[JOB_VARIABLE]]
+    elif int(environment.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        parts = [environment.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
+    elif flags.get("nnodes", environment.get("PET_NNODES", "1")) not in ("1", "1:1") or "NODE_RANK" in environment:
+        parts = [flags.get(name, "") for name in ("rdzv-id", "master-port")] + [environment.get("MASTER_PORT", "")]
+        parts.append(flags.get("rdzv-endpoint", "").rpartition(":")[2])  # Nodes may know one host by different names.
+    else:
+        return None
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def claim_folder(options: Options) -> Path:
+    job = shared_job(options)
+    wanted = options.out or Path("runs", f"{options.name}-{job or time.strftime('%Y%m%d-%H%M%S')}")
+    wanted = Path(os.path.abspath(wanted))
+    try:
+        for number in itertools.count(1):
+            folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+            if _claim(folder, job):
+                (folder / layout.TRACE_FOLDER).mkdir(exist_ok=True)
+                return folder
+            if options.out and options.exact_out:
+                break
+    except OSError as error:
+        raise RanktraceError(f"cannot create the run folder {wanted}: {error.strerror}") from None
+    raise RanktraceError(f"{options.out} is not empty, and a run never overwrites anything: choose another --out")
+
+
+def _claim(folder: Path, job: str | None) -> bool:
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / layout.RUN_FILE
+    if not any(folder.iterdir()):
+        with contextlib.suppress(FileExistsError), open(marker, "x", encoding="utf-8") as file:
+            json.dump({"format": layout.FORMAT, "job": job}, file)
+            return True
+    if not job or not marker.exists():
+        return False
+    for _ in range(20):  # Another node may be writing the marker right now.
+        with contextlib.suppress(ValueError, AttributeError):
+            same_job = json.loads(marker.read_bytes()).get("job") == job
+            return same_job and not (folder / layout.VERDICT_FILE).exists()
+        time.sleep(0.05)
+    return False
+
+
+def write_launch(folder: Path, launch: Launch) -> None:
+    """A full disk must not end the job, so a failure is only noted."""
+    try:
+        replace_json(str(folder / f"launch-{launch.id}.json"), dataclasses.asdict(launch))
+    except OSError as error:
+        fault = f"the launcher could not write its record: {error.strerror}"
+        launch.probe_faults += [fault] * (fault not in launch.probe_faults)
+
+
+def write_verdict(folder: Path, recording: Recording) -> None:
+    replace_json(str(folder / layout.VERDICT_FILE), judge(recording).to_dict())
+
+
+def trim_traces(folder: Path, launch: str) -> None:
+    """Give back the space that the rings had reserved. Their writers must have ended."""
+    for path in (folder / layout.TRACE_FOLDER).glob(f"{launch}-*"):
+        with contextlib.suppress(OSError):
+            if path.suffix == layout.FAULTHANDLER_SUFFIX and not path.stat().st_size:
+                path.unlink()
+            elif path.suffix in (layout.CALLS_SUFFIX, layout.VALUES_SUFFIX):
+                with open(path, "r+b") as file:
+                    header = file.read(layout.HEADER_SIZE)
+                    if len(header) == layout.HEADER_SIZE:
+                        size = layout.PREAMBLE.unpack_from(header)[2]
+                        (count,) = layout.COUNT.unpack_from(header, layout.COUNT_OFFSET)
+                        file.truncate(min(path.stat().st_size, layout.HEADER_SIZE + count * size))

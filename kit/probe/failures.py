@@ -1,0 +1,100 @@
+"""Records how a process ends: its exception, its fatal signal, or the status that its parent collects."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+from types import FrameType, ModuleType
+from typing import Any
+
+from ..trace import layout
+from ..trace.writer import append_end
+from . import stacks
+from .patching import Function, wrap
+from .recorder import Recorder
+from .settings import rank_from_environment
+
+
+class Failures:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._first_seen: tuple[int, int, bool] | None = None  # an exception's id, its time, and from_peer
+        self._reported = False
+        self._dump_file: int | None = None
+        self.record = recorder.guarded(self._record)
+
+    def install(self) -> None:
+        @wrap(sys, "excepthook")
+        def _hook(show: Function, kind: type, error: BaseException, traceback: Any) -> None:
+            self.record(error, fatal=True)
+            show(kind, error, traceback)
+
+        @wrap(sys, "exit")
+        def _exit(leave: Function, status: Any = None) -> None:
+            # torch's spawn, and many a script, catch an exception and turn it into a status.
+            cause = sys.exc_info()[1] if status else None
+            if cause or self._recorder.writer:
+                self.record(cause or SystemExit(status), callers=None if cause else sys._getframe())
+            leave(status)
+
+        @wrap(os, "waitpid")
+        def _wait(wait: Function, pid: int, options: int) -> tuple[int, int]:
+            child, status = wait(pid, options)
+            if child > 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+                settings = self._recorder.settings
+                record_exit(settings.folder, settings.launch, child, os.waitstatus_to_exitcode(status))
+            return child, status
+
+    def watch_processes(self, module: ModuleType) -> None:
+        """multiprocessing prints a child's exception itself, without the hook."""
+
+        @wrap(module.BaseProcess, "run")
+        def _(run: Function, process: Any) -> Any:
+            try:
+                return run(process)
+            except Exception as error:
+                self.record(error, fatal=True)
+                raise
+
+    def at_exit(self) -> None:
+        """Covers a script that replaced the exception hook."""
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.record(error, fatal=True)
+
+    def _record(self, error: BaseException, fatal: bool = False, callers: FrameType | None = None) -> None:
+        recorder = self._recorder
+        if self._reported:
+            return
+        self._reported = fatal
+        failure = stacks.describe(error, callers)
+        if not self._first_seen or self._first_seen[0] != id(error):
+            self._first_seen = (id(error), failure["time"], recorder.came_from_peer(error))
+        failure |= {"time": self._first_seen[1], "from_peer": self._first_seen[2], "fatal": fatal}
+        if recorder.writer:
+            if fatal or not recorder.writer.is_full("failure"):
+                recorder.add("failure", **failure)
+        else:
+            settings = recorder.settings
+            append_end(settings.folder, settings.launch, "failure", **failure, rank=rank_from_environment())
+
+    def arm_faulthandler(self) -> None:
+        """Dumps stacks without the interpreter's lock: on a fatal signal, and when the launcher asks."""
+        previous = self._dump_file
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        self._dump_file = os.open(self._recorder.stem + layout.FAULTHANDLER_SUFFIX, flags, 0o666)
+        if previous is not None or not faulthandler.is_enabled():
+            faulthandler.enable(self._dump_file)
+        # A process that has no handler for SIGURG ignores it, so the launcher can send it to any worker.
+        faulthandler.register(signal.SIGURG, self._dump_file, all_threads=False)
+
+
+def record_exit(folder: str, launch: str, pid: int, status: int | None) -> None:
+    """Note a process's status, if it was a rank."""
+    host = socket.gethostname()
+    table = os.path.join(folder, layout.TRACE_FOLDER, layout.trace_name(launch, host, pid) + layout.TABLE_SUFFIX)
+    if os.path.exists(table):
+        append_end(folder, launch, "exit", host=host, pid=pid, status=status, time=time.time_ns())

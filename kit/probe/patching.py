@@ -1,0 +1,55 @@
+"""Wraps other packages' functions, once the script has imported them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def wrap(owner: Any, name: str) -> Callable[[Function], None]:
+    """Decorates `around(original, *args, **kwargs)` and puts it in the place of `owner.name`."""
+
+    def replace(around: Function) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    return replace
+
+
+class ImportHooks:
+    """A finder that finds nothing itself, and runs a function just after each named module has loaded."""
+
+    def __init__(self, hooks: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._hooks = hooks
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        for name in [name for name in self._hooks if name in sys.modules]:
+            self._hooks.pop(name)(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._hooks:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+
+            @wrap(spec.loader, "exec_module")
+            def _(execute: Function, module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ in self._hooks:
+                    self._hooks.pop(module.__name__)(module)
+
+        return spec

@@ -1,0 +1,150 @@
+"""The probe's own thread. It notices what no wrapper can: waits inside C++, and where a quiet rank is."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from ..trace import layout
+from ..trace.writer import TraceWriter, replace_json
+from . import stacks
+from .recorder import Call, Recorder
+
+_PERIOD_S = 0.05
+_TICKS_A_SECOND = round(1 / _PERIOD_S)
+_IDLE_CPU_S = 0.001
+_DISK_RESERVE = 16 << 20
+
+
+class Pulse:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._thread: threading.Thread | None = None
+        self.infer_wait: Callable[[FrameType], Call | None] | None = None
+        self.chores: list[Callable[[], None]] = []
+
+    def start(self) -> None:
+        if self._thread and self._thread.is_alive():
+            return
+        self._stopping = threading.Event()
+        self._ticks = self._quiet_ticks = 0
+        self._count = -1
+        self._rest: tuple[int, float] = (0, 0.0)
+        self._parked: tuple[Call, bool] | None = None
+        self._where: list[stacks.Row] = []
+        self._thread = threading.Thread(target=self._beat, name="ranktrace", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """A thread that is inside torch while the interpreter shuts down aborts the process."""
+        if self._thread and self._thread.is_alive():
+            self._stopping.set()
+            self._thread.join(2)
+        recorder = self._recorder
+        recorder.release()
+        for chore in self.chores:
+            chore()
+        if recorder.writer:
+            recorder.writer.pulse(time.time_ns(), 0, layout.EXITING, recorder.moment)
+
+    def _beat(self) -> None:
+        tick = self._recorder.guarded(self._tick)
+        while not self._stopping.wait(_PERIOD_S) and not self._recorder.broken:
+            if writer := self._recorder.writer:
+                tick(writer)
+
+    def _tick(self, writer: TraceWriter) -> None:
+        recorder = self._recorder
+        self._ticks += 1
+        for chore in self.chores:
+            chore()
+        with recorder.lock:
+            if writer is not recorder.writer:
+                return
+            recorder.poll()
+            if writer.calls.count != self._count:
+                self._quiet_ticks, self._where = 0, []
+                self._unpark()
+            else:
+                self._quiet_ticks += 1
+            flags = self._look_at_threads() if self._quiet_ticks else 0
+            self._count = writer.calls.count
+            hook = recorder.add_once("site", hook=recorder.current_hook()) or 0
+            writer.pulse(time.time_ns(), hook, flags, recorder.moment)
+        if self._quiet_ticks % _TICKS_A_SECOND == 3 and (self._quiet_ticks > 3 or flags & layout.BLOCKED):
+            self._save_whereabouts(writer)
+        # A file system that copies on write needs free blocks even to overwrite, and kills the writer if it has none.
+        if (
+            self._ticks % _TICKS_A_SECOND == 0
+            and shutil.disk_usage(os.path.dirname(recorder.stem)).free < _DISK_RESERVE
+        ):
+            raise OSError("the disk is nearly full")
+
+    def _look_at_threads(self) -> int:
+        calls = self._recorder.in_flight.values()
+        frames = sys._current_frames()
+        main = frames.get(threading.main_thread().ident or 0)
+        if main and self._at_rest(main):
+            self._parked = self._parked or self._park(main)
+        else:
+            self._unpark()
+        waiting = {call.thread for call in calls if call.state == layout.WAITING}
+        if not waiting:
+            return 0
+        others = [each for each in threading.enumerate() if self._recorder.thread_number(each) not in waiting]
+        busy = any(_may_run_users_code(each, frames.get(each.ident or 0)) for each in others)
+        return layout.BLOCKED | (layout.OTHER_THREADS if busy else 0)
+
+    def _at_rest(self, frame: FrameType) -> bool:
+        """Whether the main thread has stayed at one instruction since the last tick, using no processor time."""
+        used = 0.0
+        if hasattr(time, "pthread_getcpuclockid"):
+            used = time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+        (last_place, last_used), self._rest = self._rest, (stacks.place_id(frame), used)
+        return last_place == self._rest[0] and used - last_used < _IDLE_CPU_S
+
+    def _park(self, frame: FrameType) -> tuple[Call, bool] | None:
+        """Find the collective that the resting main thread waits for in C++, and whether it was only inferred."""
+        if "torch" not in sys.modules:
+            return None
+        from . import torch_internals
+
+        recorder = self._recorder
+        own = [call for call in recorder.in_flight.values() if call.thread == 0]
+        if any(call.state == layout.WAITING for call in own):
+            return None
+        awaited = []
+        if torch_internals.waits_in_native_code(frame):
+            awaited = [call for call in own if stacks.place_id(frame) in call.stack]
+            if not awaited and self.infer_wait and (inferred := self.infer_wait(frame)):
+                return inferred, True
+        elif torch_internals.waits_for_functional_collective(frame) and len({call.channel for call in own}) == 1:
+            awaited = own
+        if not awaited:
+            return None
+        recorder.set_state(awaited[0], layout.WAITING)
+        return awaited[0], False
+
+    def _unpark(self) -> None:
+        if self._parked:
+            (call, inferred), self._parked = self._parked, None
+            if inferred:
+                self._recorder.finish(call, layout.WITHDRAWN)
+            elif call.state == layout.WAITING:
+                self._recorder.set_state(call, layout.OUTSTANDING)
+
+    def _save_whereabouts(self, writer: TraceWriter) -> None:
+        stack = stacks.rows(stacks.outward(sys._current_frames().get(threading.main_thread().ident or 0)))
+        if stack != self._where:
+            self._where = stack
+            replace_json(self._recorder.stem + layout.WHERE_SUFFIX, {"count": self._count, "stack": stack})
+        writer.calls.memory.flush()  # Other nodes see a mapped file on a shared disk only once it is flushed.
+
+
+def _may_run_users_code(thread: threading.Thread, frame: FrameType | None) -> bool:
+    return isinstance(thread, threading.Timer) or stacks.users_frame(frame) is not None
