@@ -1,0 +1,155 @@
+"""Recomputes what a scenario logged from the raw inputs that its ranks printed.
+
+It shares no code with the backend or with the audit, and reads no trace, so it is a check on both.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from ..api import Run
+from ..errors import RanktraceError
+from ..view.display import Table
+
+_PREFIX = "RECORD "
+
+
+class Label(NamedTuple):
+    """Names one logged value. `step` counts from 1 in its epoch, and is 0 for the epoch's own value."""
+
+    epoch: int
+    step: int
+    key: str
+
+
+# Turns one rank's raw inputs into terms. A logged value should be the mean of its terms from all ranks.
+Terms = dict[Label, list[float]]
+Formula = Callable[[list[dict[str, Any]]], Terms]
+
+
+def loss_and_accuracy(batches: list[dict[str, Any]]) -> Terms:
+    terms: Terms = defaultdict(list)
+    for batch in batches:
+        for logit, label in zip(batch["logits"], batch["labels"], strict=True):
+            terms[Label(batch["epoch"], 0, "train_loss")].append(math.log1p(math.exp(logit)) - label * logit)
+            terms[Label(batch["epoch"], 0, "accuracy")].append(float((logit > 0) == label))
+    return terms
+
+
+def mean_gradients(gradients: list[dict[str, Any]]) -> Terms:
+    terms: Terms = defaultdict(list)
+    for each in gradients:
+        terms[Label(each["epoch"], each["batch"] + 1, each["key"] + "_step")] += each["gradient"]
+        terms[Label(each["epoch"], 0, each["key"] + "_epoch")] += each["gradient"]
+    return terms
+
+
+def absolute_errors(rows: list[dict[str, Any]]) -> Terms:
+    terms: Terms = defaultdict(list)
+    for row in rows:
+        terms[Label(0, 0, row["key"])].append(abs(row["forecast"] - row["measured"]))
+    return terms
+
+
+@dataclass(frozen=True)
+class CheckedValue:
+    """`logged` is None if the logger never got the value, and `recomputed` is None if no rank had inputs for it."""
+
+    label: Label
+    logged: float | None
+    terms: list[list[float]]  # by rank
+
+    @property
+    def recomputed(self) -> float | None:
+        pooled = [term for of_rank in self.terms for term in of_rank]
+        return fmean(pooled) if pooled else None
+
+    @property
+    def right(self) -> bool:
+        if self.logged is None or self.recomputed is None:
+            return False
+        return math.isclose(self.logged, self.recomputed, rel_tol=1e-5, abs_tol=1e-6)
+
+
+@dataclass(frozen=True)
+class Check:
+    """Logged values beside recomputed ones. It displays as a table."""
+
+    values: list[CheckedValue]
+
+    @property
+    def all_right(self) -> bool:
+        return bool(self.values) and not self.wrong
+
+    @property
+    def wrong(self) -> list[CheckedValue]:
+        return [value for value in self.values if not value.right]
+
+    @property
+    def keys(self) -> set[str]:
+        return {value.label.key for value in self.values if value.logged is not None}
+
+    @property
+    def tally(self) -> str:
+        return f"{len(self.values) - len(self.wrong)} of {len(self.values)} logged values match plain arithmetic"
+
+    def at(self, step: int, epoch: int = 0) -> Check:
+        return Check([value for value in self.values if value.label[:2] == (epoch, step)])
+
+    def table(self) -> Table:
+        ranks = range(len(self.values[0].terms) if self.values else 0)
+        headers = ["key", "when", *(f"rank {rank} alone" for rank in ranks), "all ranks", "logged", ""]
+        rows = [
+            [
+                value.label.key,
+                f"epoch {value.label.epoch}" + (f", step {value.label.step}" if value.label.step else ""),
+                *(f"{fmean(terms):.5f} ({len(terms)} rows)" if terms else "no rows" for terms in value.terms),
+                *("none" if number is None else f"{number:.5f}" for number in (value.recomputed, value.logged)),
+                "✓ right" if value.right else "✗ wrong",
+            ]
+            for value in self.values
+        ]
+        return Table(headers, rows, caption=self.tally)
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def check(run: Run, formula: Formula) -> Check:
+    """Every value that rank 0's logger got or should have got."""
+    records = [_record(run, rank) for rank in range(max(run.verdict.ranks, 1))]
+    return check_records(records, formula)
+
+
+def check_records(records: list[dict[str, Any]], formula: Formula) -> Check:
+    terms = [formula(record["inputs"]) for record in records]
+    logged = _logged(records[0]["logged"])
+    labels = sorted(set(logged).union(*terms), key=lambda label: (label.epoch, label.step or math.inf, label.key))
+    return Check([CheckedValue(label, logged.get(label), [each.get(label, []) for each in terms]) for label in labels])
+
+
+def _logged(rows: list[dict[str, Any]]) -> dict[Label, float]:
+    values = {}
+    first_steps: dict[int, int] = {}
+    for row in rows:
+        epoch = int(row["epoch"])
+        step = row["step"] - first_steps.setdefault(epoch, row["step"]) + 1
+        for key in row.keys() - {"epoch", "step"}:
+            values[Label(epoch, step if key.endswith("_step") else 0, key)] = row[key]
+    return values
+
+
+def _record(run: Run, rank: int) -> dict[str, Any]:
+    for line in run.output(rank).splitlines():
+        if line.startswith(_PREFIX):
+            return json.loads(line.removeprefix(_PREFIX))
+    raise RanktraceError(f"rank {rank} printed no record of its inputs; the run's outcome is {run.outcome}")

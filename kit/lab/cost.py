@@ -1,0 +1,101 @@
+"""Runs the logging benchmark and draws it. It is not traced, since the probe would add to every collective."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ..errors import RanktraceError
+from ..view.display import Table
+from .experiment import scenario_path
+from .processes import end_descendants
+
+# Colours from Okabe and Ito's palette: the hue says who logs, and the dashes say that nothing is synced.
+VARIANTS = {
+    "stock_sync": ("stock, sync_dist=True", "#D55E00", "o-"),
+    "stock_local": ("stock, sync_dist=False", "#D55E00", "s--"),
+    "fixed_sync": ("SafeLogging, sync_dist=True", "#0072B2", "o-"),
+    "fixed_local": ("SafeLogging, sync_dist=False", "#0072B2", "s--"),
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The benchmark's results, as `logging_cost.py` writes them."""
+
+    results: dict[str, Any]
+
+    @property
+    def keys(self) -> list[int]:
+        return sorted({result["keys"] for result in self.results["results"]})
+
+    @property
+    def ms(self) -> dict[tuple[int, str], float]:
+        """Milliseconds a step, by number of keys and variant."""
+        return {(result["keys"], result["variant"]): result["ms_per_step"] for result in self.results["results"]}
+
+    @property
+    def setting(self) -> str:
+        return "{ranks} CPU ranks, torch {torch}, Lightning {lightning}".format(**self.results)
+
+    def table(self) -> Table:
+        rows = [[keys, *(f"{self.ms[keys, variant]:.1f}" for variant in VARIANTS)] for keys in self.keys]
+        return Table(["keys", *(name for name, *_ in VARIANTS.values())], rows, f"Milliseconds a step: {self.setting}")
+
+    def speedups(self) -> Table:
+        ms, stock = self.ms, ("stock_sync", "stock_local")
+        rows = [
+            [keys, *(f"{ms[keys, each] / ms[keys, 'fixed_sync']:.1f} times" for each in stock)] for keys in self.keys
+        ]
+        headers = ["keys", *(f"against {VARIANTS[each][0]}" for each in stock)]
+        return Table(headers, rows, f"The speed of a whole step with SafeLogging and sync_dist=True: {self.setting}")
+
+    def plot(self) -> Any:
+        from IPython.display import HTML
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import LogLocator, NullFormatter
+
+        figure = Figure(figsize=(8, 4), layout="constrained")
+        axes = figure.subplots()
+        for variant, (name, colour, style) in VARIANTS.items():
+            axes.loglog(self.keys, [self.ms[keys, variant] for keys in self.keys], style, color=colour, label=name)
+        axes.set(xlabel="keys logged in each step", ylabel="milliseconds a step (lower is better)", title=self.setting)
+        axes.set_xticks(self.keys, [str(keys) for keys in self.keys])
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False, handlelength=3.5)
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=150)
+        source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+        return HTML(f'<img src="{source}" width="760" style="max-width:100%" alt="Step time against keys logged">')
+
+
+def measure(settings: SimpleNamespace) -> Cost:
+    """Run the benchmark. Its results and its output are kept in a new folder under `settings.out`."""
+    settings.out.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="logging_cost-", dir=settings.out))
+    results, log = folder / "results.json", folder / "output.log"
+    command = [sys.executable, str(scenario_path("logging_cost")), str(results), "--keys", *map(str, settings.keys)]
+    command += [f"--{name}={getattr(settings, name)}" for name in ("steps", "rounds", "ranks")]
+    with log.open("wb") as output, end_descendants():
+        # It stays in the kernel's process group, which Jupyter ends on a restart.
+        status = subprocess.Popen(
+            command, stdout=output, stderr=output, env={**os.environ, "OMP_NUM_THREADS": "1"}
+        ).wait()
+    if status:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise RanktraceError(f"the benchmark failed with status {status}, and its output is in {log}: {last_line}")
+    return Cost(json.loads(results.read_text()))

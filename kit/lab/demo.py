@@ -1,0 +1,120 @@
+"""Runs the numbered notebooks with papermill, and renders each of them and an index."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from urllib.parse import quote
+
+from ..errors import RanktraceError
+from ..view.files import write_file
+from ..view.page import page
+from .installation import notebooks_folder, own_kernel, require
+from .parameters import check_demo, refuse_unknown
+from .processes import end_descendants
+from .render import Executed, render_notebook, styles
+
+_TITLE = "ranktrace demo"
+_INTRODUCTION = """<p class="nb-text">In distributed training each process, or <b>rank</b>, must issue the same
+<b>collectives</b> (operations that all ranks do together) in the same order. When Lightning's logging breaks that rule,
+training hangs or logs wrong numbers. Everything below comes from real processes that the notebooks started.</p>"""
+
+
+def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, object] | None = None) -> Path:
+    """Run the numbered notebooks, or those that start with one of `names`, and return the index page.
+
+    Each notebook gets those of `parameters` that it has. One that fails is still rendered, and the rest still run.
+    """
+    require("papermill", "nbconvert", "ipykernel", "ipywidgets")
+    out = Path(out).expanduser().absolute()
+    plan = _plan(_chosen(names), dict(parameters or {}), out)
+    failures = []
+    for number, (notebook, given) in enumerate(plan.items(), 1):
+        print(f"[{number}/{len(plan)}] {notebook.name}", flush=True)
+        started = time.monotonic()
+        failure = _execute(notebook, out, given)
+        render_notebook(out / notebook.name, out / f"{notebook.stem}.html")
+        print(f"      {'FAILED' if failure else 'passed'} in {time.monotonic() - started:.0f} s", flush=True)
+        if failure:
+            failures.append(f"{notebook.name} failed with {failure}")
+    index = write_index([out / notebook.name for notebook in plan], out / "index.html")
+    if failures:
+        raise RanktraceError(f"{'; '.join(failures)} (see {index})")
+    return index
+
+
+def write_index(executed: Sequence[Path], index: Path) -> Path:
+    """A page with each notebook's own verdict and figure, and a link to the rest of it."""
+    contents, sections = [], []
+    for number, path in enumerate(executed, 1):
+        notebook = Executed(path)
+        title = escape(notebook.title)
+        contents.append(f'<li><a href="#part-{number}">{title}</a></li>')
+        sections.append(
+            f'<section id="part-{number}"><h2>{title}</h2>{notebook.failure()}{notebook.verdict()}{notebook.figure()}'
+            f'<p><a href="{quote(path.stem)}.html">Read the whole notebook</a></p></section>'
+        )
+    body = f"{styles()}<h1>{_TITLE}</h1>{_INTRODUCTION}<ol>{''.join(contents)}</ol>{''.join(sections)}"
+    return write_file(index, page(_TITLE, body).encode())
+
+
+def _chosen(names: Sequence[str]) -> list[Path]:
+    numbered = sorted(notebooks_folder().glob("[0-9]*.ipynb"))
+    for name in names:
+        if not any(notebook.name.startswith(name) for notebook in numbered):
+            raise RanktraceError(f"no notebook starts with {name!r}: there are {', '.join(n.stem for n in numbered)}")
+    return [notebook for notebook in numbered if notebook.name.startswith(tuple(names) or "")]
+
+
+def _plan(notebooks: list[Path], parameters: dict[str, object], out: Path) -> dict[Path, dict[str, object]]:
+    """Each notebook's parameters, checked now so that a mistake does not surface minutes later."""
+    import papermill
+
+    declared = {notebook: papermill.inspect_notebook(_literal(notebook)) for notebook in notebooks}
+    refuse_unknown(parameters, sorted(set().union(*declared.values())))
+    check_demo(out=out)
+    if out.resolve() == notebooks_folder().resolve():
+        raise RanktraceError(f"{out} holds the notebooks themselves: choose another folder for the demo")
+    checked = vars(check_demo(**parameters))
+    # The notebooks run in `out`, so that the pages show short paths.
+    given = {name: str(value.absolute()) if isinstance(value, Path) else value for name, value in checked.items()}
+    return {notebook: {name: given[name] for name in given if name in declared[notebook]} for notebook in notebooks}
+
+
+def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
+    """Write the executed notebook into `out`, and return why it failed, if it did."""
+    import papermill
+    from nbclient.exceptions import DeadKernelError
+
+    executed = out / notebook.name
+    _keep_if_edited(executed)
+    out.mkdir(parents=True, exist_ok=True)
+    progress = {"leave": False, "desc": "      cells", "unit": "cell"}
+    try:
+        with own_kernel(), end_descendants():
+            papermill.execute_notebook(
+                _literal(notebook),
+                _literal(executed),
+                parameters,
+                kernel_name="python3",
+                cwd=out,
+                progress_bar=progress,
+            )
+    except papermill.PapermillExecutionError as error:
+        return f"{error.ename}: {error.evalue}".splitlines()[0]
+    except DeadKernelError:
+        return "a dead kernel"
+    return ""
+
+
+def _keep_if_edited(target: Path) -> None:
+    """`ranktrace lab` leaves notebooks of the same names for the user to edit. papermill marks those that it wrote."""
+    if target.is_file() and b'"papermill"' not in target.read_bytes():
+        raise RanktraceError(f"{target} is not from an earlier demo and would be overwritten: choose another folder")
+
+
+def _literal(path: Path) -> str:
+    """papermill takes a path as a format string."""
+    return str(path).replace("{", "{{").replace("}", "}}")

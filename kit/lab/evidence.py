@@ -1,0 +1,76 @@
+"""Two close looks at a trace: the calls that led to a blocked collective, and one step's collectives on each rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from pathlib import PurePath
+
+from ..api import Run
+from ..errors import RanktraceError
+from ..trace import layout
+from ..trace.model import Collective, Frame, Trace
+from ..view.display import Table
+
+
+@dataclass(frozen=True)
+class CallPath:
+    """From the user's innermost line down to a collective."""
+
+    collective: Collective
+    frames: list[Frame]
+
+    @property
+    def functions(self) -> list[str]:
+        return [frame.function for frame in self.frames]
+
+    def table(self) -> Table:
+        rows = [[frame.function, f"{'/'.join(PurePath(frame.file).parts[-2:])}:{frame.line}"] for frame in self.frames]
+        last = self.collective
+        return Table(
+            ["function", "file"], rows, caption=f"How rank {last.rank} reached its last {last.op}, in {last.where}"
+        )
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def call_path(run: Run, rank: int) -> CallPath:
+    """The calls behind a rank's last collective, which in a deadlock is the one that it is blocked in."""
+    trace = run._recording.attempt.traces.get(rank)
+    if trace is None or not len(trace.calls):
+        raise RanktraceError(f"rank {rank} issued no collective in {run.folder}")
+    last = trace.collective(len(trace.calls) - 1)
+    stack = last.site.stack
+    start = max((depth for depth, frame in enumerate(stack) if frame.user), default=0)
+    return CallPath(last, [frame for frame in stack[start:] if not frame.function.startswith(("wrap", "decorate"))])
+
+
+def logging_collectives(run: Run) -> int:
+    """How many collectives the ranks issued to reduce logged values."""
+    traces = run._recording.attempt.traces.values()
+    return sum(trace.sites[site].purpose.kind == "log" for trace in traces for site in trace.calls["site"])
+
+
+def step_side_by_side(runs: dict[str, Run], step: int) -> Table:
+    """A column for ranks 0 and 1 of each run, and a row for each thing that they did in a step of epoch 0."""
+    columns = {
+        f"{name}, rank {rank}": _doings(run._recording.attempt.traces[rank], step)
+        for name, run in runs.items()
+        for rank in (0, 1)
+    }
+    rows = [list(row) for row in zip_longest(*columns.values(), fillvalue="")]
+    return Table(list(columns), rows, caption=f"The collectives of step {step}, in order")
+
+
+def _doings(trace: Trace, step: int) -> list[str]:
+    calls = trace.calls
+    chosen = (calls["stage"] == layout.TRAIN) & (calls["epoch"] == 0) & (calls["step"] == step)
+    collectives = [trace.collective(index) for index in chosen.nonzero()[0]]
+    return [
+        f"{purpose.doing}: {' + '.join(collective.op for collective in alike)}"
+        for purpose, alike in groupby(collectives, lambda collective: collective.purpose)
+    ]

@@ -1,0 +1,105 @@
+"""A bundled scenario with a notebook's settings: run it, check what it logged, and change it from a panel."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from .. import api, scenarios
+from ..api import Run
+from ..errors import RanktraceError
+from ..view.panel import Panel
+from . import arithmetic
+
+# Far more than a scenario needs. It keeps a hang that cannot be proven from holding up a CI job.
+_TIMEOUT = 600
+
+
+@dataclass(frozen=True)
+class _Scenario:
+    formula: arithmetic.Formula
+    switches: tuple[str, ...] = ()  # besides those that every scenario has
+
+
+_SCENARIOS = {
+    "epoch_end": _Scenario(arithmetic.loss_and_accuracy, ("epoch_loss",)),
+    "manual_optimization": _Scenario(arithmetic.mean_gradients, ("missing_labels",)),
+    "crossed_keys": _Scenario(arithmetic.absolute_errors),
+    "row_count": _Scenario(arithmetic.absolute_errors),
+}
+
+
+def scenario_path(name: str) -> Path:
+    return Path(scenarios.__file__).with_name(f"{name}.py")
+
+
+class Experiment:
+    def __init__(self, name: str, settings: SimpleNamespace) -> None:
+        self.script = scenario_path(name)
+        self._scenario, self._settings = _SCENARIOS[name], settings
+
+    def source(self, *methods: str) -> Any:
+        """Some of the model's methods, with the line numbers that a verdict cites."""
+        from IPython.display import Code
+
+        text = self.script.read_text(encoding="utf-8")
+        lines, model = text.splitlines(), [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef)][-1]
+        found = {node.name: node for node in model.body if isinstance(node, ast.FunctionDef)}
+        blocks = []
+        for method in (found[name] for name in methods):
+            body = textwrap.dedent("\n".join(lines[method.lineno - 1 : method.end_lineno])).splitlines()
+            blocks.append("\n".join(f"{number:3}  {line}" for number, line in enumerate(body, method.lineno)))
+        return Code("\n\n".join(blocks), language="python")
+
+    def run(self, name: str, *, fix: bool = False, ranks: int | None = None, **options: bool | int) -> Run:
+        """`kit.run` the script into a folder called `name`. `options` become the script's own arguments."""
+        run = self._run(name, fix=fix, ranks=ranks or self._settings.ranks, **options)
+        if run.outcome == "interrupted":
+            raise RanktraceError(f"the run was stopped, so the notebook cannot go on; the run is in {run.folder}")
+        return run
+
+    def check(self, run: Run) -> arithmetic.Check:
+        """What the logger got, beside what plain arithmetic makes of each rank's raw inputs."""
+        return arithmetic.check(run, self._scenario.formula)
+
+    def panel(self) -> Panel:
+        switches = dict.fromkeys(("progress_bar", "sync_dist", *self._scenario.switches), True) | {"fix": False}
+        return Panel(lambda **chosen: self._run("panel", **chosen), self._describe, self._settings.ranks, switches)
+
+    def _describe(self, run: Run) -> list[Any]:
+        shown: list[Any] = [run.verdict, run.timeline()]
+        if run.outcome == "completed":
+            # A key that the panel has switched off is not a wrong value.
+            shown.append(arithmetic.Check([value for value in self.check(run).values if value.logged is not None]))
+        return shown
+
+    def _run(self, name: str, *, fix: bool, ranks: int, **options: bool | int) -> Run:
+        settings = self._settings
+        if hasattr(settings, "epochs"):
+            options = {"epochs": settings.epochs, **options}
+        return api.run(
+            self.script,
+            script_arguments(devices=ranks, **options),
+            out=settings.out / self.script.stem / name,
+            fix=fix,
+            # Lightning starts the ranks sooner than torchrun does, but a lone rank counts as one only if asked for.
+            ranks=1 if ranks == 1 else None,
+            device=settings.device,
+            python=settings.python,
+            timeout=_TIMEOUT,
+        )
+
+
+def script_arguments(**options: bool | int) -> list[str]:
+    words = []
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if value is False:
+            words.append(f"--no-{flag}")
+        elif value is not True:
+            words += [f"--{flag}", str(value)]
+    return words

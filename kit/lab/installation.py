@@ -1,0 +1,56 @@
+"""Where this installation keeps its notebooks, and how to make Jupyter use its Python."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import RanktraceError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def in_checkout() -> bool:
+    return not (_PACKAGE / "notebooks").is_dir()
+
+
+def notebooks_folder() -> Path:
+    folder = (_PACKAGE.parent if in_checkout() else _PACKAGE) / "notebooks"
+    if not folder.is_dir():
+        raise RanktraceError("this installation has no notebooks: install ranktrace again")
+    return folder
+
+
+def require(*modules: str) -> None:
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    if missing:
+        raise RanktraceError(f"this needs {', '.join(missing)}: install ranktrace with its extra, ranktrace[notebooks]")
+
+
+@contextmanager
+def own_kernel() -> Iterator[None]:
+    """Inside the block, the kernel called python3 is this Python, whatever other kernels have that name."""
+    spec = {
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": "Python 3 (ranktrace)",
+        "language": "python",
+    }
+    earlier = os.environ.get("JUPYTER_PATH")
+    with tempfile.TemporaryDirectory(prefix="ranktrace-kernel-") as data:
+        folder = Path(data, "kernels", "python3")
+        folder.mkdir(parents=True)
+        (folder / "kernel.json").write_text(json.dumps(spec))
+        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [data, earlier]))
+        try:
+            yield
+        finally:
+            if earlier is None:
+                del os.environ["JUPYTER_PATH"]
+            else:
+                os.environ["JUPYTER_PATH"] = earlier

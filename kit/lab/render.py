@@ -1,0 +1,159 @@
+"""Turns an executed notebook into one HTML file that makes no network request.
+
+nbconvert's own pages load scripts from CDNs and show widgets as empty boxes, so only its filters are used.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from functools import cache
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from ..errors import RanktraceError
+from ..view.display import Table
+from ..view.files import write_file
+from ..view.page import page
+from ..view.privacy import scrub, scrub_command, scrub_output
+from .installation import require
+from .parameters import words
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_STYLE = """
+.nb-text { max-width: 52em; } .nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
+.nb-code pre { margin: 14px 0 6px; white-space: pre-wrap; }
+.nb-output { margin: 6px 0 14px; }
+pre.nb-printed { background: none; border: 0; padding: 0 12px; opacity: .8; }
+pre.nb-error { border-left: 4px solid #d1243f; }
+pre.nb-printed, pre.nb-error { white-space: pre-wrap; overflow-wrap: anywhere; }
+"""
+
+
+def render_notebook(executed: Path, html: Path) -> Path:
+    """Write `html`: the verdict and its figure first, then the notebook as it ran."""
+    notebook = Executed(Path(executed))
+    if Path(html).resolve() == Path(executed).resolve():
+        raise RanktraceError(f"{html} is the notebook itself: choose another file for the page")
+    opening = notebook.failure() + notebook.verdict() + notebook.figure()
+    body = [styles(), f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
+    return write_file(html, page(notebook.title, "\n".join([*body, notebook.body()])).encode())
+
+
+class Executed:
+    """The parts of an executed notebook, as HTML. The cell tags "verdict" and "figure" mark what goes first."""
+
+    def __init__(self, path: Path) -> None:
+        require("nbconvert", "nbformat")
+        self._notebook = _read(path)
+        self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
+        if not any(cell.get("execution_count") or cell.get("outputs") for cell in self._cells):
+            raise RanktraceError(f"{path} has not been executed: run it with papermill or in JupyterLab first")
+        first = self._cells[0]
+        heading = re.match(r"# (.+)\n*", first.source) if first.cell_type == "markdown" else None
+        self.title = scrub(heading[1] if heading else path.stem)
+        if heading:
+            first.source = first.source[heading.end() :]
+
+    def failure(self) -> str:
+        errors = [output for cell in self._cells for output in cell.get("outputs", []) if output.output_type == "error"]
+        return "".join(f"<p><b>The notebook stopped with an error.</b></p>{_output(error)}" for error in errors[:1])
+
+    def verdict(self) -> str:
+        return self._tagged("verdict") or self._first_with('class="rt-verdict"')
+
+    def figure(self) -> str:
+        return self._tagged("figure") or self._first_with('class="rt-timeline"')
+
+    def body(self) -> str:
+        return "\n".join(map(self._cell, self._cells))
+
+    def _tagged(self, tag: str) -> str:
+        outputs = (output for cell in self._cells if _has_tag(cell, tag) for output in cell.get("outputs", []))
+        return "".join(_output(output) for output in outputs if "data" in output)
+
+    def _first_with(self, marker: str) -> str:
+        outputs = (output for cell in self._cells for output in cell.get("outputs", []))
+        return next((_output(each) for each in outputs if marker in each.get("data", {}).get("text/html", "")), "")
+
+    def _cell(self, cell: Any) -> str:
+        if cell.cell_type == "markdown":
+            return _markdown(cell.source, cell.get("attachments"))
+        given = self._notebook.metadata.get("papermill", {}).get("parameters")
+        if given and _has_tag(cell, "injected-parameters"):
+            rows = [[name, _parameter_text(name, value)] for name, value in given.items()]
+            return Table([], rows, "Parameters given to this run")._repr_html_()
+        source = _code(cell.source) if cell.source.strip() else ""
+        return source + "".join(map(_output, cell.get("outputs", [])))
+
+
+@cache
+def styles() -> str:
+    from pygments.formatters import HtmlFormatter
+
+    light, dark = (
+        "".join(HtmlFormatter(style=name).get_token_style_defs(".nb-code")) for name in ("xcode", "github-dark")
+    )
+    themes = (
+        f"@media not all and (prefers-color-scheme: dark) {{{light}}} @media (prefers-color-scheme: dark) {{{dark}}}"
+    )
+    return f"<style>{_STYLE}{themes}</style>"
+
+
+def _read(path: Path) -> Any:
+    import nbformat
+
+    try:
+        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    except OSError as error:
+        raise RanktraceError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, AttributeError, TypeError, KeyError, nbformat.ValidationError) as error:
+        raise RanktraceError(f"{path} is not a notebook, or is cut short") from error
+
+
+def _has_tag(cell: Any, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", [])
+
+
+def _parameter_text(name: str, value: Any) -> str:
+    try:
+        return scrub_command(words(value)) if name == "args" else scrub_output(str(value))
+    except ValueError:
+        return "(not a command line)"
+
+
+def _markdown(text: str, attachments: Any = None) -> str:
+    from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+
+    renderer = IPythonRenderer(escape=False, attachments=attachments or {}, exclude_anchor_links=True)
+    return f'<div class="nb-text">{MarkdownWithMath(renderer=renderer).render(scrub(text))}</div>'
+
+
+def _code(source: str) -> str:
+    from pygments import highlight
+    from pygments.formatters import HtmlFormatter
+    from pygments.lexers import PythonLexer
+
+    return highlight(scrub(source), PythonLexer(), HtmlFormatter(cssclass="nb-code"))
+
+
+def _printed(text: str, style: str = "nb-printed") -> str:
+    return f'<pre class="{style}">{escape(scrub_output(text).rstrip())}</pre>' if text.strip() else ""
+
+
+def _output(output: Any) -> str:
+    if output.output_type == "stream":
+        return _printed(output.text)
+    if output.output_type == "error":
+        return _printed(f"{output.ename}: {output.evalue}", "nb-error")
+    data = output.data
+    if "text/html" in data:
+        return f'<div class="nb-output">{scrub(data["text/html"])}</div>'
+    if "text/markdown" in data:
+        return _markdown(data["text/markdown"])
+    for kind in ("image/png", "image/jpeg", "image/svg+xml"):
+        if kind in data:
+            encoded = base64.b64encode(scrub(data[kind]).encode()).decode() if "svg" in kind else data[kind]
+            return f'<div class="nb-output"><img alt="A figure" src="data:{kind};base64,{escape(encoded)}"></div>'
+    return "" if _WIDGET in data else _printed(data.get("text/plain", ""))

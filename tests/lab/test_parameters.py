@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import pytest
+
+from kit.errors import RanktraceError
+from kit.lab.parameters import check_demo, check_investigation
+
+UNSET = dict.fromkeys(("script", "cwd", "saved_run", "ranks", "python", "patience", "timeout"))
+DEFAULTS = {**UNSET, "args": "", "device": "auto", "fix": True, "fail_on_finding": False, "out": "runs"}
+
+
+def investigation(**given):
+    return check_investigation({**DEFAULTS, **given})
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "meant"),
+    [
+        ("fix", "false", False),
+        ("fix", "FALSE", False),
+        ("fix", 0, False),
+        ("fix", "true", True),
+        ("ranks", "3", 3),
+        ("ranks", "", None),
+        ("timeout", "1.5", 1.5),
+        ("out", 2024, Path("2024")),
+        ("args", "--name 'a b' $HOME", ["--name", "a b", "$HOME"]),
+        ("args", ["--lr", 0.1], ["--lr", "0.1"]),
+        ("args", 5, ["5"]),
+    ],
+)
+def test_a_value_means_what_it_says(name, given, meant):
+    assert getattr(investigation(**{name: given}), name) == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("fix", "maybe"),
+        ("fix", None),
+        ("ranks", 0),
+        ("ranks", 2.5),
+        ("ranks", True),
+        ("device", "tpu"),
+        ("timeout", -1),
+        ("timeout", float("nan")),
+        ("patience", True),
+        ("args", "--name 'open"),
+        ("out", ""),
+        ("out", f"{__file__}/under"),
+        ("python", "/no/such/python"),
+        ("script", "no_such_script.py"),
+        ("saved_run", __file__),
+        ("cwd", "no/such/folder"),
+        ("fail_on_finding", True),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(name, given):
+    with pytest.raises(RanktraceError, match=f"the parameter {name} "):
+        investigation(**{name: given})
+
+
+def test_a_script_and_a_saved_run_exclude_each_other(tmp_path):
+    with pytest.raises(RanktraceError, match="not both"):
+        investigation(script=__file__, saved_run=tmp_path)
+
+
+@pytest.mark.parametrize(("name", "given"), [("ranks", 1), ("epochs", 0), ("keys", "1 many"), ("keys", "")])
+def test_a_demo_refuses_what_would_show_nothing(name, given):
+    with pytest.raises(RanktraceError, match=f"the parameter {name} "):
+        check_demo(**{name: given})
+
+
+@pytest.mark.parametrize("given", ["10 1", "1,10", "[1, 10]", [1, 10, 10]])
+def test_numbers_of_keys_can_be_written_in_several_ways(given):
+    assert check_demo(keys=given).keys == [1, 10]

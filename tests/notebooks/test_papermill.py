@@ -1,0 +1,74 @@
+"""Plain papermill, from a working directory that is not the checkout."""
+
+import json
+
+import nbformat
+import pytest
+
+from kit.lab.render import render_notebook
+
+
+def error_of(family):
+    cells = nbformat.read(family.folder / "executed.ipynb", 4).cells
+    return next((out.evalue for cell in cells for out in cell.get("outputs", []) if out.output_type == "error"), None)
+
+
+def outcomes(folder):
+    return {path.parent.name: json.loads(path.read_text())["outcome"] for path in folder.glob("*/verdict.json")}
+
+
+@pytest.mark.parametrize(
+    ("notebook", "name", "value", "message"),
+    [
+        ("01_epoch_end_deadlock.ipynb", "ranks", "two", "parameter ranks must be a whole number"),
+        ("02_manual_optimization_freeze.ipynb", "epoch", "2", "no parameter epoch: did you mean epochs?"),
+        ("investigate.ipynb", "fix", "maybe", "parameter fix must be true or false"),
+    ],
+)
+def test_a_bad_parameter_stops_the_notebook_before_anything_runs(family, notebook, name, value, message):
+    result = family.papermill(notebook, "-p", name, value)
+
+    assert result.returncode != 0
+    assert message in error_of(family)
+    assert not (family.folder / "runs").exists()
+
+
+def test_investigate_with_no_parameters_traces_a_hang_and_fixes_it(family):
+    result = family.papermill("investigate.ipynb")
+
+    assert result.returncode == 0, result.stdout
+    assert outcomes(family.folder / "runs/investigate") == {"traced": "deadlock", "fixed": "completed"}
+    assert "train_loss" in (family.folder / "runs/investigate/report.html").read_text()
+    page = render_notebook(family.folder / "executed.ipynb", family.folder / "page.html").read_text()
+    assert page.index('class="rt-verdict"') < page.index('class="rt-timeline"') < page.index('class="nb-text"')
+    assert family.alive() == []
+
+
+def test_the_gate_fails_on_a_script_of_ones_own_after_writing_the_report(family):
+    (family.folder / "my job.py").write_text(
+        "import sys, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "if dist.get_rank() == 1:\n"
+        "    raise ValueError(sys.argv[2])\n"
+        "dist.barrier()\n"
+    )
+    options = {"script": "my job.py", "args": "--say 'two words'", "ranks": 2, "fail_on_finding": "true", "out": "ci"}
+
+    result = family.papermill("investigate.ipynb", *(word for pair in options.items() for word in ("-p", *pair)))
+
+    assert result.returncode != 0
+    assert error_of(family).startswith("fail_on_finding: ")
+    assert outcomes(family.folder / "ci") == {"traced": "crashed"}
+    assert "two words" in (family.folder / "ci/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "gated", "passes"), [("before", "true", False), ("before", "false", True), ("after", "true", True)]
+)
+def test_the_gate_on_a_saved_run(demo, family, run, gated, passes):
+    saved = demo.out / "runs/epoch_end" / run
+
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", saved, "-p", "fail_on_finding", gated)
+
+    assert (result.returncode == 0) == passes, result.stdout
+    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]

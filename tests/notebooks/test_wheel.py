@@ -1,0 +1,62 @@
+"""The wheel, installed outside the checkout."""
+
+import json
+import site
+import sys
+import sysconfig
+import urllib.request
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, ROOT, family_in, lab_address
+
+
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    """The bin folder of a new environment that has the wheel, and borrows every other package from this one."""
+    with family_in(tmp_path_factory.mktemp("wheel")) as family:
+        built = family.run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT)
+        assert built.returncode == 0, built.stdout
+        home = family.folder / "env"
+        venv.create(home, symlinks=True)
+        pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
+        installed = family.run(*pip, "install", "--no-deps", "--no-index", *family.folder.glob("dist/*.whl"))
+        assert installed.returncode == 0, installed.stdout
+        # The .pth files of a folder that is added this way are not read, so the editable checkout stays out.
+        packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
+        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        (home / "share").symlink_to(Path(sys.prefix, "share"))
+        assert str(packages) in family.run(home / "bin/python", "-c", "import kit; print(kit.__file__)").stdout
+        return home / "bin"
+
+
+def test_a_demo_notebook_runs_with_other_parameters(scripts, family):
+    program = "from kit.lab.demo import run_demo; run_demo('reports', ['01'], {'epochs': 1})"
+
+    result = family.run(scripts / "python", "-c", program, timeout=600)
+
+    assert result.returncode == 0, result.stdout
+    index = (family.folder / "reports/index.html").read_text()
+    assert "epoch_end.py:" in index
+    assert "2 of 2 logged values match" in index
+
+
+def test_lab_copies_the_notebooks_and_keeps_an_edited_one(scripts, family):
+    edited = family.folder / "investigate.ipynb"
+    edited.write_text("my edits")
+
+    server = family.start(scripts / "ranktrace", "lab", *LAB_OPTIONS)
+    address = lab_address(family)
+
+    def get(what):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(address.replace("/lab?", f"/api/{what}?"), timeout=60) as response:
+            return json.load(response)
+
+    assert {entry["name"] for entry in get("contents")["content"]} >= {path.name for path in NOTEBOOKS.glob("*.ipynb")}
+    assert get("kernelspecs")["kernelspecs"]["python3"]["spec"]["argv"][0] == str(scripts / "python")
+    assert edited.read_text() == "my edits"
+    server.terminate()
+    assert server.wait(60) == 0

@@ -1,0 +1,37 @@
+from kit.errors import RanktraceError
+from kit.view.panel import Panel
+
+
+def panel_with(rerun):
+    return Panel(rerun, lambda run: [f"about {run}"], ranks=6, switches={"sync_dist": True, "fix": False})
+
+
+def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen(capsys):
+    calls = []
+    panel = panel_with(lambda **chosen: calls.append(chosen) or "the run")
+    panel.controls["fix"].value = True
+    assert calls == []
+
+    panel.button.click()
+
+    assert calls == [{"ranks": 6, "sync_dist": True, "fix": True}]
+    assert "about the run" in capsys.readouterr().out
+
+
+def test_a_run_that_cannot_start_says_why_and_can_be_tried_again(capsys):
+    def refuse(**chosen):
+        raise RanktraceError("there is no GPU")
+
+    panel = panel_with(refuse)
+
+    panel.button.click()
+
+    assert "there is no GPU" in capsys.readouterr().out
+    assert not panel.button.disabled
+
+
+def test_without_a_kernel_a_sentence_stands_in_for_the_controls():
+    bundle = panel_with(dict)._repr_mimebundle_()
+
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    assert "ranks, sync_dist, fix" in bundle["text/html"]
