@@ -55,6 +55,7 @@ def document(layout: Layout, windows: list[Window], axis: str, theme: str | None
         "purposes": {name: {"fill": fill, "ink": ink, "label": KINDS[name]} for name, (fill, ink) in PURPOSES.items()},
         "geometry": {"top": top(layout), "height": layout.height, "band": BAND_HEIGHT, "box": BOX_HEIGHT},
         "bands": layout.bands,
+        "firstNumber": layout.first_number,
         "extent": {"sequence": layout.width, "time": layout.duration},
         "views": {name: {"sequence": view, "time": stretch.in_seconds(layout, view)} for name, view in views.items()},
         "divergence": layout.divergence and layout.divergence._asdict(),
@@ -93,7 +94,6 @@ def _lane(
     calls = lane.trace.calls[lane.rows[chosen]]
     arrays = {
         "column": lane.column[chosen],
-        "number": lane.rows[chosen] + lane.trace.dropped_calls + 1,
         "kind": lane.kind[chosen],
         "fate": lane.fate[chosen],
         "step": step,

@@ -68,6 +68,9 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
         # Beyond this, matplotlib's own arithmetic on the limits overflows.
         ys[~(np.abs(ys) < 1e300)] = np.nan
         axes.plot(xs, ys, **{**_STYLES[label], **({"marker": ""} if len(values) > 40 else {})})  # type: ignore[arg-type]
+        if len(places) == 1 and np.isfinite(ys[0]):
+            shift, side = (-0.04, "right") if label == "before" else (0.04, "left")
+            axes.text(xs[0] + shift, ys[0], f"{ys[0]:.5g}", ha=side, va="center", fontsize=7.5, color=_THEME.ink)
         wrong = [bool(value.wrong_on) for value in values]
         axes.plot(xs[wrong], ys[wrong], **_WRONG)  # type: ignore[arg-type]
     absent = "".join(f"; none {label}" for label in _STYLES if label not in runs)

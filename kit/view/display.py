@@ -71,7 +71,7 @@ def run_html(run: Run) -> str:
 
 def verdict_markup(verdict: Verdict) -> Markup:
     findings = [(finding, _other_places(finding)) for finding in verdict.findings]
-    return render("verdict.html", "verdict", verdict, findings, _setting(verdict))
+    return render("verdict.html", "verdict", verdict, findings)
 
 
 def verdict_markdown(verdict: Verdict) -> str:
@@ -84,7 +84,7 @@ def verdict_markdown(verdict: Verdict) -> str:
         ]
         blocks.append(f"**Finding {number}** ({finding.severity})")
         blocks.append(_fenced("\n".join([str(finding), *(["", *lines] if lines else [])])))
-    closing = [verdict.summary, _setting(verdict), *(f"note: {note}" for note in verdict.notes)]
+    closing = [verdict.summary, *(f"note: {note}" for note in verdict.notes)]
     if any(closing):
         blocks += ["**Run**", _fenced("\n".join(filter(None, closing)))]
     return "\n\n".join(blocks) + "\n"
@@ -100,9 +100,3 @@ def _other_places(finding: Finding) -> list[Place]:
     """The finding's places that none of its sides shows."""
     shown = {(place.file, place.line) for side in finding.sides for place in side.places}
     return [place for place in finding.places if (place.file, place.line) not in shown]
-
-
-def _setting(verdict: Verdict) -> str:
-    ranks = f"{verdict.ranks:,} rank{'s' * (verdict.ranks != 1)}" if verdict.ranks else ""
-    missing = f"no trace of {name_ranks(verdict.missing_ranks)}" if verdict.missing_ranks else ""
-    return ", ".join(filter(None, [ranks, verdict.backend, verdict.device, missing]))

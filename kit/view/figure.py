@@ -256,9 +256,11 @@ class _Drawing:
     def _ticks(self, panel: _Panel) -> None:
         y, (low, high) = self.top + self.layout.height + 8, panel.window
         self.sketch.line([panel.left, panel.right], [y, y], self.theme.link, 0.8)
-        most = max(int((panel.right - panel.left) / (90 if panel.timed or high > 9999 else 44)), 1)
-        shift = 0 if panel.timed else 0.5  # Collectives count from 1, at the middle of their column.
-        values = MaxNLocator(most, integer=not panel.timed, steps=[1, 2, 5, 10]).tick_values(low + shift, high)
+        most = max(
+            int((panel.right - panel.left) / (90 if panel.timed or high + self.layout.first_number > 9999 else 44)), 1
+        )
+        shift = 0 if panel.timed else self.layout.first_number - 0.5
+        values = MaxNLocator(most, integer=not panel.timed, steps=[1, 2, 5, 10]).tick_values(low + shift, high + shift)
         digits = max(0, -int(np.floor(np.log10(values[1] - values[0]) + 1e-6))) if panel.timed else 0
         for value in values:
             if low <= value - shift <= high and value >= 0:

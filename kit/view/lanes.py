@@ -112,6 +112,7 @@ class Layout:
         self._link()
         self._find_absences()
         self.width = max((int(lane.column[-1]) + 1 for lane in self.lanes if len(lane.column)), default=0)
+        self.first_number = self._first_number()
         self.height = self._stack_lanes()
         self._note_gaps(recording)
 
@@ -177,7 +178,7 @@ class Layout:
         return Divergence(column, time, title + "".join(f", over '{key}'" for key in unnamed), lines)
 
     def _link(self) -> None:
-        # Before the ranks part, a difference of purpose is legal: Join, or barriers in different hooks.
+        # A difference of purpose that the ranks recovered from is legal: Join, or barriers in different hooks.
         meanings: dict[Hashable, int] = {}
         meaning = np.array([meanings.setdefault(_meaning(kind), len(meanings)) for kind in self.kinds], np.int64)
         for number, lane in enumerate(self.lanes):
@@ -192,10 +193,10 @@ class Layout:
                 mine, theirs = alone[found >= 0], found[found >= 0]
                 lane.partner_lane[mine], lane.partner[mine] = below, theirs
                 if self.divergence:
-                    lane.clash[mine] = (lane.column[mine] >= self.divergence.column) & (
-                        (meaning[lane.kind[mine]] != meaning[other.kind[theirs]])
-                        | self._asked_differently(lane, mine, other, theirs)
-                    )
+                    differs = meaning[lane.kind[mine]] != meaning[other.kind[theirs]]
+                    agreed = lane.column[mine][~differs & (lane.column[mine] < self.divergence.column)]
+                    lane.clash[mine] = differs & (lane.column[mine] > agreed.max(initial=-1))
+                    lane.clash[mine] |= self._asked_differently(lane, mine, other, theirs)
 
     def _asked_differently(self, lane: Lane, mine: np.ndarray, other: Lane, theirs: np.ndarray) -> np.ndarray:
         """Marked pairs of one purpose that differ in what they ask for, such as the size of a gathered tensor."""
@@ -221,9 +222,18 @@ class Layout:
                     if not trace.incomplete and trace.last_position(waiter.group) < waiter.position:
                         other.absences.append(column)
 
+    def _first_number(self) -> int:
+        """The number of column 0. Findings count a group's collectives from 1, after its creation, and so does this."""
+        for lane in self.lanes:
+            for at in range(min(len(lane.rows), 2)):
+                first = lane.trace.collective(lane.rows[at])
+                if first.op not in {*UNPAIRED, "new_group"}:
+                    return max(first.position + 1 - int(lane.column[at]), 0)
+        return 1
+
     def _stack_lanes(self) -> int:
         has_hooks = any(kind.hook for kind in self.kinds)
-        has_steps = any(lane.trace.calls["epoch"].max(initial=-1) >= 0 for lane in self.lanes)
+        has_steps = any(lane.trace.calls["stage"].any() for lane in self.lanes)
         self.bands = ["step"] * has_steps + ["hook"] * has_hooks
         bands, top = BAND_HEIGHT * len(self.bands), 0
         for number, lane in enumerate(self.lanes):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..api import Run
 
 TAIL_LINES, TAIL_BYTES, LONGEST_LINE = 40, 64_000, 500
-MOST_COMMANDS = 4
+MOST_NODES = 4
 
 
 def write_report(runs: Sequence[Run], path: str | os.PathLike[str]) -> Path:
@@ -57,7 +57,7 @@ def _parts(name: str, run: Run, timeline: Timeline) -> dict[str, Any]:
         "ended": stacks.at_end(layout),
         "audit": [table._markup() for table in tables.audit(run.values)],
         "setting": setting._markup() if setting.rows else "",
-        "commands": list(commands)[:MOST_COMMANDS],
+        "commands": list(commands)[:MOST_NODES],
         "cwd": next((launch.cwd for launch in recording.launches if launch.cwd), ""),
         "from_dumps": recording.from_dumps,
         "outputs": _outputs(run.folder, layout),
@@ -65,11 +65,12 @@ def _parts(name: str, run: Run, timeline: Timeline) -> dict[str, Any]:
 
 
 def _outputs(folder: Path, layout: Layout) -> dict[str, str]:
-    """The end of what each lane's rank printed, or of rank 0's log if the script never got as far as a trace."""
+    """The end of what each lane's rank printed, and of what was printed before there were ranks."""
     tails = {}
-    for rank in [lane.trace.rank for lane in layout.lanes] or [0]:
-        if tail := "\n".join(filter(None, map(_tail, sorted(folder.rglob(f"rank{rank}.log"))[-2:]))):
-            tails[f"rank {rank}"] = tail
+    ranks = [lane.trace.rank for lane in layout.lanes] or [0]
+    for name, pattern in [*((f"rank {rank}", f"rank{rank}.log") for rank in ranks), ("launcher", "launch-*.log")]:
+        if tail := "\n".join(filter(None, map(_tail, sorted(folder.rglob(pattern))[:MOST_NODES]))):
+            tails[name] = tail
     return tails
 
 

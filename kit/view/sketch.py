@@ -65,6 +65,8 @@ def fitted(text: str, room: float, size: float, bold: bool = False) -> str:
     """`text`, shortened in the middle to fit: keys tend to differ at their end. Empty if too little would be left."""
     if text_width(text, size, bold) <= room:
         return text
+    if "/" in text and text_width(last := "…/" + text.rpartition("/")[2], size, bold) <= room:
+        return last
     for kept in range(min(len(text) - 1, int(room / size * 3)), 6, -1):
         short = text[: kept // 2] + "…" + text[kept // 2 - kept :]
         if text_width(short, size, bold) <= room:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from ..trace import layout as trace_layout
 from ..trace.model import POINT_TO_POINT, UNPAIRED, Attempt, Collective, Frame, Stack, Trace
 from . import pairing, wording
-from .lanes import Layout
+from .lanes import Lane, Layout
 from .palette import PURPOSES
 from .templates import render
 
@@ -86,13 +86,19 @@ def at_divergence(layout: Layout) -> Markup:
 
 
 def at_end(layout: Layout) -> Markup:
-    """Where each lane was when a run that did not complete ended."""
+    """Where each lane was when the run ended. Empty if it completed, or if that is where the ranks parted."""
+    if layout.completed or all(_ended_where_it_parted(lane) for lane in layout.lanes):
+        return Markup()
     cards = [_ending_card(lane.trace) for lane in layout.lanes]
     for card, lane in zip(cards, layout.lanes, strict=True):
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
         cards += [Card(list(lane.ranks), "a data loader worker", stack=each) for each in lane.trace.worker_stacks]
-    return Markup() if layout.completed or not cards else _side_by_side(cards)
+    return _side_by_side(cards)
+
+
+def _ended_where_it_parted(lane: Lane) -> bool:
+    return "parted" in lane.marks and lane.rows[lane.marks["parted"]] == lane.ending.row
 
 
 def _other_end(attempt: Attempt, message: Collective) -> list[Collective]:

@@ -16,7 +16,16 @@ from .privacy import scrub
 FINISHED, UNFINISHED, FAILED = range(3)
 FATES = ("finished", "never finished", "ended in an error")
 
-_SHORT_NAMES = {"save": "checkpoint", "choose": "best checkpoint", "ddp": "DDP set-up", "step": "step start"}
+_SHORT_NAMES = {
+    "save": "checkpoint",
+    "choose": "best checkpoint",
+    "ddp": "DDP set-up",
+    "ddp forward": "DDP forward",
+    "group": "new group",
+    "lightning": "Lightning",
+    "step": "step start",
+}
+_LOOPS = {layout.VALIDATE: "validation", layout.TEST: "testing", layout.PREDICT: "prediction"}
 
 
 def fates(calls: np.ndarray) -> np.ndarray:
@@ -44,7 +53,7 @@ def short_name(site: Site) -> str:
     """What a box is labelled with: the key if there is one."""
     purpose = site.purpose
     if site.meeting:
-        return "meeting point"
+        return "SafeLogging"
     if site.key or site.metric:
         return site.key or site.metric
     if purpose.kind == "script":
@@ -73,11 +82,11 @@ def request(signature: Signature) -> str:
 
 
 def step_label(moment: Moment) -> str:
-    if moment.epoch >= 0 and not moment.current_step and moment.stage != layout.SANITY:
-        if moment.evaluating and moment.phase & layout.EVAL_LOOP_DONE:
-            return f"epoch {moment.epoch}, end of {'validation' if moment.stage == layout.VALIDATE else 'evaluation'}"
-        if moment.phase & layout.TRAIN_LOOP_DONE and not moment.evaluating:
-            return f"end of epoch {moment.epoch}"
+    if moment.stage in _LOOPS and not moment.current_step:
+        edge = "end" if moment.phase & layout.EVAL_LOOP_DONE else "start"
+        return ", ".join(filter(None, [str(moment), f"{edge} of {_LOOPS[moment.stage]}"]))
+    if moment.epoch >= 0 and moment.phase & layout.TRAIN_LOOP_DONE and not moment.evaluating:
+        return f"end of epoch {moment.epoch}"
     return str(moment)
 
 

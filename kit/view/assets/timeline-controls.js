@@ -215,7 +215,7 @@ class Controls {
       ["code", kind.line && `${kind.line}  ${kind.source}`],
       ...pairs,
       ["faint", [elements, kind.request].filter(Boolean).join(", ")],
-      ["faint", `Collective ${count(lane.number[i])}${whose}, at ${lane.spans.time[0][i].toFixed(4)} s${timing}`],
+      ["faint", `Collective ${count(lane.column[i] + run.firstNumber)}${whose}, at ${lane.spans.time[0][i].toFixed(4)} s${timing}`],
     ];
   }
 

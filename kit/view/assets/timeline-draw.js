@@ -79,7 +79,7 @@ class Painter {
   text(text, x, y, { size = 11, colour = this.theme.ink, align = "left", bold = false, room = Infinity } = {}) {
     if (!text || room < 18) return;
     if (this.measure(text, size, bold) > room && size <= 11 && align === "center") size = 10;
-    let shown = text;
+    let shown = this.measure(text, size, bold) > room ? text.replace(/.*\//, "…/") : text;
     for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); this.measure(shown, size, bold) > room; kept--) {
       if (kept < 7) return;
       shown = text.slice(0, kept >> 1) + "…" + text.slice((kept >> 1) - kept);
@@ -299,11 +299,11 @@ class Painter {
 
   ticks() {
     const { low, high } = this.view, { faint, link } = this.theme, y = this.top + this.height + 8.5;
-    const rough = (this.timed || high > 9999 ? 90 : 44) / this.scale, power = 10 ** Math.floor(Math.log10(rough));
+    const rough = (this.timed || high + this.run.firstNumber > 9999 ? 90 : 44) / this.scale, power = 10 ** Math.floor(Math.log10(rough));
     const step = Math.max([1, 2, 5, 10].find((factor) => factor * power >= rough) * power, this.timed ? 0 : 1);
-    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)), shift = this.timed ? 0 : 0.5;
+    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)), shift = this.timed ? 0 : this.run.firstNumber - 0.5;
     this.line(LEFT, y, this.right, y, link, 1);
-    for (let n = Math.max(Math.ceil((low + shift) / step), this.timed ? 0 : 1); n * step - shift <= high; n++) {
+    for (let n = Math.max(Math.ceil((low + shift) / step), 0); n * step - shift <= high; n++) {
       const x = this.x(n * step - shift), label = (n * step).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
       this.line(x, y, x, y + 4, link, 1);
       this.text(label, x, y + 12, { size: 10.5, colour: faint, align: "center" });
