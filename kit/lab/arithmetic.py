@@ -104,7 +104,7 @@ class Check:
 
     def table(self) -> Table:
         ranks = range(len(self.values[0].terms) if self.values else 0)
-        headers = ["key", "when", *(f"rank {rank} alone" for rank in ranks), "all ranks", "logged", ""]
+        headers = ["key", "when", *(f"rank {rank} alone" for rank in ranks), "recomputed", "logged", ""]
         rows = [
             [
                 value.label.key,

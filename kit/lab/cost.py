@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import RanktraceError
 from ..view.display import Table
+from ..view.panel import Panel
 from .experiment import scenario_path
 from .processes import end_descendants
 
@@ -99,3 +100,13 @@ def measure(settings: SimpleNamespace) -> Cost:
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise RanktraceError(f"the benchmark failed with status {status}, and its output is in {log}: {last_line}")
     return Cost(json.loads(results.read_text()))
+
+
+def panel(settings: SimpleNamespace) -> Panel:
+    """Only the ranks can change: every measurement already has `sync_dist` and the fix both on and off."""
+
+    def rerun(ranks: int) -> Cost:
+        print(f"Measuring on {ranks} ranks. Interrupt the kernel to stop.")
+        return measure(SimpleNamespace(**{**vars(settings), "ranks": ranks}))
+
+    return Panel(rerun, lambda cost: [cost.table(), cost.plot()], settings.ranks, {})

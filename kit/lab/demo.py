@@ -19,7 +19,8 @@ from .render import Executed, render_notebook, styles
 _TITLE = "ranktrace demo"
 _INTRODUCTION = """<p class="nb-text">In distributed training each process, or <b>rank</b>, must issue the same
 <b>collectives</b> (operations that all ranks do together) in the same order. When Lightning's logging breaks that rule,
-training hangs or logs wrong numbers. Everything below comes from real processes that the notebooks started.</p>"""
+training hangs or logs wrong numbers. Each fault below happened in real processes on stock Lightning. It is shown
+with its verdict, and then with the result of running the same script with the fix.</p>"""
 
 
 def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, object] | None = None) -> Path:
@@ -46,14 +47,14 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
 
 
 def write_index(executed: Sequence[Path], index: Path) -> Path:
-    """A page with each notebook's own verdict and figure, and a link to the rest of it."""
+    """A page with each notebook's own summary, and a link to the rest of it."""
     contents, sections = [], []
     for number, path in enumerate(executed, 1):
         notebook = Executed(path)
         title = escape(notebook.title)
         contents.append(f'<li><a href="#part-{number}">{title}</a></li>')
         sections.append(
-            f'<section id="part-{number}"><h2>{title}</h2>{notebook.failure()}{notebook.verdict()}{notebook.figure()}'
+            f'<section id="part-{number}"><h2>{title}</h2>{notebook.summary()}'
             f'<p><a href="{quote(path.stem)}.html">Read the whole notebook</a></p></section>'
         )
     body = f"{styles()}<h1>{_TITLE}</h1>{_INTRODUCTION}<ol>{''.join(contents)}</ol>{''.join(sections)}"

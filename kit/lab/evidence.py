@@ -27,9 +27,7 @@ class CallPath:
     def table(self) -> Table:
         rows = [[frame.function, f"{'/'.join(PurePath(frame.file).parts[-2:])}:{frame.line}"] for frame in self.frames]
         last = self.collective
-        return Table(
-            ["function", "file"], rows, caption=f"How rank {last.rank} reached its last {last.op}, in {last.where}"
-        )
+        return Table(["function", "file"], rows, caption=f"Rank {last.rank}, {last.moment}")
 
     def __repr__(self) -> str:
         return repr(self.table())
@@ -46,7 +44,10 @@ def call_path(run: Run, rank: int) -> CallPath:
     last = trace.collective(len(trace.calls) - 1)
     stack = last.site.stack
     start = max((depth for depth, frame in enumerate(stack) if frame.user), default=0)
-    return CallPath(last, [frame for frame in stack[start:] if not frame.function.startswith(("wrap", "decorate"))])
+    # Decorators' frames only lengthen the path.
+    return CallPath(
+        last, [frame for frame in stack[start:] if not frame.function.startswith(("wrap", "decorate", "_fn"))]
+    )
 
 
 def logging_collectives(run: Run) -> int:

@@ -44,7 +44,7 @@ class Experiment:
 
     def source(self, *methods: str) -> Any:
         """Some of the model's methods, with the line numbers that a verdict cites."""
-        from IPython.display import Code
+        from IPython.display import Markdown
 
         text = self.script.read_text(encoding="utf-8")
         lines, model = text.splitlines(), [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef)][-1]
@@ -53,7 +53,7 @@ class Experiment:
         for method in (found[name] for name in methods):
             body = textwrap.dedent("\n".join(lines[method.lineno - 1 : method.end_lineno])).splitlines()
             blocks.append("\n".join(f"{number:3}  {line}" for number, line in enumerate(body, method.lineno)))
-        return Code("\n\n".join(blocks), language="python")
+        return Markdown("```python\n" + "\n\n".join(blocks) + "\n```")
 
     def run(self, name: str, *, fix: bool = False, ranks: int | None = None, **options: bool | int) -> Run:
         """`kit.run` the script into a folder called `name`. `options` become the script's own arguments."""

@@ -16,12 +16,13 @@ from ..errors import RanktraceError
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
-def in_checkout() -> bool:
-    return not (_PACKAGE / "notebooks").is_dir()
+def checkout() -> Path | None:
+    """The checkout that this package runs from. A wheel has its notebooks inside the package instead."""
+    return None if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
 
 
 def notebooks_folder() -> Path:
-    folder = (_PACKAGE.parent if in_checkout() else _PACKAGE) / "notebooks"
+    folder = (checkout() or _PACKAGE) / "notebooks"
     if not folder.is_dir():
         raise RanktraceError("this installation has no notebooks: install ranktrace again")
     return folder

@@ -22,8 +22,10 @@ from .parameters import words
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _STYLE = """
-.nb-text { max-width: 52em; } .nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
+.nb-text > :is(p, ul, ol, table), p.nb-text { max-width: 56em; }
+.nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
 .nb-code pre { margin: 14px 0 6px; white-space: pre-wrap; }
+.nb-text .highlight pre { background: none; }
 .nb-output { margin: 6px 0 14px; }
 pre.nb-printed { background: none; border: 0; padding: 0 12px; opacity: .8; }
 pre.nb-error { border-left: 4px solid #d1243f; }
@@ -32,17 +34,17 @@ pre.nb-printed, pre.nb-error { white-space: pre-wrap; overflow-wrap: anywhere; }
 
 
 def render_notebook(executed: Path, html: Path) -> Path:
-    """Write `html`: the verdict and its figure first, then the notebook as it ran."""
+    """Write `html`: the verdict and the timeline first, then the notebook as it ran."""
     notebook = Executed(Path(executed))
     if Path(html).resolve() == Path(executed).resolve():
         raise RanktraceError(f"{html} is the notebook itself: choose another file for the page")
-    opening = notebook.failure() + notebook.verdict() + notebook.figure()
+    opening = notebook.summary()
     body = [styles(), f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
     return write_file(html, page(notebook.title, "\n".join([*body, notebook.body()])).encode())
 
 
 class Executed:
-    """The parts of an executed notebook, as HTML. The cell tags "verdict" and "figure" mark what goes first."""
+    """The parts of an executed notebook, as HTML."""
 
     def __init__(self, path: Path) -> None:
         require("nbconvert", "nbformat")
@@ -56,26 +58,20 @@ class Executed:
         if heading:
             first.source = first.source[heading.end() :]
 
-    def failure(self) -> str:
-        errors = [output for cell in self._cells for output in cell.get("outputs", []) if output.output_type == "error"]
-        return "".join(f"<p><b>The notebook stopped with an error.</b></p>{_output(error)}" for error in errors[:1])
-
-    def verdict(self) -> str:
-        return self._tagged("verdict") or self._first_with('class="rt-verdict"')
-
-    def figure(self) -> str:
-        return self._tagged("figure") or self._first_with('class="rt-timeline"')
+    def summary(self) -> str:
+        """Any error, then what the cells tagged "summary" show, or else the first verdict and the first timeline."""
+        outputs = [output for cell in self._cells for output in cell.get("outputs", [])]
+        errors = [output for output in outputs if output.output_type == "error"]
+        tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in cell.get("outputs", [])]
+        shown = [_output(output) for output in tagged if "data" in output]
+        if not shown:
+            verdict, timeline = (_first_with(f'class="{name}"', outputs) for name in ("rt-verdict", "rt-timeline"))
+            shown = [verdict] if verdict == timeline else [verdict, timeline]
+        failure = f"<p><b>The notebook stopped with an error.</b></p>{_output(errors[0])}" if errors else ""
+        return failure + "".join(shown)
 
     def body(self) -> str:
         return "\n".join(map(self._cell, self._cells))
-
-    def _tagged(self, tag: str) -> str:
-        outputs = (output for cell in self._cells if _has_tag(cell, tag) for output in cell.get("outputs", []))
-        return "".join(_output(output) for output in outputs if "data" in output)
-
-    def _first_with(self, marker: str) -> str:
-        outputs = (output for cell in self._cells for output in cell.get("outputs", []))
-        return next((_output(each) for each in outputs if marker in each.get("data", {}).get("text/html", "")), "")
 
     def _cell(self, cell: Any) -> str:
         if cell.cell_type == "markdown":
@@ -93,7 +89,7 @@ def styles() -> str:
     from pygments.formatters import HtmlFormatter
 
     light, dark = (
-        "".join(HtmlFormatter(style=name).get_token_style_defs(".nb-code")) for name in ("xcode", "github-dark")
+        "".join(HtmlFormatter(style=name).get_token_style_defs(".highlight")) for name in ("xcode", "github-dark")
     )
     themes = (
         f"@media not all and (prefers-color-scheme: dark) {{{light}}} @media (prefers-color-scheme: dark) {{{dark}}}"
@@ -116,6 +112,10 @@ def _has_tag(cell: Any, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
 
 
+def _first_with(marker: str, outputs: list[Any]) -> str:
+    return next((_output(output) for output in outputs if marker in output.get("data", {}).get("text/html", "")), "")
+
+
 def _parameter_text(name: str, value: Any) -> str:
     try:
         return scrub_command(words(value)) if name == "args" else scrub_output(str(value))
@@ -135,7 +135,7 @@ def _code(source: str) -> str:
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import PythonLexer
 
-    return highlight(scrub(source), PythonLexer(), HtmlFormatter(cssclass="nb-code"))
+    return highlight(scrub(source), PythonLexer(), HtmlFormatter(cssclass="nb-code highlight"))
 
 
 def _printed(text: str, style: str = "nb-printed") -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import RanktraceError
-from .installation import in_checkout, notebooks_folder, own_kernel, require
+from .installation import checkout, notebooks_folder, own_kernel, require
 
 
 def open_lab(extra_args: Sequence[str]) -> int:
@@ -16,7 +16,7 @@ def open_lab(extra_args: Sequence[str]) -> int:
     require("jupyterlab", "ipykernel", "ipywidgets")
     from jupyterlab.labapp import LabApp
 
-    folder = notebooks_folder() if in_checkout() else copy_notebooks(Path.cwd())
+    folder = folder_to_open(Path.cwd())
     print(f"Opening the notebooks in {folder}. Start with 01_epoch_end_deadlock.ipynb.", flush=True)
     os.chdir(folder)
     # In this process, so that Ctrl-C and signals reach the server, which ends its kernels.
@@ -28,8 +28,11 @@ def open_lab(extra_args: Sequence[str]) -> int:
     return 0
 
 
-def copy_notebooks(folder: Path) -> Path:
-    """Copy in each notebook that `folder` does not have. One that is there may hold the user's edits."""
+def folder_to_open(folder: Path) -> Path:
+    """Inside the checkout, its notebooks. Elsewhere `folder`, with a copy of each notebook that it lacks."""
+    root = checkout()
+    if root and folder.resolve().is_relative_to(root):
+        return notebooks_folder()
     for notebook in sorted(notebooks_folder().glob("*.ipynb")):
         target = folder / notebook.name
         if os.path.lexists(target):

@@ -1,4 +1,4 @@
-"""How a notebook ends: the verdicts without and with the fix, and what it takes to repeat a run."""
+"""How a notebook ends: what the fix achieved, and what it takes to repeat a run."""
 
 from __future__ import annotations
 
@@ -13,22 +13,24 @@ from ..view.privacy import scrub_command
 from ..view.templates import cell_output
 from .arithmetic import Check
 
+_HEADING = "The same script with the fixed logging backend:"
+
 
 @dataclass(frozen=True, repr=False)
-class Summary:
-    before: Run
-    after: Run
-    check: Check  # of `after`
+class Fixed:
+    """The verdict of a run with the fix, and how many of its values are right."""
+
+    run: Run
+    check: Check
     note: str = ""
 
     def __repr__(self) -> str:
-        verdicts = f"With stock Lightning\n{self.before.verdict}\n\nWith the fix\n{self.after.verdict}"
-        return f"{verdicts}\n{self.check.tally}. {self.note}"
+        return f"{_HEADING}\n{self.run.verdict}\n{self.check.tally}. {self.note}"
 
     def _repr_html_(self) -> str:
-        layout = Markup("<h4>With stock Lightning</h4>{}<h4>The same script with the fix</h4>{}<p><b>{} {}.</b> {}</p>")
-        verdicts = verdict_markup(self.before.verdict), verdict_markup(self.after.verdict)
-        return cell_output(layout.format(*verdicts, "✓" if self.check.all_right else "✗", self.check.tally, self.note))
+        tally = f"{'✓' if self.check.all_right else '✗'} {self.check.tally}."
+        layout = Markup("<p><b>{}</b></p>{}<p>{} {}</p>")
+        return cell_output(layout.format(_HEADING, verdict_markup(self.run.verdict), tally, self.note))
 
 
 def provenance(run: Run) -> Table:

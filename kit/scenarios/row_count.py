@@ -26,7 +26,7 @@ class Forecast(pl.LightningModule):
     def val_dataloader(self) -> DataLoader:
         """Three rows for each rank but the last, which has two. No row is repeated to even them out."""
         ranks = self.trainer.world_size
-        rows: Any = torch.linspace(10.0, 14.0, 3 * ranks - 1)[self.global_rank :: ranks]
+        rows: Any = (12 - torch.linspace(0, 1, 3 * ranks - 1).square())[self.global_rank :: ranks]
         return DataLoader(rows, batch_size=3)
 
 

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import RanktraceError
 
-if TYPE_CHECKING:
-    from ..api import Run
-
 
 class Panel:
-    """`rerun` gets `ranks` and each switch by name, and `describe` gives what to show of the run that it returns."""
+    """`rerun` gets `ranks` and each switch by name, and `describe` gives what to show of its result."""
 
     def __init__(
-        self, rerun: Callable[..., Run], describe: Callable[[Run], list[Any]], ranks: int, switches: Mapping[str, bool]
+        self, rerun: Callable[..., Any], describe: Callable[[Any], list[Any]], ranks: int, switches: Mapping[str, bool]
     ) -> None:
         import ipywidgets
 
@@ -49,12 +46,12 @@ class Panel:
         self._result.clear_output()
         with self._result:
             try:
-                run = self._rerun(**{name: control.value for name, control in self.controls.items()})
-                display(*self._describe(run))
+                result = self._rerun(**{name: control.value for name, control in self.controls.items()})
+                display(*self._describe(result))
             except RanktraceError as error:
                 print(error)
             except KeyboardInterrupt:
-                pass  # the live panel has said where the run is, and there is no later cell to stop
+                pass  # the ranks have ended, and there is no later cell to stop
             finally:
                 self.button.disabled = False
 

@@ -43,7 +43,7 @@ def test_a_users_copy_of_a_notebook_is_not_overwritten(tmp_path):
 def test_a_failed_notebook_shows_in_the_index_and_the_rest_still_run(tmp_path, monkeypatch):
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     for name, source in {"01_fails": "assert False, 'no hang'", "02_passes": "6 * 7"}.items():
-        cells = [new_code_cell(source, metadata={"tags": ["verdict"]})]
+        cells = [new_code_cell(source, metadata={"tags": ["summary"]})]
         nbformat.write(new_notebook(cells=cells, metadata=metadata), tmp_path / f"{name}.ipynb")
     monkeypatch.setattr(demo, "notebooks_folder", lambda: tmp_path)
 

@@ -23,7 +23,7 @@ dist.barrier()
 def lab(tmp_path_factory):
     with family_in(tmp_path_factory.mktemp("lab")) as family:
         (family.folder / "stall.py").write_text(STALL)
-        server = family.start(*RANKTRACE, "lab", *LAB_OPTIONS, f"--ServerApp.root_dir={family.folder}")
+        server = family.start(*RANKTRACE, "lab", *LAB_OPTIONS)
         family.address = lab_address(family)
         yield family
         server.terminate()
@@ -67,6 +67,10 @@ def test_stop_ends_the_ranks_and_the_investigation_goes_on(page, lab):
     expect(page.locator(".rt-outcome").first).to_have_text("interrupted", **PATIENT)
     expect(live).to_have_count(0)
     wait_until((lab.folder / "stop/report.html").exists, "the later cells have run")
+    stacks = page.locator(".jp-Cell", has_text="run.explore()")
+    at_first = stacks.inner_text()
+    stacks.get_by_role("button", name="Previous").click()
+    wait_until(lambda: stacks.inner_text() != at_first, "the explorer steps back", timeout=30)
 
 
 def test_a_kernel_interrupt_ends_the_ranks_and_run_all(page, lab):

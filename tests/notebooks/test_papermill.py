@@ -1,6 +1,7 @@
 """Plain papermill, from a working directory that is not the checkout."""
 
 import json
+import sys
 
 import nbformat
 import pytest
@@ -72,3 +73,33 @@ def test_the_gate_on_a_saved_run(demo, family, run, gated, passes):
 
     assert (result.returncode == 0) == passes, result.stdout
     assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]
+
+
+DUMPING_JOB = """\
+import os, pathlib, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+dist.barrier()
+if rank == 0:
+    dist.all_reduce(torch.ones(1), async_op=True)
+else:
+    dist.broadcast(torch.ones(1), 0, async_op=True)
+pathlib.Path(f"dumps/rank_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+store.set(f"dumped {rank}", "")
+store.wait(["dumped 0", "dumped 1"])
+os._exit(0)
+"""
+
+
+def test_investigate_explains_real_flight_recorder_dumps(family):
+    (family.folder / "dumps").mkdir()
+    (family.folder / "job.py").write_text(DUMPING_JOB)
+    family.env["TORCH_FR_BUFFER_SIZE"] = "2000"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    assert family.run(*torchrun, "--nproc-per-node=2", "job.py").returncode == 0
+
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", "dumps")
+
+    assert result.returncode == 0, result.stdout
+    report = (family.folder / "runs/investigate/report.html").read_text()
+    assert all(text in report for text in ("deadlock", "job.py:6", "job.py:8"))
