@@ -47,6 +47,8 @@ class Book:
         self.batch_size: int | None = None
         self.batch_index = 0
         self.in_batches = False
+        self.is_final = False
+        """Whether the epoch's last meeting is over."""
         self.stock = stock
         self._progress = progress
         self._observer = observer
@@ -178,11 +180,8 @@ class Book:
     def show_steps(self, values: Iterable[tuple[Entry, float, bool]]) -> None:
         """Make tensors of step values, with one allocation for each dtype and device."""
         batches: dict[tuple[bool, torch.device], tuple[list[Entry], list[float]]] = {}
-        kind = None
         for entry, number, wide in values:
-            if kind is None or wide is not kind[0] or entry.device is not kind[1]:
-                kind = (wide, entry.device)
-                entries, numbers = batches.setdefault(kind, ([], []))
+            entries, numbers = batches.get((wide, entry.device)) or batches.setdefault((wide, entry.device), ([], []))
             entries.append(entry)
             numbers.append(number)
         for kind, (entries, numbers) in batches.items():
@@ -218,7 +217,7 @@ class Book:
 
     def views(self, on_step: bool, dataloader: int | None) -> Views:
         """What Lightning would show now. Shared keys appear with their last agreed value. Never waits."""
-        if not on_step and self.metrics:
+        if not on_step and self.metrics and not self.is_final:
             self.compute_local_metrics(entry for entry in self.local_metrics() if entry.key.dataloader == dataloader)
         views = self._views.get((on_step, dataloader))
         if views is None:
@@ -286,7 +285,7 @@ class Book:
         for emptied in (self.pending, self._views, self._unshown, self._unsummed, self._unreported):
             emptied.clear()
         self._states_before_hooks = {}
-        self.in_batches = False
+        self.in_batches = self.is_final = False
 
     def report(self, entry: Entry, value: Any, batch: int | None) -> None:
         if self._observer is not None and value is not None:

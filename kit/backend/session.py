@@ -99,8 +99,8 @@ class Session:
         outcome = Outcome(point, 0, {}) if self._meetings is None else self._meetings.attend(point, book, votes)
         if not self.alone and point in (Point.END_OF_TRAINING_BATCHES, Point.END_OF_EVALUATION_BATCHES):
             book.remember_metric_states()
-        if point >= Point.END_OF_TRAINING_BATCHES and book.metrics:
-            final = point is Point.END_OF_THE_EPOCH
+        if point >= Point.END_OF_TRAINING_BATCHES:
+            final = book.is_final = point is Point.END_OF_THE_EPOCH
             book.compute_local_metrics(entry for entry in book.local_metrics() if final or entry.has_data())
         return outcome
 
@@ -109,7 +109,9 @@ class Session:
 
         With `ended`, that includes the epoch values of dataloaders that have ended. Returns those dataloaders.
         """
-        if self._reads is None or not (book.pending or book.metrics) or threading.current_thread() is not self._thread:
+        if self._reads is None or book.is_final or not (book.pending or book.metrics):
+            return []
+        if threading.current_thread() is not self._thread:
             return []
         if view == "pbar" and any(site.is_progress_bar for site in self.progress.sites):
             return []

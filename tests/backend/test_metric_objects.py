@@ -1,6 +1,7 @@
 """Logged torchmetrics objects. Each rank's mean absolute error is 1 + 2 * rank unless a test says otherwise."""
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torchmetrics import CatMetric, MeanAbsoluteError, MetricCollection, SumMetric
 
@@ -192,3 +193,23 @@ def after_an_interrupted_epoch():
 @toys.needs_lightning_2
 def test_the_next_fit_does_not_inherit_the_updates_of_an_interrupted_one():
     assert run_ranks(1, after_an_interrupted_epoch) == [{"error": 1.0}]
+
+
+class UpdatesTooLate(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        if trainer.is_global_zero:
+            update(module, 100.0)
+            module.read("error")
+        trainer.strategy.barrier()
+
+
+def read_after_a_late_update():
+    model = toys.Toy(validation_step=update_and_log)
+    model.error = MeanAbsoluteError()
+    toys.trainer(callbacks=[UpdatesTooLate()], timeout=10).validate(model, toys.batches(1), verbose=False)
+    return model.seen
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_result_is_final_once_the_epoch_end_hooks_are_over(size):
+    assert run_ranks(size, read_after_a_late_update)[0] == [size]
