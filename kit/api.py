@@ -52,7 +52,8 @@ class Run:
         """What a rank printed."""
         logs = sorted(self.folder.rglob(f"rank{rank}.log"))
         if not logs and rank == 0:  # It never became a rank.
-            logs = sorted(self.folder.rglob("launch-*[0-9a-f].log"))
+            logs = sorted(self.folder.rglob("launch-????????.log"))
+        logs = [part for log in logs for part in (log.with_suffix(".earlier.log"), log) if part.exists()]
         return "".join(log.read_text(encoding="utf-8", errors="replace") for log in logs)
 
     def timeline(self, **options: Any) -> Timeline:

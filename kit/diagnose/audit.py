@@ -138,6 +138,7 @@ def _recompute(
     counted = list(inputs.values()) if synced else [inputs[rank] for rank in [min(reported)] if rank in inputs]
     # A rank that logged but has not reported may have had more to log.
     settled = checkable and counted and not key.metric and (not synced or inputs.keys() <= reported.keys())
+    settled = settled and not any(math.isnan(given.weight) for given in counted)
     expected, tolerance = _reduce(key.reduce, counted) if settled else (None, 0.0)
     return LoggedValue(
         key=key.name,

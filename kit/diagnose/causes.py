@@ -17,7 +17,7 @@ _HELP_FOR_SKIPPED = {
     "metric": "call compute() on every rank and use its result on one, or make the metric with sync_on_compute=False",
     "checkpoint": "save the checkpoint from every rank: only one of them writes the file",
     "model": "run this forward pass on every rank, or call the module inside the DDP wrapper (ddp.module)",
-    "script": "make every rank of the group reach this call, or none: look for a branch or a return that differs by rank",
+    "script": "make every rank of the group reach this call, or none: look for a branch that differs by rank",
 }
 
 
@@ -78,14 +78,16 @@ def _culprit(first: Party, second: Party, extra: Collective | None) -> Party | N
         return second
     if not theirs or second.kind == "meeting":
         return first
-    if not extra and not _may_have_run_out(first, second) and not _may_have_run_out(second, first):
-        extra = earlier_in_program(ours, theirs)
+    if not _may_have_run_out(first, second) and not _may_have_run_out(second, first):
+        # Two ranks that swapped two collectives align either way, so the program's order goes first where it is sure.
+        earlier, is_sure = earlier_in_program(ours, theirs)
+        extra = earlier if is_sure else extra or earlier
     return None if extra is None else first if extra.rank == ours.rank else second
 
 
 def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Cause:
     others = name_ranks(other.ranks)
-    when = f" in {extra.moment}" if str(extra.moment) else ""
+    when = f" ({extra.moment})" if str(extra.moment) else ""
     if culprit.kind == "log":
         return Cause(both, USE_THE_FIX, culprit, True, _logging_notes(extra, other, when))
     if extra.purpose == purposes.GRADIENTS:
@@ -94,7 +96,7 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
         advice = "make every rank run backward in every step, on a loss that depends on the parameters"
         op = extra.op.replace("_", "-")
         return Cause(
-            f"{others} ran no gradient {op}{step}{epoch}", f"{advice}; to skip a batch, multiply its loss by 0", culprit
+            f"{others} ran no gradient {op}{step}{epoch}", f"{advice}; to skip a batch, use 0 times their sum", culprit
         )
     advice = _HELP_FOR_SKIPPED.get(culprit.kind, _SAME_ORDER)
     if not other.collective:
@@ -147,7 +149,7 @@ def _uneven_batches(longer: Party, shorter: Party) -> Cause | None:
     count = plural(ahead.current_step, f"{loop}batch", f"{loop}batches")
     epoch = f" in epoch {ahead.epoch}" if ahead.epoch >= 0 else ""
     headline = f"{name_ranks(longer.ranks)} had {count}, {name_ranks(shorter.ranks)} had {had}{epoch}"
-    notes = [f"{name_ranks(longer.ranks)} got no further in step, so there may have been more batches to come"]
+    notes = [f"{name_ranks(longer.ranks)} blocked there, and may have had more batches to come"]
     if ahead.evaluating and longer.kind == "log":
         return Cause(f"{headline}, and each one reduces {longer.collective.site.key!r}", USE_THE_FIX, longer, True)
     return Cause(headline, _EVEN_BATCHES, longer, False, notes)

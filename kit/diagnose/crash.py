@@ -9,7 +9,7 @@ from ..trace import layout
 from ..trace.model import Attempt, Failure, Trace
 from .verdict import Finding, Mark, Side, name_ranks
 from .waits import Waits
-from .wording import USE_THE_FIX, distinct, doing, place, side_of, stack_places, verb
+from .wording import USE_THE_FIX, distinct, doing, place, side_of, stack_places, verb, worth_showing
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
     return f"raised {failure.kind}" + f": {message}" * bool(message)
 
 
-def failure_finding(ranks: list[int], failure: Failure | None, status: int | None, where: str = "") -> Finding:
+def failure_finding(ranks: list[int], failure: Failure | None, status: int | None) -> Finding:
+    where = failure.where if failure else ""
     places = distinct(stack_places(failure.stack, ranks, "failed here")) if failure else []
     innermost = failure.stack[-1] if failure and failure.stack else None
     detail = (
@@ -100,7 +101,7 @@ def failure_finding(ranks: list[int], failure: Failure | None, status: int | Non
         places=places,
         help=advice,
         ranks=ranks,
-        sides=[Side(ranks, "failed", where, detail, places[:2])] if places or where else [],
+        sides=[Side(ranks, "failed", where, detail, worth_showing(places))] if places or where else [],
     )
 
 

@@ -55,9 +55,11 @@ def find_parting(first: Trace, second: Trace, group: Group, mismatch_at: int | N
         return [trace.collective(stream[offset]) if offset < len(stream) else None for trace, stream in pairs]
 
     blocks = Indel.editops(*reasons).as_matching_blocks()[:-1]
-    offset = min(
-        max((block.a + block.size for block in blocks if block.a == block.b and block.a < end), default=0), end
-    )
+    # Barriers pair with anything, so only another op shows that the ranks were back in step.
+    is_barrier = np.array([each.op == "barrier" for each in first.signatures], bool)
+    telling = ~is_barrier[first.calls["signature"][streams[0][:end]]]
+    in_step = [block for block in blocks if block.a == block.b and telling[block.a : block.a + block.size].any()]
+    offset = min(max((block.a + block.size for block in in_step), default=0), end)
     shifted = next((block for block in blocks if block.a != block.b and min(block.a, block.b) >= offset), None)
     # Until the streams shift, the same op for the same purpose from another line is no difference.
     while offset < (min(shifted.a, shifted.b, end) if shifted else end) and _alike(*at(offset)):
@@ -92,7 +94,7 @@ def _common_history(first: Trace, second: Trace, group: Group, mismatch_at: int 
 
 def _tokens(trace: Trace, stream: np.ndarray, numbers: dict[Hashable, int]) -> list[int]:
     reasons = np.array([numbers.setdefault(reason_for(site), len(numbers)) for site in trace.sites], np.int64)
-    ops = np.array([numbers.setdefault(each.op, len(numbers)) for each in trace.signatures], np.int64)
+    ops = np.array([numbers.setdefault((each.op, each.dtype), len(numbers)) for each in trace.signatures], np.int64)
     calls = trace.calls[stream]
     return (reasons[calls["site"]] << 20 | ops[calls["signature"]]).tolist()
 
@@ -122,16 +124,21 @@ def _start_of_slip(
     return start if gradients.any() else None
 
 
-def earlier_in_program(first: Collective, second: Collective) -> Collective | None:
-    """The one of two collectives that the script comes to first. The other rank has gone past it."""
+def earlier_in_program(first: Collective, second: Collective) -> tuple[Collective | None, bool]:
+    """The one of two collectives that the script comes to first, so that the other rank has gone past it.
+
+    The flag is False if the two are in one loop, where the other rank may instead be a round ahead.
+    """
     orders = [_training_order(each.moment) for each in (first, second)]
     if first.moment.evaluating and first.moment.stage == second.moment.stage and orders[0] == orders[1]:
         moments = (first.moment, second.moment)
-        orders = [(each.phase & layout.EVAL_LOOP_DONE, each.loader, each.eval_step) for each in moments]
+        orders = [(each.loader, each.phase & layout.EVAL_LOOP_DONE, each.eval_step) for each in moments]
     if orders[0] != orders[1]:
-        return first if orders[0] < orders[1] else second
+        return first if orders[0] < orders[1] else second, True
     fork = fork_of(first.site, second.site)
-    return None if fork is None else first if fork[0].line < fork[1].line else second
+    if fork is None:
+        return None, False
+    return first if fork[0].line < fork[1].line else second, not set(fork[0].loops) & set(fork[1].loops)
 
 
 def fork_of(first: Site, second: Site) -> tuple[Frame, Frame] | None:

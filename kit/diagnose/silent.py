@@ -249,11 +249,12 @@ def _uneven_monitors(attempt: Attempt, values: list[LoggedValue], explained: set
         places = [place(value.line, value.reported, "logged here")] if value.line else []
         sides = [Side([rank], "sees", _when(value), f"{seen:.6g}") for rank, seen in sorted(value.reported.items())[:4]]
         sides[-1].places = places
+        who = " and ".join(sorted(by))
         findings.append(
             Finding(
                 severity="warning",
                 kind="uneven_monitor",
-                headline=f"{' and '.join(sorted(by))} monitor{'s' * (len(by) == 1)} {name!r}, which differs between ranks",
+                headline=f"{who} monitor{'s' * (len(by) == 1)} {name!r}, which differs between ranks",
                 keys=[value.key],
                 places=places,
                 help=f"log {value.key!r} with sync_dist=True over all ranks, so that every rank acts on the same value",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..trace.model import Attempt, Stack, Trace
 from .verdict import Finding, Mark, Place, Side, name_ranks
 from .waits import Waits, has_ended
-from .wording import distinct, doing, most_telling, side_of, stack_places, verb
+from .wording import distinct, doing, most_telling, side_of, stack_places, verb, worth_showing
 
 REPORT_AFTER_S = 10.0
 
@@ -52,7 +52,8 @@ def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -
     notes = ["this is no proof of a deadlock: a slow rank looks the same"]
     advice = "see whether that code is slow or stuck"
     if stall.awaited:
-        headline = f"{waiting} for {name_ranks(stall.awaited)}, which {'are' if stall.awaited[1:] else 'is'} outside any collective"
+        which = "which are" if stall.awaited[1:] else "which is"
+        headline = f"{waiting} for {name_ranks(stall.awaited)}, {which} outside any collective"
     elif stall.unseen:
         headline = f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here"
         advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
@@ -100,7 +101,7 @@ def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Pl
             if stack and not stack[-1].user
             else ""
         )
-        sides.append(Side(same, "running", where, inside, own[:4]))
+        sides.append(Side(same, "running", where, inside, worth_showing(own, 6)))
         workers = []
         if any("/utils/data/" in frame.file for frame in stack):
             # A forked worker's stack goes on into its parent's, which says nothing about the worker.

@@ -41,7 +41,7 @@ class Side:
 
 @dataclass
 class Mark:
-    """A collective to point at: where the ranks "parted", or where one is "blocked". `index` is its row in the trace."""
+    """A collective at which the ranks "parted", or in which one is "blocked". `index` is its row in the trace."""
 
     rank: int
     index: int

@@ -17,7 +17,7 @@ _ROOTED = ("broadcast", "scatter", "reduce", "gather", "unseen")
 
 @dataclass(frozen=True)
 class Wait:
-    """`absent` have not reached the collective. It needs every one of them, or, with `needs_all` off, maybe just one."""
+    """`absent` have not reached the collective. It needs them all or, without `needs_all`, perhaps just one."""
 
     collective: Collective
     absent: frozenset[int]

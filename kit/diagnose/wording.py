@@ -8,6 +8,7 @@ from ..trace.model import POINT_TO_POINT, Collective, Frame, Site, Stack
 from .verdict import MAX_PLACES, Place, Side, name_ranks
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
+_STARTED = "started here"
 
 
 def verb(ranks: Iterable[int], one: str, several: str) -> str:
@@ -66,7 +67,13 @@ def place(frame: Frame, ranks: Iterable[int], note: str) -> Place:
 def stack_places(stack: Stack, ranks: Iterable[int], note: str) -> list[Place]:
     """The user's frames, innermost first."""
     frames = [frame for frame in reversed(stack) if frame.user]
-    return [place(frame, ranks, "called from here" if depth else note) for depth, frame in enumerate(frames)]
+    callers = [_STARTED if frame.function == "<module>" else "called from here" for frame in frames[1:]]
+    return [place(frame, ranks, text) for frame, text in zip(frames, [note, *callers], strict=False)]
+
+
+def worth_showing(places: list[Place], most: int = 2) -> list[Place]:
+    """The line that starts the whole script is the same for every rank."""
+    return [each for each in places if each.note != _STARTED][:most]
 
 
 def is_in_loop_itself(site: Site) -> bool:
@@ -88,7 +95,8 @@ def places_of(collective: Collective, ranks: Iterable[int]) -> list[Place]:
         note = "read here" if site.level == "epoch" else f"{collective.op} issued here"
         stack = site.stack
         inside = [depth for depth, frame in enumerate(stack) if frame.function == "_run" and "lightning" in frame.file]
-        places += stack_places(stack[inside[-1] :] if inside else stack, ranks, note)
+        callers = stack_places(stack[inside[-1] :] if inside else stack, ranks, note)
+        places = callers[:1] + places + callers[1:] if site.level == "epoch" else places + callers
     return distinct(places)
 
 
@@ -100,7 +108,7 @@ def side_of(collective: Collective, ranks: Iterable[int], sized: bool = False) -
         detail = ", ".join(filter(None, (payload(collective), detail)))
     elif not detail and collective.op in POINT_TO_POINT:
         detail = doing(collective)
-    places = places_of(collective, ranks)[:2]
+    places = worth_showing(places_of(collective, ranks))
     if not places and not detail and collective.purpose.kind != "script":
         detail = collective.purpose.doing
     return Side(ranks, collective.op, collective.where, detail, places)

@@ -35,7 +35,9 @@ _START = "import sys; sys.path[0] = sys.argv[1]; from kit.launch.guardian import
 class Guardian:
     """The launcher's handle on the guardian and the job under it."""
 
-    def __init__(self, command: list[str], cwd: Path, environment: dict[str, str], output: int, settings: Settings):
+    def __init__(
+        self, command: list[str], cwd: Path, environment: dict[str, str], output: int, settings: Settings
+    ) -> None:
         self.status: int | None = None
         self.is_empty = False
         self._line, theirs = socket.socketpair()

@@ -22,7 +22,7 @@ from .settings import rank_from_environment
 class Failures:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._first_seen: tuple[int, int, bool] | None = None  # an exception's id, its time, and from_peer
+        self._first_seen: tuple[int, dict[str, Any]] | None = None  # an exception's id, and how things stood then
         self._reported = False
         self._dump_file: int | None = None
         self.record = recorder.guarded(self._record)
@@ -72,8 +72,9 @@ class Failures:
         self._reported = fatal
         failure = stacks.describe(error, callers)
         if not self._first_seen or self._first_seen[0] != id(error):
-            self._first_seen = (id(error), failure["time"], recorder.came_from_peer(error))
-        failure |= {"time": self._first_seen[1], "from_peer": self._first_seen[2], "fatal": fatal}
+            then = {"time": failure["time"], "hook": recorder.current_hook(), "moment": recorder.moment}
+            self._first_seen = id(error), then | {"from_peer": recorder.came_from_peer(error)}
+        failure |= self._first_seen[1] | {"fatal": fatal}
         if recorder.writer:
             if fatal or not recorder.writer.is_full("failure"):
                 recorder.add("failure", **failure)

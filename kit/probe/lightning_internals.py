@@ -153,6 +153,7 @@ class LightningWatcher:
         before(train, "advance", lambda loop, *_: loops.train_step(loop.batch_progress.current.ready + 1))
         before(evaluate, "on_run_end", lambda loop: loops.end_evaluation_steps())
         if hasattr(evaluate, "_evaluation_step"):
+            before(evaluate, "_store_dataloader_outputs", lambda loop: loops.end_evaluation_steps())
             before(
                 evaluate,
                 "_evaluation_step",

@@ -40,14 +40,12 @@ class Loops:
         recorder = self._recorder
         run, _, _, _, epoch, step, _ = outer = recorder.moment
         recorder.moment = (run, stage, layout.TRAIN_LOOP_DONE if after_last_batch else 0, 0, epoch, step, 0)
-        try:
-            yield
-        finally:
-            self._last_evaluation, recorder.moment = recorder.moment, outer
+        yield  # An exception leaves the moment as it is, to say where it was raised.
+        self._last_evaluation, recorder.moment = recorder.moment, outer
 
     def evaluation_step(self, loader: int, step: int) -> None:
         run, stage, phase, _, epoch, train_step, _ = self._recorder.moment
-        self._recorder.moment = (run, stage, phase, min(loader, 255), epoch, train_step, step)
+        self._recorder.moment = (run, stage, phase & ~layout.EVAL_LOOP_DONE, min(loader, 255), epoch, train_step, step)
 
     def end_evaluation_steps(self) -> None:
         run, stage, phase, *rest = self._recorder.moment

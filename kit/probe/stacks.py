@@ -62,7 +62,8 @@ def row(code: CodeType, line: int | None, instruction: int) -> Row:
     line = line or code.co_firstlineno
     users = is_users(code)
     last = line
-    if users and hasattr(code, "co_positions"):  # Quote the whole of a call that spans a few lines.
+    opens_block = linecache.getline(code.co_filename, line).partition("#")[0].rstrip().endswith(":")
+    if users and not opens_block and hasattr(code, "co_positions"):  # Quote the whole of a call over a few lines.
         position = next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None), None)
         if position and position[1] and line < position[1] <= line + 6:
             last = position[1]

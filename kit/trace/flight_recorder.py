@@ -205,7 +205,7 @@ def _site(entry: dict[str, Any]) -> Site:
 
 
 def _reopen_timed_out(attempt: Attempt) -> None:
-    """Gloo retires an op that timed out. One that cannot have finished, since a peer never matched it, is open again."""
+    """Gloo retires an op that timed out. One that a peer never matched cannot have finished, so it is reopened."""
     for trace in attempt.traces.values():
         if not len(trace.calls):
             continue

@@ -31,6 +31,10 @@ def read_folder(folder: Path) -> Recording:
             recording = FolderReader([root.parent for root in roots]).read()
             if recording.unreadable and not recording.attempts:
                 raise RanktraceError(f"{folder} has no readable trace: {recording.unreadable[0]}")
+            if not recording.attempts and any(map(_had_ranks, roots)):
+                raise RanktraceError(
+                    f"{folder} is truncated: its ranks' traces are missing from {layout.TRACE_FOLDER}/"
+                )
             if not recording.launches:
                 raise RanktraceError(f"{folder} is truncated: it has no launch-*.json")
             return recording
@@ -39,6 +43,12 @@ def read_folder(folder: Path) -> Recording:
         return flight_recorder.read_dumps(folder)
     except OSError as error:
         raise RanktraceError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+
+
+def _had_ranks(root: Path) -> bool:
+    with contextlib.suppress(OSError, *DAMAGE):
+        return json.loads(root.with_name(layout.VERDICT_FILE).read_bytes())["ranks"] > 0
+    return False
 
 
 def _share_a_rank(roots: list[Path]) -> bool:

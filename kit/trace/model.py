@@ -62,7 +62,7 @@ class Moment(NamedTuple):
         parts = [f"epoch {self.epoch}"] if self.epoch >= 0 else []
         if self.current_step:
             parts.append(f"{loop + ' ' if self.evaluating else ''}step {self.current_step}")
-        elif self.stage == layout.SANITY:
+        elif self.evaluating:
             parts.append(loop)
         return ", ".join(parts)
 
@@ -158,6 +158,7 @@ class Failure:
     from_peer: bool = False
     fatal: bool = True
     rank: int | None = None
+    where: str = ""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def load(path: Path) -> Any:
 
 
 def _vet_pickle(content: bytes) -> None:
-    """Walk the opcodes, keeping only each item's depth. Unpickling itself can be made to exhaust the stack or memory."""
+    """Walk the opcodes, keeping only each item's depth: unpickling can be made to exhaust the stack or memory."""
     depths: list[int] = []
     marks: list[int] = []
     memo: dict[Any, int] = {}

@@ -52,7 +52,6 @@ _RULES = [
         (r"/callbacks/model_checkpoint\.py", Purpose("checkpoint", "choose", "agreeing on a checkpoint")),
         (r"/callbacks/early_stopping\.py", Purpose("framework", "early stopping", "deciding on early stopping")),
         (r"lightning.*:\w*sigterm\w*$", Purpose("framework", "step", "starting a training step")),
-        (r"lightning.*/(trainer|loops)/", Purpose("framework", "lightning", "in Lightning's own housekeeping")),
     )
 ]
 
@@ -82,4 +81,7 @@ def classify(site: Site) -> Purpose:
     for pattern, purpose in _RULES:
         if any(pattern.search(name) for name in library):
             return purpose
+    for name in library:
+        if found := re.search(r"lightning.*/(?:trainer|loops)/.*:_*(\w+)$", name):
+            return Purpose("framework", found[1], f"in Lightning's {found[1]}")
     return SCRIPT

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .model import Failure, Frame, Group, Key, Signature, Site, Stack
+from .model import Failure, Frame, Group, Key, Moment, Signature, Site, Stack
 
 T = TypeVar("T")
 # What a damaged entry can raise on its way into the model.
@@ -49,6 +49,7 @@ def parse_failure(entry: dict[str, Any]) -> Failure:
         bool(entry.get("from_peer")),
         bool(entry.get("fatal")),
         optional(entry.get("rank"), int),
+        ", ".join(filter(None, (typed(entry.get("hook", ""), str), str(Moment(*integers(entry.get("moment", []))))))),
     )
 
 

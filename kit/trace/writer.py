@@ -21,7 +21,7 @@ class Ring:
     def __init__(self, path: str, fields: layout.Fields, capacity: int) -> None:
         self._record = layout.packer(fields)
         self._capacity = capacity
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._file = open(path, "x+b", buffering=0)  # noqa: SIM115 - open for the ring's life
         self._size = 0
         self.count = 0
         self._grow()
@@ -31,8 +31,8 @@ class Ring:
         size = min(max(_FIRST_SIZE, 2 * self._size), layout.HEADER_SIZE + self._capacity * self._record.size)
         # Real blocks first: writing to a hole of a mapped file on a full disk kills the process with SIGBUS.
         while self._size < size:
-            self._size += os.pwrite(self._file, bytes(size - self._size), self._size)
-        self.memory = mmap.mmap(self._file, size)
+            self._size += os.pwrite(self._file.fileno(), bytes(size - self._size), self._size)
+        self.memory = mmap.mmap(self._file.fileno(), size)
 
     def append(self, *fields: Any) -> int:
         index = self.count

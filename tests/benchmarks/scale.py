@@ -1,0 +1,106 @@
+"""Diagnosis of a generated run with one faulty rank, at several sizes: `python -m tests.benchmarks.scale`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kit.launch.folder import write_launch
+from kit.trace import layout
+from kit.trace.model import CALL_DTYPE, Launch
+from kit.trace.writer import TraceWriter
+from tests.jobs import RANKTRACE
+
+SIZES = [(1024, 10_000), (256, 10_000), (1024, 2_500)]
+MOST_SECONDS, MOST_BYTES, MOST_REPORT_BYTES = 10, 2e9, 10e6
+KEYS = 4
+LIBRARY_DEPTH = 30
+
+
+def generate(folder, ranks, collectives, faulty):
+    """Each step reduces gradients and logs some keys. In the last, `faulty` skips a key and drifts into a mismatch."""
+    (folder / layout.TRACE_FOLDER).mkdir()
+    (folder / layout.RUN_FILE).write_text(json.dumps({"format": layout.FORMAT, "job": None}))
+    write_launch(
+        folder, Launch(id="0", command=["ranktrace", "run", "train.py"], ended=1, stopped="deadlock", stopped_at=2**61)
+    )
+    period = 1 + 2 * KEYS
+    for rank in range(ranks):
+        stem = str(folder / layout.TRACE_FOLDER / layout.trace_name("0", f"node{rank // 8}", rank))
+        process = {"rank": rank, "world": ranks, "host": f"node{rank // 8}", "pid": rank, "launch": "0", "started": 1}
+        writer = TraceWriter(stem, process)
+        writer.add("group", name="0", ranks=list(range(ranks)), backend="gloo", timeout=None)
+        for op, dtype in (("all_reduce", "float32"), ("barrier", "")):
+            writer.add("signature", op=op, group=0, dtype=dtype)
+        library = [
+            writer.add("frame", row=["/lib/torch/autograd/graph.py", line, "backward", "", False, []])
+            for line in range(LIBRARY_DEPTH)
+        ]
+        for site in range(1 + KEYS):
+            line = writer.add("frame", row=["train.py", 10 + site, "training_step", f"line {10 + site}", True, []])
+            logging = {"key": f"key{site}", "level": "step", "logged_at": line} if site else {}
+            writer.add("site", stack=[line, *library], hook="training_step", **logging)
+        order = np.arange(collectives + 2)
+        skipped = (collectives // period - 1) * period + 3
+        if rank == faulty:
+            order[skipped:] += 2
+        order = order[: skipped + period - 4]
+        calls = np.zeros(len(order), CALL_DTYPE)
+        calls["position"], calls["site"], calls["signature"] = (
+            np.arange(len(order)) + 1,
+            (order % period + 1) // 2,
+            order % period % 2,
+        )
+        calls["elements"] = np.where(calls["site"] == 0, 1000, 1 - calls["signature"])
+        calls["run"], calls["stage"], calls["step"], calls["state"] = 1, layout.TRAIN, order // period + 1, layout.DONE
+        calls["start"] = 10**18 + np.arange(len(order)) * 10**6 + rank
+        calls["end"] = calls["start"] + 5 * 10**5
+        calls["state"][-1], calls["end"][-1] = layout.WAITING, 0
+        with open(stem + layout.CALLS_SUFFIX, "r+b") as file:
+            file.seek(layout.COUNT_OFFSET)
+            file.write(layout.COUNT.pack(len(calls)))
+            file.seek(layout.HEADER_SIZE)
+            file.write(calls.tobytes())
+
+
+def measure(*words):
+    """The wall time, peak memory and output of a whole command, start-up and reading included."""
+    began = time.perf_counter()
+    process = subprocess.Popen([*RANKTRACE, *map(str, words)], stdout=subprocess.PIPE)
+    output = process.stdout.read()
+    usage = os.wait4(process.pid, 0)[2]
+    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output
+
+
+def main():
+    seconds, met = {}, True
+    for ranks, collectives in SIZES:
+        with tempfile.TemporaryDirectory() as name:
+            folder, faulty = Path(name), ranks * 2 // 3
+            generate(folder, ranks, collectives, faulty)
+            seconds[ranks, collectives], memory, output = measure("diagnose", folder, "--json")
+            finding = json.loads(output)["findings"][0]
+            assert (finding["ranks"], finding["keys"][0]) == ([faulty], "key2"), finding["headline"]
+            print(
+                f"{ranks} ranks x {collectives}: {seconds[ranks, collectives]:.1f} s, {memory / 1e9:.2f} GB, names rank {faulty}"
+            )
+            met &= seconds[ranks, collectives] < MOST_SECONDS and memory < MOST_BYTES
+            if (ranks, collectives) == SIZES[0]:
+                took, memory, _ = measure("report", folder, "-o", folder / "report.html")
+                size = (folder / "report.html").stat().st_size
+                print(f"  its report: {size / 1e6:.1f} MB, in {took:.1f} s and {memory / 1e9:.2f} GB")
+                met &= size < MOST_REPORT_BYTES
+    for what, smaller in (("ranks", SIZES[1]), ("collectives", SIZES[2])):
+        ratio = seconds[SIZES[0]] / seconds[smaller]
+        print(f"4 times the {what} take {ratio:.1f} times as long")
+        met &= ratio < 5
+    return int(not met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""The audit's arithmetic, on values written out by hand."""
+
+import numpy as np
+import pytest
+
+from kit.diagnose.audit import logged_values
+from kit.trace import layout
+from kit.trace.model import VALUE_DTYPE, Attempt, Key, Trace
+
+MOMENT = (1, layout.TRAIN, 0, 0, 0, 1, 0)
+
+
+def epoch_value(totals, rows, reported, calls=1, **key):
+    traces = {}
+    for rank, (total, weight) in enumerate(zip(totals, rows, strict=True)):
+        records = [
+            (layout.LOGGED, *MOMENT, 0, calls, 1, 0.0, 0.0, total, weight, abs(total)),
+            (layout.REPORTED_EPOCH, *MOMENT, 0, 0, 2, reported, 0.0, 0.0, 0.0, 0.0),
+        ]
+        keys = [Key("loss", "training_step", on_epoch=True, synced=True, **key)]
+        traces[rank] = Trace(rank, len(totals), values=np.array(records, VALUE_DTYPE), keys=keys)
+    (value,) = logged_values(Attempt(traces))
+    return value
+
+
+def test_no_values():
+    assert logged_values(Attempt({0: Trace(0, 1)})) == []
+
+
+def test_an_epoch_mean_is_weighted_by_rows():
+    value = epoch_value([12.0, 15.0, 9.0], [3, 3, 2], reported=6.0)
+
+    assert (value.expected, value.wrong_on) == (4.5, [0, 1, 2])
+
+
+@pytest.mark.parametrize(("reduce", "right"), [("sum", 7.0), ("min", 3.0), ("max", 4.0)])
+def test_other_reductions(reduce, right):
+    value = epoch_value([3.0, 4.0], [1, 1], reported=right, reduce=reduce)
+
+    assert (value.expected, value.wrong_on) == (right, [])
+
+
+def test_the_drift_of_a_long_float32_sum_is_no_finding_but_the_same_error_in_a_short_one_is():
+    steps = 50_000
+    drifted = float(np.cumsum(np.full(steps, 0.1, np.float32))[-1]) / steps
+    assert abs(drifted / 0.1 - 1) > 1e-4
+
+    assert epoch_value([0.1 * steps] * 2, [steps] * 2, drifted, calls=steps).wrong_on == []
+    assert epoch_value([1.0] * 2, [10] * 2, drifted, calls=10).wrong_on == [0, 1]
+
+
+def test_the_tolerance_follows_the_dtype():
+    assert epoch_value([1.0] * 2, [1] * 2, 1.004, dtype="bfloat16").wrong_on == []
+    assert epoch_value([1.0] * 2, [1] * 2, 1 + 1e-9, dtype="float64").wrong_on == [0, 1]
+
+
+def test_a_value_whose_batch_size_could_not_be_read_is_not_judged():
+    assert epoch_value([float("nan")] * 2, [float("nan")] * 2, 1.0).expected is None

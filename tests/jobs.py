@@ -1,0 +1,67 @@
+"""Starts real jobs for tests, each with a deadline, and checks that no process outlives them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+import kit
+
+PROGRAMS = Path(__file__).parent / "programs"
+PLAIN, TRAINERS = PROGRAMS / "plain.py", PROGRAMS / "trainers.py"
+DEADLINE_S = 180
+RANKTRACE = [sys.executable, "-c", "from kit.cli import main; main()"]
+
+
+def survivors(folder):
+    """The live processes that are traced into `folder`, or a folder under it."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            traced = str(folder) in process.environ().get("RANKTRACE_PROBE", "")
+            if traced and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def run(folder, script=None, *args, **options):
+    options.setdefault("timeout", DEADLINE_S)
+    finished = kit.run(script, args, out=folder / "run", cwd=folder, quiet=True, **options)
+    assert survivors(folder) == []
+    return finished
+
+
+@contextlib.contextmanager
+def started(folder, *words, env=None):
+    """A `ranktrace` process. Its guardian ends the job when it is killed here."""
+    process = subprocess.Popen(
+        [*RANKTRACE, *map(str, words)],
+        cwd=folder,
+        env={**os.environ, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process, text):
+    """Blocks no longer than the job's own --timeout."""
+    seen = ""
+    while text not in seen:
+        line = process.stdout.readline()
+        assert line, f"the job ended before printing {text!r}:\n{seen}"
+        seen += line
+    return seen
+
+
+def cited_sources(finding):
+    return [Path(place.file).read_text().splitlines()[place.line - 1] for place in finding.places]

@@ -1,0 +1,119 @@
+"""The command as a user meets it: bad input, odd input, and exit statuses."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kit
+from tests import jobs
+
+
+def ranktrace(folder, *words):
+    command = [*jobs.RANKTRACE, *map(str, words)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=jobs.DEADLINE_S)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run", "name a script"),
+        ("run missing.py", "missing.py does not exist"),
+        ("run -- no-such-launcher x", "no-such-launcher was not found"),
+        ("run --ranks 0 ok.py", "ranks must be"),
+        ("run --ranks two ok.py", "--ranks"),
+        ("run --patience nan ok.py", "patience must be"),
+        ("run --device tpu ok.py", "--device"),
+        ("run --fxi ok.py", "--fxi"),
+        ("run --python nowhere ok.py", "'nowhere' is not an executable"),
+        ("run --python false ok.py", "cannot use"),
+        ("run --ranks 2 -- python ok.py", "go with a script"),
+        ("run --out used ok.py", "used is not empty"),
+        ("run --out ok.py ok.py", "cannot create the run folder"),
+        ("diagnose missing", "does not exist"),
+        ("diagnose used", "neither a run folder nor"),
+        ("report used used used -o page.html", "one run or two"),
+        ("export ok.py -o trace.json", "is a file"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(tmp_path, words, cause):
+    (tmp_path / "ok.py").touch()
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used" / "notes.txt").write_text("mine")
+
+    done = ranktrace(tmp_path, *words.split())
+
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert cause in done.stderr
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes.txt", "ok.py", "used"]
+
+
+def test_cuda_without_a_gpu_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    with pytest.raises(kit.RanktraceError, match="needs a GPU"):
+        kit.run(jobs.PLAIN, device="cuda", out=tmp_path / "run", quiet=True)
+
+
+def test_odd_paths_encodings_and_output(tmp_path):
+    folder = tmp_path / "my données $HOME"
+    folder.mkdir()
+    lines = [
+        "import os, sys, torch.distributed as dist",
+        "dist.init_process_group('gloo')",
+        "os.write(1, b'raw \\xff\\xfe ' + sys.argv[1].encode() + b'\\n')",
+        "dist.barrier() if dist.get_rank() else dist.all_gather_object([0, 0], 'é')",
+    ]
+    (folder / "entraîne moi.py").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+
+    done = ranktrace(folder, "run", "--out", "é run", "--ranks", 2, "entraîne moi.py", "--fix;$(x)")
+
+    assert done.returncode == 1
+    assert f"entraîne moi.py:4  {lines[3]}" in done.stdout
+    assert b"raw \xff\xfe --fix;$(x)\n" in (folder / "é run" / "rank1.log").read_bytes()
+    again = ranktrace(folder, "diagnose", "é run", "--json")
+    assert again.returncode == 1
+    assert json.loads(again.stdout) == json.loads((folder / "é run" / "verdict.json").read_text())
+    assert json.loads(again.stdout)["outcome"] == "deadlock"
+
+
+def test_a_script_that_never_became_distributed_is_not_called_healthy(tmp_path):
+    (tmp_path / "alone.py").write_text("print('hello')")
+
+    done = ranktrace(tmp_path, "run", "--", sys.executable, "alone.py")
+
+    assert done.returncode == 1
+    assert done.stdout.startswith("hello\n")
+    assert "never became distributed" in done.stdout
+
+
+def test_an_error_before_any_rank_exists_is_named(tmp_path):
+    (tmp_path / "broken.py").write_text("import os\nimport no_such_package\n")
+
+    run = jobs.run(tmp_path, "broken.py")
+
+    assert run.outcome == "crashed"
+    assert "ModuleNotFoundError" in run.findings[0].headline
+    assert run.findings[0].places[0].line == 2
+
+
+def test_runs_side_by_side_get_a_folder_each(tmp_path):
+    (tmp_path / "say.py").write_text("import sys; print(sys.argv[1])")
+
+    def say(word):
+        return kit.run("say.py", [word], out=tmp_path / "run", cwd=tmp_path, quiet=True, timeout=60)
+
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(say, "abc"))
+
+    assert [run.output(0) for run in runs] == ["a\n", "b\n", "c\n"]
+    with pytest.raises(kit.RanktraceError, match="3 separate runs"):
+        kit.load(tmp_path)
+
+
+def test_the_notebook_side_never_imports_torch():
+    code = "import sys, kit, kit.cli, kit.launch.job, kit.view.report; kit.run; assert 'torch' not in sys.modules"
+
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -1,0 +1,292 @@
+"""Plain PyTorch programs, healthy and faulty: `plain.py NAME RANKS`. A diagnosis must cite a line marked `cite`.
+
+The ranks are forked, so that torch is imported once.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+
+def model():
+    torch.manual_seed(0)
+    return DistributedDataParallel(torch.nn.Linear(2, 1))
+
+
+def every_op(rank, world):
+    def ones(count=2):
+        return torch.ones(count)
+
+    dist.all_reduce(torch.ones(2, 3), dist.ReduceOp.MAX)
+    dist.broadcast(ones(), src=1)
+    dist.all_gather([ones() for _ in range(world)], ones())
+    dist.reduce(ones(), dst=0)
+    dist.gather(ones(), [ones() for _ in range(world)] if rank == 0 else None)
+    dist.scatter(ones(), [ones() for _ in range(world)] if rank == 0 else None)
+    dist.all_to_all_single(ones(2 * rank + 2), ones(3), [rank + 1] * 2, [1, 2])
+    dist.monitored_barrier()
+    with torch.inference_mode():
+        dist.barrier()
+    dist.send(ones(), 1) if rank == 0 else dist.recv(ones(), 0)
+    model()(torch.ones(1, 2)).sum().backward()
+
+
+def legal_oddities(rank, world):
+    """Each part looks like a fault for a while."""
+    spare, total = dist.new_group(), torch.ones(1)
+    if rank == 0:  # Async collectives on two groups, in opposite orders, left open for a while.
+        works = [dist.all_reduce(torch.ones(1), async_op=True)]
+        time.sleep(1)
+        works.append(dist.all_reduce(torch.ones(1), group=spare, async_op=True))
+    else:
+        works = [dist.all_reduce(torch.ones(1), group=spare, async_op=True)]
+        time.sleep(1)
+        works.append(dist.all_reduce(torch.ones(1), async_op=True))
+    for work in works:
+        work.wait()
+
+    def late():
+        time.sleep(1.5)
+        dist.barrier(spare)
+
+    if rank == 0:  # A cycle that another thread breaks.
+        thread = threading.Thread(target=late)
+        thread.start()
+        dist.all_reduce(total)
+        thread.join()
+    else:
+        dist.barrier(spare)
+        dist.all_reduce(total)
+
+    brief = dist.new_group(timeout=timedelta(seconds=1.5))
+    if rank == 0:  # A cycle that a timeout breaks.
+        try:
+            dist.all_reduce(torch.ones(1), group=brief)
+        except RuntimeError:
+            print("nobody came")
+    dist.all_reduce(total)
+
+    if rank == 0:  # A call that torch rejects takes no position.
+        try:
+            dist.broadcast(torch.ones(1, dtype=torch.uint16).to_sparse(), 0)
+        except (RuntimeError, ValueError, NotImplementedError):
+            print("rejected")
+    dist.recv(total) if rank else dist.send(total, 1)
+    net = model()
+    with net.join():
+        for _ in range(2 + rank):
+            net(torch.ones(1, 2)).sum().backward()
+    dist.all_reduce(torch.ones(6) if rank else torch.ones(2, 3))
+
+
+def extra_barrier_hidden_by_others(rank, world):
+    if rank == 0:
+        dist.barrier()
+    else:
+        dist.barrier()
+    dist.all_reduce(torch.ones(1))
+    if rank == 2:
+        dist.barrier()  # cite
+    for _ in range(5):
+        dist.barrier()
+    dist.all_reduce(torch.ones(1))
+
+
+def skipped_backward(rank, world):
+    net = model()
+    for step in range(1, 7):
+        loss = net(torch.ones(1, 2)).sum()
+        if rank == 1 and step == 3:
+            continue
+        loss.backward()  # cite
+    dist.barrier()
+
+
+def uneven_batches(rank, world):
+    net = model()
+    for _ in range(3 - rank):
+        net(torch.ones(1, 2)).sum().backward()  # cite
+    dist.barrier()
+
+
+def groups_in_opposite_orders(rank, world):
+    groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+    if rank < 2:
+        for group in groups[:: 1 - 2 * rank]:
+            dist.all_reduce(torch.ones(1), group=group)  # cite
+    dist.barrier()
+
+
+def ring_of_sends(rank, world):
+    dist.send(torch.ones(1), (rank + 1) % world)  # cite
+    dist.recv(torch.ones(1), (rank - 1) % world)
+
+
+def leaves_early(rank, world):
+    dist.barrier()
+    if rank == 1:
+        sys.exit(0)  # cite
+    dist.all_reduce(torch.ones(1))
+
+
+def different_roots(rank, world):
+    dist.broadcast(torch.ones(1), src=rank)  # cite
+
+
+def different_sizes(rank, world):
+    dist.all_reduce(torch.ones(4 + 400 * rank))  # cite
+
+
+def different_reductions(rank, world):
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)  # cite
+
+
+def swallows_an_error(rank, world):
+    try:
+        if rank == 1:
+            raise ValueError("bad batch")  # cite
+        dist.all_reduce(torch.ones(1))
+    finally:
+        dist.barrier()
+
+
+def raises(rank, world):
+    net = model()
+    for step in range(3):
+        if rank == 1 and step == 2:
+            raise KeyError("label")  # cite
+        net(torch.ones(1, 2)).sum().backward()
+
+
+def segfaults(rank, world):
+    dist.barrier()
+    if rank == 1:
+        ctypes.string_at(0)  # cite
+    dist.barrier()
+
+
+def is_killed(rank, world):
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+class StuckRows:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        threading.Event().wait()  # cite
+
+
+def stuck_worker(rank, world):
+    dist.barrier()
+    dist.barrier()
+    if rank == 1:
+        list(DataLoader(StuckRows(), num_workers=1))
+    dist.barrier()
+
+
+def holds_the_interpreter_lock(rank, world):
+    dist.barrier()
+    if rank == 1:
+        ctypes.PyDLL(None).system(b"exec sleep 100")  # cite
+    dist.barrier()
+
+
+def slow_rank(rank, world):
+    dist.barrier()
+    if rank == 1:
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+    dist.barrier()
+
+
+def runs_for_ever(rank, world):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.setsid()
+    dist.barrier()
+    print("ready", flush=True)
+    while True:
+        dist.barrier()
+        time.sleep(0.01)
+
+
+def many_collectives(rank, world):
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+    for step in range(2500):
+        dist.all_reduce(torch.ones(1))
+        if step % 100 == 0:
+            time.sleep(0.1)
+    dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+
+
+def fills_the_disk(rank, world):
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))
+    total = torch.ones(1)
+    for _ in range(1500):
+        dist.all_reduce(total, dist.ReduceOp.MAX)
+    print("finished", total.item())
+
+
+def sharded_and_compiled(rank, world):
+    from torch.distributed import _functional_collectives as functional
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    sharded = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (world,)))
+    sharded(torch.ones(1, 4)).sum().backward()
+
+    graphs = []
+
+    def count_graphs(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(model(), backend=count_graphs)
+    for _ in range(4):
+        compiled(torch.ones(1, 2)).sum().backward()
+    print("graphs", len(graphs))
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def total(tensor):
+        return functional.all_reduce(tensor, "sum", dist.group.WORLD) + 1
+
+    total(torch.ones(3))
+    if rank == 0:
+        total(torch.ones(3))  # cite
+    dist.barrier()
+
+
+def written_for_gpus(rank, world):
+    torch.cuda.set_device(rank)
+    group = dist.new_group(backend="nccl")
+    net = DistributedDataParallel(torch.nn.Linear(2, 1).to(rank), device_ids=[rank])
+    net(torch.ones(1, 2, device=f"cuda:{rank}").cuda()).sum().backward()
+    dist.barrier(group)
+
+
+def main(rank, name, world, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world)
+    globals()[name](rank, world)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    name, world = sys.argv[1], int(sys.argv[2])
+    store = os.path.abspath(f"store-{os.getpid()}")
+    torch.multiprocessing.start_processes(main, (name, world, store), world, start_method="fork")
