@@ -24,7 +24,7 @@ from .wording import FINISHED
 # About 10 bytes each once packed, so that even a report of two runs stays under 10 MB.
 MOST_COLLECTIVES = 320_000
 # Toolbar, axis, overview, legend and status line, with room for some of them to wrap.
-_SURROUNDINGS = 196
+_SURROUNDINGS = 210
 _TITLE = 26
 _LEAST_HEIGHT = 330
 
@@ -38,7 +38,7 @@ def height(layout: Layout, title: str) -> int:
     return max(top(layout) + layout.height + _SURROUNDINGS + _TITLE * bool(title), _LEAST_HEIGHT)
 
 
-def document(layout: Layout, windows: list[Window], axis: str, theme: str | None, title: str) -> str:
+def document(layout: Layout, windows: list[Window], axis: str, whole: bool, theme: str | None, title: str) -> str:
     kept = _kept(layout, windows)
     notes = list(layout.notes)
     total, held = sum(len(lane.rows) for lane in layout.lanes), sum(map(len, kept))
@@ -49,6 +49,7 @@ def document(layout: Layout, windows: list[Window], axis: str, theme: str | None
     views = {"opening": windows[0], "divergence": matters[0], "end": stretch.end(layout)}
     header = {
         "axis": axis,
+        "whole": whole,
         "axisNames": AXIS_NAMES,
         "theme": theme,
         "themes": {name: colours._asdict() for name, colours in THEMES.items()},

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The list shows this many collectives on each side of the selected one: a run can have far too many to send.
 _NEIGHBOURS = 3
+_ALL = ""  # Not None, which to a Dropdown means that nothing is selected.
 
 
 class Explorer(widgets.VBox):
@@ -76,11 +77,11 @@ class Explorer(widgets.VBox):
 
     def _passes(self, trace: Trace, rows: np.ndarray) -> np.ndarray:
         purpose, key = self._purpose.value, self._key.value
-        sites = [purpose in (None, site.purpose.kind) and key in (None, site.key) for site in trace.sites]
+        sites = [purpose in (_ALL, site.purpose.kind) and key in (_ALL, site.key) for site in trace.sites]
         return np.array(sites, bool)[trace.calls["site"][rows]]
 
     def _apply_filters(self) -> None:
-        if self._rank.value is not None:
+        if self._rank.value != _ALL:
             trace = self._attempt.traces[self._rank.value]
             rows = np.flatnonzero(trace.calls["state"] != trace_layout.WITHDRAWN)
             self._rows = rows[self._passes(trace, rows)]
@@ -104,7 +105,7 @@ class Explorer(widgets.VBox):
 
     def _jump_to_divergence(self) -> None:
         self._updating = True
-        self._rank.value = self._purpose.value = self._key.value = None
+        self._rank.value = self._purpose.value = self._key.value = _ALL
         self._updating = False
         self._apply_filters()
         marks = [(role != "parted", lane.column[at], lane.trace.rank, lane.rows[at])
@@ -133,7 +134,8 @@ class Explorer(widgets.VBox):
         paired = [] if each.op in UNPAIRED else self._attempt.paired(each.group, each.position)
         calls = dict.fromkeys(f"{one.op}, {wording.doing(one.site, one.op)}" for one in [each, *paired])
         where = wording.step_label(each.moment)
-        return wording.one_line(f"{place + 1:,}. {where}{': ' * bool(where)}{' | '.join(calls)}")
+        number = "" if each.op in UNPAIRED else f"#{each.position:,} "
+        return wording.one_line(f"{number}{where}{': ' * bool(where)}{' | '.join(calls)}")
 
     def _select(self, place: int | None) -> None:
         if self._updating or place is None:
@@ -156,4 +158,4 @@ class Explorer(widgets.VBox):
 
 def _filter(name: str, options: list[tuple[str, Any]], width: str) -> widgets.Dropdown:
     style = {"description_width": "initial"}
-    return widgets.Dropdown(options=[("all", None), *options], description=name, style=style, layout={"width": width})
+    return widgets.Dropdown(options=[("all", _ALL), *options], description=name, style=style, layout={"width": width})

@@ -285,7 +285,7 @@ class _Drawing:
                 y = self.top + layout.height / 2 - 14 + 14 * number
                 sketch.text(first.right + BREAK / 2, y, word, 10, theme.faint, ha="center")
         x = last.right + 14
-        sketch.text(x, self.top + layout.lanes[0].box_y - 14, "in the end", 10, theme.faint)
+        sketch.text(x, self.top + layout.height + 37, "how each rank ended", 10.5, theme.faint)
         for lane in layout.lanes:
             y = self.top + lane.box_y
             lines = wrapped(lane.label, LEFT - MARGIN - 4, 12, bold=True)[:3]

@@ -108,9 +108,9 @@ class Layout:
         self.kinds = list(self._kinds)
         for lane, column in zip(self.lanes, pairing.columns(lane.pair for lane in self.lanes), strict=True):
             lane.column = column
+        self._find_absences()
         self.divergence = self._divergence()
         self._link()
-        self._find_absences()
         self.width = max((int(lane.column[-1]) + 1 for lane in self.lanes if len(lane.column)), default=0)
         self.first_number = self._first_number()
         self.height = self._stack_lanes()
@@ -168,10 +168,12 @@ class Layout:
         column = min(int(lane.column[at]) for lane, at in marked)
         time = min(float(lane.start[at]) for lane, at in marked)
         sides: dict[str, list[int]] = {}
-        for lane, at in marked:
-            sides.setdefault(self.kinds[lane.kind[at]].doing, []).extend(lane.ranks)
+        doings = wording.contrast([lane.trace.collective(lane.rows[at]) for lane, at in marked])
+        for (lane, _), doing in zip(marked, doings, strict=True):
+            sides.setdefault(doing, []).extend(lane.ranks)
         lines = [f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {doing}" for doing, ranks in sides.items()]
-        lines = lines[:3]
+        absent = [rank for lane in self.lanes if column in lane.absences for rank in lane.ranks]
+        lines = lines[:3] + [f"{name_ranks(absent)} never came"] * bool(absent)
         # The key at fault is not always the one being reduced here: it may be one that a rank left out.
         unnamed = [wording.one_line(key) for key in self.finding.keys[:1] if not any(repr(key) in s for s in lines)]
         title = "the ranks part here" if role == "parted" else "the wait begins here"
@@ -225,10 +227,8 @@ class Layout:
     def _first_number(self) -> int:
         """The number of column 0. Findings count a group's collectives from 1, after its creation, and so does this."""
         for lane in self.lanes:
-            for at in range(min(len(lane.rows), 2)):
-                first = lane.trace.collective(lane.rows[at])
-                if first.op not in {*UNPAIRED, "new_group"}:
-                    return max(first.position + 1 - int(lane.column[at]), 0)
+            if len(lane.rows) and (first := lane.trace.collective(lane.rows[0])).op not in UNPAIRED:
+                return max((first.position or int(first.op != "new_group")) - int(lane.column[0]), 0)
         return 1
 
     def _stack_lanes(self) -> int:

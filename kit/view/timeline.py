@@ -55,7 +55,7 @@ class Timeline:
             raise RanktraceError(f"theme must be 'light' or 'dark', not {theme!r}")
         if whole and around is not None:
             raise RanktraceError("give either whole or around, not both")
-        self._axis, self._theme = axis, theme
+        self._axis, self._whole, self._theme = axis, whole, theme
         self._layout = layout = Layout(run._recording, run.verdict, fold)
         self._title = layout.title if title is None else one_line(title)
         if hasattr(around, "_recording"):
@@ -89,7 +89,7 @@ class Timeline:
         if not layout.width:
             return render("timeline.html", "empty", self._title if titled else "")
         title = self._title if titled else ""
-        document = canvas.document(layout, self._windows, self._axis, self._theme, title)
+        document = canvas.document(layout, self._windows, self._axis, self._whole, self._theme, title)
         frame = Markup.escape(document), canvas.height(layout, title)
         return render("timeline.html", "output", *frame, Markup(data_uri(self.figure)), figure.WIDTH, self._title)
 

@@ -10,19 +10,18 @@ import numpy as np
 
 from ..diagnose.verdict import name_ranks
 from ..trace import layout
-from ..trace.model import Frame, Moment, Signature, Site, Trace
+from ..trace.model import Collective, Frame, Moment, Signature, Site, Trace
 from .privacy import scrub
 
 FINISHED, UNFINISHED, FAILED = range(3)
 FATES = ("finished", "never finished", "ended in an error")
 
 _SHORT_NAMES = {
-    "save": "checkpoint",
-    "choose": "best checkpoint",
+    "save": "saving",
+    "choose": "checkpoint",
     "ddp": "DDP set-up",
     "ddp forward": "DDP forward",
     "group": "new group",
-    "lightning": "Lightning",
     "step": "step start",
 }
 _LOOPS = {layout.VALIDATE: "validation", layout.TEST: "testing", layout.PREDICT: "prediction"}
@@ -68,6 +67,22 @@ def doing(site: Site, op: str) -> str:
     return f"in {op}" + (f" at {line_label(site.user_frames[0])}" if site.user_frames else "")
 
 
+def contrast(collectives: list[Collective]) -> list[str]:
+    """What each is doing. If that sounds the same for all, it adds the first thing in which they do differ."""
+    doings = [one_line(doing(each.site, each.op)) for each in collectives]
+    differences = (
+        [each.op for each in collectives],
+        [f"{each.elements:,} {each.signature.dtype} element{'s' * (each.elements != 1)}" for each in collectives],
+        [one_line(request(each.signature)) for each in collectives],
+        [one_line(f"group {each.group.name}") for each in collectives],
+        [one_line(each.where) for each in collectives],
+    )
+    details = next((texts for texts in differences if len(set(texts)) > 1), None)
+    if details is None or len(set(doings)) > 1:
+        return doings
+    return [f"{text} ({detail})" for text, detail in zip(doings, details, strict=True)]
+
+
 def request(signature: Signature) -> str:
     """What a collective asks for: "float32 [3, 4], sum, among ranks 0-3"."""
     shapes = " ".join(str(list(shape)) if shape else "scalar" for shape in signature.shapes[:3])
@@ -104,7 +119,7 @@ def ending(trace: Trace, fate: np.ndarray, completed: bool) -> Ending:
     failure = trace.failure
     if failure and failure.fatal and not failure.from_peer:
         frame = next((frame for frame in reversed(failure.stack) if frame.user), None)
-        title = f"killed by {failure.kind}" if failure.kind.startswith("SIG") else f"raised {failure.kind}"
+        title = "killed by a signal" if failure.kind == "signal" else f"raised {failure.kind}"
         return _ending(title, [failure.message, line_label(frame) if frame else ""], True)
     if completed:
         return Ending("ran to the end")

@@ -110,3 +110,14 @@ def test_markup_stays_text_and_the_image_stands_in_for_a_stripped_frame(page, tm
     page.evaluate("document.querySelector('iframe').remove()")
     expect(page.locator(".rt-timeline img")).to_be_visible()
     assert timeline.trouble == []
+
+
+def test_a_narrow_frame_shows_fewer_columns_and_keeps_the_fault(page, tmp_path):
+    timeline = Canvas(page, Timeline(epoch_end_hang(steps=30)).save(tmp_path / "timeline.html"))
+    assert timeline.view() == [80, 92]
+
+    page.set_viewport_size({"width": 700, "height": 700})
+
+    expect(timeline.status).not_to_contain_text("24 of")
+    low, high = timeline.view()
+    assert 84 < low < 90 < high

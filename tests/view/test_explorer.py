@@ -54,14 +54,14 @@ def test_stepping_filtering_and_jumping_back():
     assert place(widget) == "3 of 4"
     assert "step 3" in stacks(widget)
 
-    control(widget, "Purpose").value = None
+    control(widget, "Purpose").label = "all"
     control(widget, "Key").value = "train_loss"
     assert place(widget) == "1 of 2"
     control(widget, "Rank").value = 1
     assert (place(widget), stacks(widget)) == ("No collective matches.", "")
 
     control(widget, "Jump to the divergence").click()
-    assert (place(widget), control(widget, "Key").value) == ("13 of 14", None)
+    assert (place(widget), control(widget, "Key").label) == ("13 of 14", "all")
 
     widget.children[2].value = 10
     assert place(widget) == "11 of 14"

@@ -44,7 +44,10 @@ def test_marked_collectives_of_different_sizes_clash():
     job = Job(2)
     rows = job.issue("all_gather", own(3), [0], elements=3) | job.issue("all_gather", own(3), [1], elements=4)
 
-    assert lay_out(job.run(finding(rows))).lanes[0].clash.tolist() == [True]
+    layout = lay_out(job.run(finding(rows)))
+
+    assert layout.lanes[0].clash.tolist() == [True]
+    assert layout.divergence.lines[1] == "rank 1 is in all_gather at train.py:3 (4 float32 elements)"
 
 
 def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
@@ -57,6 +60,7 @@ def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
     layout = lay_out(job.run(finding(blocked=blocked)))
 
     assert [lane.absences for lane in layout.lanes] == [[], [3], [3]]
+    assert layout.divergence.lines == ["rank 0 is reducing 'loss'", "ranks 1, 2 never came"]
     assert layout.lanes[1].ending[:2] == ("raised ValueError", ("bad batch", "train.py:9"))
     assert layout.lanes[2].ending[:2] == ("outside any collective", ("training_step", "train.py:12"))
 
@@ -71,13 +75,13 @@ def test_fates_follow_the_state_where_a_dump_has_no_end_times():
 
 def test_the_axis_counts_as_findings_do():
     job = Job(2)
-    job.issue("new_group", Site(), group=Group("creation", (0, 1)))
+    job.issue("new_group", Site(), group=job.world)
     job.train(1)
     wrapped = healthy()
     for trace in wrapped._recording.attempt.traces.values():
         trace.calls, trace.dropped_calls = trace.calls[10:], 10
 
-    assert [lay_out(run).first_number for run in (job.run(), healthy(), wrapped)] == [0, 1, 11]
+    assert [lay_out(run).first_number for run in (job.run(), healthy(), wrapped)] == [0, 1, 10]
 
 
 def test_a_mark_that_the_trace_no_longer_holds_is_ignored():

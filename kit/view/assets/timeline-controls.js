@@ -1,5 +1,7 @@
 // Zoom, pan and hover. Whatever came from the run reaches the page through textContent only.
 
+const NARROWEST_BOX = 64, WIDEST_BOX = 130;
+
 const element = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en");
 
@@ -17,13 +19,10 @@ class Controls {
     this.run = run;
     this.highlighted = [];
     this.darkness = matchMedia("(prefers-color-scheme: dark)");
-    const [low, high] = run.views.opening[run.axis];
-    this.view = { axis: run.axis, low, high };
-    this.named = "opening";
     element("divergence").hidden = !run.divergence;
     this.legend();
     this.listen();
-    this.draw();
+    this.goTo(run.whole ? "whole" : "opening", run.axis);
   }
 
   listen() {
@@ -58,7 +57,8 @@ class Controls {
       else this.zoom(zoom, middle());
     };
     this.darkness.onchange = () => this.draw();
-    window.onresize = () => this.draw();
+    // A notebook may start the frame before it has a width, and then no resize event follows.
+    new ResizeObserver(() => (this.named ? this.goTo(this.named) : this.draw())).observe(element("toolbar"));
   }
 
   wheel(event) {
@@ -95,10 +95,21 @@ class Controls {
   }
 
   goTo(name, axis = this.view.axis) {
-    const [low, high] = name === "whole" ? [0, this.run.extent[axis]] : this.run.views[name][axis];
+    let [low, high] = name === "whole" ? [0, this.run.extent[axis]] : this.run.views[name][axis];
+    if (axis === "sequence" && name !== "whole") [low, high] = this.legible(low, high);
     this.view = { axis, low, high };
     this.named = name;
     this.draw();
+  }
+
+  // As many of these columns as have room for their labels, the divergence among them.
+  legible(low, high) {
+    const room = plotRight(element("lanes").clientWidth) - LEFT, most = Math.max(Math.floor(room / NARROWEST_BOX), 4);
+    if (high - low <= most) return [low, Math.max(high, low + room / WIDEST_BOX)];
+    const point = this.run.divergence?.column, holdsPoint = point >= low && point < high;
+    const wanted = holdsPoint ? point - 2 : high === this.run.extent.sequence ? high : Math.floor((low + high - most) / 2);
+    const from = Math.max(Math.min(wanted, high - most), low);
+    return [from, from + most];
   }
 
   // The other axis opens on the collectives that were in view.

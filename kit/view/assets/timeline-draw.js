@@ -2,6 +2,8 @@
 
 const LEFT = 84, SLIVER = 3, LEAST_FAULT_WIDTH = 7, AXIS_HEIGHT = 42, OVERVIEW_HEIGHT = 22;
 
+const plotRight = (width) => Math.max(width - (width < 640 ? 130 : 190), LEFT + 40);
+
 class Painter {
   // `view` is {axis, low, high}; the painter lasts for one frame.
   constructor(canvas, height, run, view, theme) {
@@ -14,7 +16,7 @@ class Painter {
     this.pen.scale(ratio, ratio);
     this.pen.textBaseline = "middle";
     Object.assign(this, { run, view, theme, ...run.geometry });
-    this.right = Math.max(this.width - (this.width < 640 ? 130 : 200), LEFT + 40);
+    this.right = plotRight(this.width);
     this.scale = (this.right - LEFT) / (view.high - view.low);
     this.timed = view.axis === "time";
     this.inView = 0;
@@ -283,7 +285,7 @@ class Painter {
 
   margins() {
     const { run, theme } = this, x = this.right + 12, room = this.width - x;
-    this.text("in the end", x, this.top + run.lanes[0].y.box - 12, { size: 10.5, colour: theme.faint });
+    this.text("how each rank ended", x, this.top + this.height + 34.5, { room, colour: theme.faint });
     for (const lane of run.lanes) {
       const y = this.top + lane.y.box + this.box / 2, { title, details, alarming } = lane.ending;
       const lines = this.measure(lane.label, 12.5, true) < LEFT - 6 ? [lane.label] : lane.label.split(/ (.*)/, 2);
