@@ -86,9 +86,8 @@ def main():
             seconds[ranks, collectives], memory, output = measure("diagnose", folder, "--json")
             finding = json.loads(output)["findings"][0]
             assert (finding["ranks"], finding["keys"][0]) == ([faulty], "key2"), finding["headline"]
-            print(
-                f"{ranks} ranks x {collectives}: {seconds[ranks, collectives]:.1f} s, {memory / 1e9:.2f} GB, names rank {faulty}"
-            )
+            took = seconds[ranks, collectives]
+            print(f"{ranks} ranks x {collectives}: {took:.1f} s, {memory / 1e9:.2f} GB, names rank {faulty}")
             met &= seconds[ranks, collectives] < MOST_SECONDS and memory < MOST_BYTES
             if (ranks, collectives) == SIZES[0]:
                 took, memory, _ = measure("report", folder, "-o", folder / "report.html")
