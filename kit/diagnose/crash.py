@@ -9,7 +9,7 @@ from ..trace import layout
 from ..trace.model import Attempt, Failure, Trace
 from .verdict import Finding, Mark, Side, name_ranks
 from .waits import Waits
-from .wording import USE_THE_FIX, distinct, doing, place, side_of, stack_places, verb, worth_showing
+from .wording import USE_THE_FIX, distinct, doing, library_call, place, side_of, stack_places, verb, worth_showing
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,7 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
 def failure_finding(ranks: list[int], failure: Failure | None, status: int | None) -> Finding:
     where = failure.where if failure else ""
     places = distinct(stack_places(failure.stack, ranks, "failed here")) if failure else []
-    innermost = failure.stack[-1] if failure and failure.stack else None
-    detail = (
-        f"in {innermost.function}, {innermost.file.rpartition('-packages/')[2]}"
-        if innermost and not innermost.user
-        else ""
-    )
+    detail = library_call(failure.stack) if failure else ""
     advice = "mend this error first; the rank's log has its whole output"
     if status == -signal.SIGKILL and not failure:
         advice = "something outside the job killed it: look for the out-of-memory killer or the scheduler's limits"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..trace.model import Attempt, Stack, Trace
 from .verdict import Finding, Mark, Place, Side, name_ranks
 from .waits import Waits, has_ended
-from .wording import distinct, doing, most_telling, side_of, stack_places, verb, worth_showing
+from .wording import distinct, doing, library_call, most_telling, side_of, stack_places, verb, worth_showing
 
 REPORT_AFTER_S = 10.0
 
@@ -94,14 +94,9 @@ def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Pl
     sides, places = [], []
     for stack, same in list(alike.items())[:3]:
         trace = attempt.traces[same[0]]
-        where = ", ".join(filter(None, (trace.whereabouts and trace.whereabouts.hook, str(trace.moment))))
+        when = ", ".join(filter(None, (trace.whereabouts.hook if trace.whereabouts else "", str(trace.moment))))
         own = distinct(stack_places(stack, same, "is here"))
-        inside = (
-            f"in {stack[-1].function}, {stack[-1].file.rpartition('-packages/')[2]}"
-            if stack and not stack[-1].user
-            else ""
-        )
-        sides.append(Side(same, "running", where, inside, worth_showing(own, 6)))
+        sides.append(Side(same, "running", when, library_call(stack), worth_showing(own, 6)))
         workers = []
         if any("/utils/data/" in frame.file for frame in stack):
             # A forked worker's stack goes on into its parent's, which says nothing about the worker.

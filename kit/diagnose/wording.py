@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from ..trace.model import POINT_TO_POINT, Collective, Frame, Site, Stack
@@ -74,6 +75,13 @@ def stack_places(stack: Stack, ranks: Iterable[int], note: str) -> list[Place]:
 def worth_showing(places: list[Place], most: int = 2) -> list[Place]:
     """The line that starts the whole script is the same for every rank."""
     return [each for each in places if each.note != _STARTED][:most]
+
+
+def library_call(stack: Stack) -> str:
+    """Where a stack ends, if that is not in the user's code."""
+    if not stack or stack[-1].user:
+        return ""
+    return f"in {stack[-1].function}, {re.sub(r'.*(-packages|/lib/python[^/]*)/', '', stack[-1].file)}"
 
 
 def is_in_loop_itself(site: Site) -> bool:

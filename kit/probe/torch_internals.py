@@ -98,7 +98,7 @@ def sequence_number(group: Any) -> int:
 
 def creation_arguments(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     given = inspect.signature(function).bind(*args, **kwargs).arguments
-    size = given.get("group_size", given.get("world_size"))
+    size = given["group_size" if "group_size" in given else "world_size"]
     ranks = given.get("global_ranks_in_group", given.get("group_ranks"))
     return {
         "rank": given.get("group_rank", given.get("rank")),

@@ -37,7 +37,7 @@ PLAIN = [
 ]
 TRAINERS = [
     Case("ComputeOnOneRank", "deadlock", "deadlock", "rank 0 is computing MeanMetric, which rank 1 skipped"),
-    Case("ReadOnOneRank", "deadlock", "deadlock", "read by the script", key="val_mean", cured=True),
+    Case("ReadOnOneRank", "deadlock", "deadlock", "read by the script", key="train_mean", cured=True),
     Case("KeyMissingInTheMiddle", "deadlock", "deadlock", "rank 0 did not log 'rare'", key="rare", cured=True),
     Case("UnevenTraining", "deadlock", "deadlock", "rank 0 had 3 batches, rank 1 had 2", cites=False),
     Case("UnevenValidation", "deadlock crashed", "", "validation batches, rank 0 had 1", key="val_mean", cured=True),

@@ -97,7 +97,7 @@ class ComputeOnOneRank(Base):
 
 
 class ReadOnOneRank(Base):
-    def on_validation_epoch_end(self):
+    def on_train_epoch_end(self):
         if self.global_rank == 0:
             print(self.trainer.callback_metrics)  # cite
         self.trainer.strategy.barrier()
@@ -151,11 +151,12 @@ class OddRowCount(Base):
 
 
 class ResetBeforeCompute(Base):
-    def validation_step(self, batch, batch_idx):
+    def training_step(self, batch, batch_idx):
         self.sum.update(batch)
-        self.log("total", self.sum)
+        self.log("total", self.sum, on_step=False, on_epoch=True)
+        return super().training_step(batch, batch_idx)
 
-    def on_validation_epoch_end(self):
+    def on_train_epoch_end(self):
         self.sum.reset()  # cite
 
 
