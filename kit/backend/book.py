@@ -195,11 +195,16 @@ class Book:
         entry.epoch_shown = result
         self._views.clear()
 
+    def compute_metric(self, entry: Entry, state: metric_objects.State | None) -> None:
+        assert entry.metric is not None
+        self.show_epoch(entry, metric_objects.compute(entry.metric, state, together=entry.shared))
+        # Reported now, so that a tracer can tell a reset that follows from one that came too early.
+        self.report(entry, entry.epoch_shown, None)
+
     def compute_local_metrics(self, entries: Iterable[Entry]) -> None:
         due = [entry for entry in entries if entry.fingerprint is None or entry.is_stale()]
         for entry in due:
-            assert entry.metric is not None
-            self.show_epoch(entry, metric_objects.compute(entry.metric, entry.state_to_compute(), together=False))
+            self.compute_metric(entry, entry.state_to_compute())
         for entry in due:
             assert entry.metric is not None
             entry.fingerprint = metric_objects.Fingerprint(entry.metric)
@@ -300,7 +305,7 @@ class Book:
     def report_epoch(self) -> None:
         if self._observer is not None:
             for entry in self.entries.values():
-                if entry.on_epoch:
+                if entry.on_epoch and entry.reduce != "metric":
                     self.report(entry, self._epoch_value(entry), None)
 
     def _tell_logged(self, entry: Entry, value: Any, batch_size: Any) -> None:

@@ -49,8 +49,7 @@ def compute(book: Book, registry: Registry, by_rank: list[list[Status]], gather:
     current = [entry for entry in book.metrics if entry.fingerprint is not None and not entry.is_stale()]
     states = [_state_to_compute(book, entry, entry.id in reset) for entry in computed]
     for entry, state in zip(computed, states, strict=True):
-        assert entry.metric is not None
-        book.show_epoch(entry, metric_objects.compute(entry.metric, state, together=True))
+        book.compute_metric(entry, state)
     # Two keys may share a metric, and computing it for one must not make the other look stale.
     for entry in computed + current:
         assert entry.metric is not None

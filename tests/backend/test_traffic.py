@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 
 from kit.backend import book, channel, local_links
 from tests.backend import toys
@@ -142,6 +143,27 @@ def test_the_observer_hears_of_every_wait_call_and_value():
         ("training_step", "local", None, 7.0, 1, True, False, "max", False, None),
         ("validation_step", "v", 0, 3.0, 2, True, True, "mean", True, None),
     ]
+
+
+def observed_around_a_reset():
+    def step(module):
+        module.total.update(1.0)
+        module.log("total", module.total, on_step=False, on_epoch=True)
+
+    def epoch_end(module):
+        recorder.events.append(("reset",))
+        module.total.reset()
+
+    recorder, model = Recorder(), toys.Toy(training_step=step, on_train_epoch_end=epoch_end)
+    recorder.logged, model.total = lambda *_: None, torchmetrics.SumMetric()
+    toys.fit(model)
+    return [event for event in recorder.events if event[0] in ("reported", "reset")]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_metric_is_reported_when_it_is_computed(size):
+    right = [("reported", "training_step", "total", None, 2.0 * size, None), ("reset",)]
+    assert run_ranks(size, observed_around_a_reset) == [right] * size
 
 
 def with_values_left_on_the_device(deferred):
