@@ -108,6 +108,7 @@ def _lane(
     }
     description = {
         "label": lane.label,
+        "labelLines": lane.label_lines,
         "rank": lane.trace.rank,
         "folded": len(lane.ranks),
         "count": len(chosen),

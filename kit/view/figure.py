@@ -288,12 +288,12 @@ class _Drawing:
         sketch.text(x, self.top + layout.height + 37, "how each rank ended", 10.5, theme.faint)
         for lane in layout.lanes:
             y = self.top + lane.box_y
-            lines = wrapped(lane.label, LEFT - MARGIN - 4, 12, bold=True)[:3]
+            lines = lane.label_lines
             for number, line in enumerate(lines):
                 sketch.text(
                     MARGIN, y + BOX_HEIGHT / 2 + 15 * (number - (len(lines) - 1) / 2), line, 12, theme.ink, True
                 )
-            for band in layout.bands if len(lines) < 3 else ():
+            for band in layout.bands:
                 band_y = self.top + (lane.step_y if band == "step" else lane.hook_y)
                 sketch.text(LEFT - 6, band_y + 7.5, band, 9.5, theme.faint, ha="right")
             title, details, alarming, _ = lane.ending

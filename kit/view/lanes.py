@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -61,6 +62,12 @@ class Lane:
     @property
     def label(self) -> str:
         return name_ranks(self.ranks)
+
+    @property
+    def label_lines(self) -> list[str]:
+        """The label, for a narrow margin."""
+        lines = textwrap.wrap(self.label, 9, break_on_hyphens=False)
+        return lines if len(lines) <= 3 else [f"{len(self.ranks):,}", "ranks", f"from {self.ranks[0]}"]
 
     def steps(self, chosen: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """For the chosen collectives, a number that rises with each new step, and each number's label."""
@@ -201,12 +208,14 @@ class Layout:
                     lane.clash[mine] |= self._asked_differently(lane, mine, other, theirs)
 
     def _asked_differently(self, lane: Lane, mine: np.ndarray, other: Lane, theirs: np.ndarray) -> np.ndarray:
-        """Marked pairs of one purpose that differ in what they ask for, such as the size of a gathered tensor."""
+        """Marked pairs of one purpose that differ in what they ask for or, where the ranks part, in their line."""
         differs = np.zeros(len(mine), bool)
         for at in np.flatnonzero(np.isin(mine, list(lane.marks.values()))):
             first, second = lane.trace.collective(lane.rows[mine[at]]), other.trace.collective(other.rows[theirs[at]])
             asked = [(each.elements, each.signature.dtype, each.signature.root) for each in (first, second)]
-            differs[at] = asked[0] != asked[1] and first.group == second.group and first.op not in UNPAIRED
+            names = self.kinds[lane.kind[mine[at]]].name, self.kinds[other.kind[theirs[at]]].name
+            unlike = asked[0] != asked[1] or (names[0] != names[1] and lane.marks.get("parted") == mine[at])
+            differs[at] = unlike and first.group == second.group and first.op not in UNPAIRED
         return differs
 
     def _find_absences(self) -> None:

@@ -86,7 +86,8 @@ def in_seconds(layout: Layout, window: Window) -> Window:
     span = max(high - low, 1e-5)
     if window.low <= 0 and window.high >= layout.width > MOST_SHOWN:
         return Window(0.0, layout.duration)
-    return Window(low - 0.02 * span, high + (0.02 if layout.completed else 0.15) * span)
+    margin = 0.02 if layout.completed else 0.15
+    return Window(low - 0.02 * span, max(min(high + margin * span, layout.duration), low + span))
 
 
 def _centred(layout: Layout, column: int) -> list[Window]:

@@ -50,6 +50,14 @@ def test_marked_collectives_of_different_sizes_clash():
     assert layout.divergence.lines[1] == "rank 1 is in all_gather at train.py:3 (4 float32 elements)"
 
 
+def test_barriers_from_different_lines_clash_only_where_the_ranks_part():
+    job = Job(2)
+    for _ in range(2):
+        rows = job.issue("barrier", own(3), [0]) | job.issue("barrier", own(4), [1])
+
+    assert lay_out(job.run(finding(rows))).lanes[0].clash.tolist() == [False, True]
+
+
 def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
     job = Job(3)
     job.train(1)

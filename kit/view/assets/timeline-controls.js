@@ -1,6 +1,7 @@
 // Zoom, pan and hover. Whatever came from the run reaches the page through textContent only.
 
-const NARROWEST_BOX = 64, WIDEST_BOX = 130;
+const NARROWEST_BOX = 64,
+  WIDEST_BOX = 130;
 
 const element = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en");
@@ -26,8 +27,10 @@ class Controls {
   }
 
   listen() {
-    const lanes = element("lanes"), overview = element("overview");
-    const middle = () => (this.view.low + this.view.high) / 2, span = () => this.view.high - this.view.low;
+    const lanes = element("lanes"),
+      overview = element("overview");
+    const middle = () => (this.view.low + this.view.high) / 2,
+      span = () => this.view.high - this.view.low;
     for (const axis of ["sequence", "time"]) element(axis).onclick = () => this.switchTo(axis);
     for (const name of ["divergence", "end", "whole"]) element(name).onclick = () => this.goTo(name);
     element("zoom-in").onclick = () => this.zoom(0.5, this.focusOr(middle()));
@@ -50,7 +53,8 @@ class Controls {
     lanes.onpointerleave = () => this.highlight([]);
     lanes.onkeydown = (event) => {
       const key = { a: "ArrowLeft", d: "ArrowRight", w: "ArrowUp", s: "ArrowDown" }[event.key] || event.key;
-      const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[key], zoom = { ArrowUp: 0.7, ArrowDown: 1 / 0.7 }[key];
+      const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[key],
+        zoom = { ArrowUp: 0.7, ArrowDown: 1 / 0.7 }[key];
       if (event.ctrlKey || event.metaKey || event.altKey || !(pan || zoom)) return;
       event.preventDefault();
       if (pan) this.show(this.view.low + pan * span(), span());
@@ -62,7 +66,8 @@ class Controls {
   }
 
   wheel(event) {
-    const { low, high } = this.view, pixels = event.deltaMode ? 30 : 1;
+    const { low, high } = this.view,
+      pixels = event.deltaMode ? 30 : 1;
     // Over the margins, or with nothing left to zoom out of, the wheel scrolls the page as usual.
     if (event.offsetX < LEFT || event.offsetX > this.painter.right) return;
     if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
@@ -80,7 +85,8 @@ class Controls {
   }
 
   zoom(factor, about) {
-    const { axis, low, high } = this.view, least = axis === "time" ? 1e-5 : 2;
+    const { axis, low, high } = this.view,
+      least = axis === "time" ? 1e-5 : 2;
     const span = Math.min(Math.max((high - low) * factor, least), Math.max(this.run.extent[axis], high - low));
     this.show(about - ((about - low) * span) / (high - low), span);
   }
@@ -104,10 +110,16 @@ class Controls {
 
   // As many of these columns as have room for their labels, the divergence among them.
   legible(low, high) {
-    const room = plotRight(element("lanes").clientWidth) - LEFT, most = Math.max(Math.floor(room / NARROWEST_BOX), 4);
+    const room = plotRight(element("lanes").clientWidth) - LEFT,
+      most = Math.max(Math.floor(room / NARROWEST_BOX), 4);
     if (high - low <= most) return [low, Math.max(high, low + room / WIDEST_BOX)];
-    const point = this.run.divergence?.column, holdsPoint = point >= low && point < high;
-    const wanted = holdsPoint ? point - 2 : high === this.run.extent.sequence ? high : Math.floor((low + high - most) / 2);
+    const point = this.run.divergence?.column,
+      holdsPoint = point >= low && point < high;
+    const wanted = holdsPoint
+      ? point - 2
+      : high === this.run.extent.sequence
+        ? high
+        : Math.floor((low + high - most) / 2);
     const from = Math.max(Math.min(wanted, high - most), low);
     return [from, from + most];
   }
@@ -116,7 +128,8 @@ class Controls {
   switchTo(axis) {
     if (this.named) return this.goTo(this.named, axis);
     if (axis === this.view.axis) return;
-    let low = Infinity, high = -Infinity;
+    let low = Infinity,
+      high = -Infinity;
     for (const lane of this.run.lanes) {
       const [lows, highs] = lane.spans[axis];
       for (const i of this.painter.visible(lane)) {
@@ -137,7 +150,8 @@ class Controls {
   }
 
   draw() {
-    const { run, view } = this, { top, height } = run.geometry;
+    const { run, view } = this,
+      { top, height } = run.geometry;
     const theme = run.themes[run.theme || (this.darkness.matches ? "dark" : "light")];
     for (const [name, colour] of Object.entries(theme)) document.body.style.setProperty(`--${name}`, colour);
     this.painter = new Painter(element("lanes"), top + height + AXIS_HEIGHT, run, view, theme);
@@ -151,12 +165,15 @@ class Controls {
       `${count(this.painter.inView)} of ${count(total)} collectives in view.`,
       this.painter.thinned ? "Thinned: each sliver shows the share of each purpose. Faults are always drawn." : "",
       ...run.notes,
-    ].filter(Boolean).join(" ");
+    ]
+      .filter(Boolean)
+      .join(" ");
     Object.assign(element("lanes").dataset, view);
   }
 
   legend() {
-    const { run } = this, used = new Set(run.kinds.map((kind) => kind.purpose));
+    const { run } = this,
+      used = new Set(run.kinds.map((kind) => kind.purpose));
     const entry = (className, label, fill = "") => {
       const item = append(element("legend"), "span", "");
       append(item, "i", className).style.background = fill;
@@ -172,23 +189,33 @@ class Controls {
 
   // The collective under x. A fault wins however narrow it is; then the last to start, which is drawn on top.
   pick(lane, x) {
-    const { painter } = this, under = ([left, right]) => left - 1 <= x && x <= right + 1;
+    const { painter } = this,
+      under = ([left, right]) => left - 1 <= x && x <= right + 1;
     const narrow = lane.flagged.find((i) => {
       const [left, right] = painter.faultEdges(lane, i);
       return under([left, right]) && right - left <= LEAST_FAULT_WIDTH + 0.01;
     });
     if (narrow !== undefined) return narrow;
-    const inside = painter.visible(lane), [lows, highs] = lane.spans[this.view.axis], value = painter.value(x);
+    const inside = painter.visible(lane),
+      [lows, highs] = lane.spans[this.view.axis],
+      value = painter.value(x);
     const near = (slack) => inside.findLast((i) => lows[i] - slack <= value && value < highs[i] + slack);
     return near(0) ?? near(2 / painter.scale);
   }
 
   hover(event) {
-    const { run, painter } = this, x = event.offsetX, y = event.offsetY - painter.top, tip = element("tip");
-    const n = run.lanes.findIndex(({ y: rows }) =>
-      y >= Math.min(rows.step, rows.box) && y <= Math.max(rows.box + painter.box, rows.step + painter.band));
+    const { run, painter } = this,
+      x = event.offsetX,
+      y = event.offsetY - painter.top,
+      tip = element("tip");
+    const n = run.lanes.findIndex(
+      ({ y: rows }) =>
+        y >= Math.min(rows.step, rows.box) && y <= Math.max(rows.box + painter.box, rows.step + painter.band),
+    );
     if (n < 0) return this.highlight([]);
-    const lane = run.lanes[n], margin = x < LEFT || x > painter.right, i = margin ? undefined : this.pick(lane, x);
+    const lane = run.lanes[n],
+      margin = x < LEFT || x > painter.right,
+      i = margin ? undefined : this.pick(lane, x);
     let lines = [];
     if (i !== undefined) {
       const others = counterparts(run, n, i);
@@ -196,9 +223,13 @@ class Controls {
       lines = this.details(lane, i, others);
     } else {
       this.highlight([]);
-      if (margin) lines = [["head", `${lane.label}: ${lane.ending.title}`], ...lane.ending.details.map((text) => ["", text])];
+      if (margin)
+        lines = [["head", `${lane.label}: ${lane.ending.title}`], ...lane.ending.details.map((text) => ["", text])];
       else if (!painter.timed && lane.absences.includes(Math.floor(painter.value(x)))) {
-        lines = [["alarm", `${lane.label} never issued this collective`], ["", `In the end: ${lane.ending.title}`]];
+        lines = [
+          ["alarm", `${lane.label} never issued this collective`],
+          ["", `In the end: ${lane.ending.title}`],
+        ];
       }
     }
     tip.replaceChildren();
@@ -210,7 +241,10 @@ class Controls {
   }
 
   details(lane, i, others) {
-    const { run } = this, kind = run.kinds[lane.kind[i]], took = lane.tookMicros[i], fate = lane.fate[i];
+    const { run } = this,
+      kind = run.kinds[lane.kind[i]],
+      took = lane.tookMicros[i],
+      fate = lane.fate[i];
     const timing = fate === UNFINISHED || took < 0 ? "" : `, took ${duration(took / 1e6)}`;
     const whose = lane.folded > 1 ? ` on rank ${lane.rank}, one of ${count(lane.folded)} alike` : "";
     const elements = lane.elements[i] > 1 ? `${count(lane.elements[i])} elements` : "";
@@ -226,7 +260,10 @@ class Controls {
       ["code", kind.line && `${kind.line}  ${kind.source}`],
       ...pairs,
       ["faint", [elements, kind.request].filter(Boolean).join(", ")],
-      ["faint", `Collective ${count(lane.column[i] + run.firstNumber)}${whose}, at ${lane.spans.time[0][i].toFixed(4)} s${timing}`],
+      [
+        "faint",
+        `Collective ${count(lane.column[i] + run.firstNumber)}${whose}, at ${lane.spans.time[0][i].toFixed(4)} s${timing}`,
+      ],
     ];
   }
 

@@ -1,9 +1,12 @@
 // Unpacks what canvas.py packed.
 
-const FINISHED = 0, UNFINISHED = 1, FAILED = 2;
+const FINISHED = 0,
+  UNFINISHED = 1,
+  FAILED = 2;
 
 async function unpack(base64) {
-  const text = atob(base64), packed = new Uint8Array(text.length);
+  const text = atob(base64),
+    packed = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
   const stream = new Response(packed).body.pipeThrough(new DecompressionStream("deflate"));
   const bytes = new Uint8Array(await new Response(stream).arrayBuffer());
@@ -22,7 +25,8 @@ async function unpack(base64) {
 }
 
 function sumDeltas(bytes, offset, count) {
-  const values = new Float64Array(count), raw = new Uint8Array(values.buffer);
+  const values = new Float64Array(count),
+    raw = new Uint8Array(values.buffer);
   for (let byte = 0; byte < 8; byte++) {
     for (let i = 0; i < count; i++) raw[8 * i + byte] = bytes[offset++];
   }
@@ -32,7 +36,9 @@ function sumDeltas(bytes, offset, count) {
 
 // Each collective's extent on each axis, and the collectives that must be drawn however crowded the view is.
 function addSpans(lane, duration) {
-  const next = new Float64Array(lane.count), start = new Float64Array(lane.count), end = new Float64Array(lane.count);
+  const next = new Float64Array(lane.count),
+    start = new Float64Array(lane.count),
+    end = new Float64Array(lane.count);
   const marked = Object.values(lane.marks);
   lane.flagged = [...new Set(marked)];
   for (let i = 0; i < lane.count; i++) {
@@ -47,7 +53,7 @@ function addSpans(lane, duration) {
 // The counterparts of a collective in the other lanes, found by following the links up and down.
 function counterparts(run, laneNumber, at) {
   const found = [];
-  for (let n = laneNumber, i = at; run.lanes[n].partnerLane[i] >= 0; ) {
+  for (let n = laneNumber, i = at; run.lanes[n].partnerLane[i] >= 0;) {
     [n, i] = [run.lanes[n].partnerLane[i], run.lanes[n].partner[i]];
     found.push([n, i]);
   }

@@ -1,6 +1,10 @@
 // Draws the lanes. figure.py draws the same picture with matplotlib.
 
-const LEFT = 84, SLIVER = 3, LEAST_FAULT_WIDTH = 7, AXIS_HEIGHT = 42, OVERVIEW_HEIGHT = 22;
+const LEFT = 84,
+  SLIVER = 3,
+  LEAST_FAULT_WIDTH = 7,
+  AXIS_HEIGHT = 42,
+  OVERVIEW_HEIGHT = 22;
 
 const plotRight = (width) => Math.max(width - (width < 640 ? 130 : 190), LEFT + 40);
 
@@ -23,13 +27,18 @@ class Painter {
     this.thinned = false;
   }
 
-  x(value) { return LEFT + (value - this.view.low) * this.scale; }
-  value(x) { return this.view.low + (x - LEFT) / this.scale; }
+  x(value) {
+    return LEFT + (value - this.view.low) * this.scale;
+  }
+  value(x) {
+    return this.view.low + (x - LEFT) / this.scale;
+  }
 
   // A collective's left and right edges, cut to the plot.
   edges(lane, i, least = 1.5) {
     const [lows, highs] = lane.spans[this.view.axis];
-    const left = this.x(lows[i]), right = Math.max(this.x(highs[i]), left + least);
+    const left = this.x(lows[i]),
+      right = Math.max(this.x(highs[i]), left + least);
     return [Math.max(left, LEFT - 3), Math.min(right, this.right + 3)];
   }
 
@@ -43,10 +52,14 @@ class Painter {
     return [from, from + LEAST_FAULT_WIDTH];
   }
 
-  anchor(lane, i) { return this.timed ? this.x(lane.spans.time[0][i]) + 1 : this.x(lane.column[i] + 0.5); }
+  anchor(lane, i) {
+    return this.timed ? this.x(lane.spans.time[0][i]) + 1 : this.x(lane.column[i] + 0.5);
+  }
 
   visible(lane) {
-    const [lows, highs] = lane.spans[this.view.axis], { low, high } = this.view, found = [];
+    const [lows, highs] = lane.spans[this.view.axis],
+      { low, high } = this.view,
+      found = [];
     for (let i = 0; i < lane.count; i++) if (highs[i] > low && lows[i] < high) found.push(i);
     return found;
   }
@@ -91,7 +104,8 @@ class Painter {
   }
 
   drawLanes(highlighted) {
-    const { pen, run, theme } = this, shown = run.lanes.map((lane) => this.visible(lane));
+    const { pen, run, theme } = this,
+      shown = run.lanes.map((lane) => this.visible(lane));
     const crowded = shown.map((inside) => inside.length > (this.right - LEFT) / SLIVER);
     this.inView = shown.reduce((sum, inside) => sum + inside.length, 0);
     this.thinned = crowded.includes(true);
@@ -138,25 +152,38 @@ class Painter {
   }
 
   labelled(left, right, y, height, text, purpose, size) {
-    const { fill, ink } = this.run.purposes[purpose], gap = right - left > 8 ? 1 : 0.2;
+    const { fill, ink } = this.run.purposes[purpose],
+      gap = right - left > 8 ? 1 : 0.2;
     this.fill(left + gap, y, right - left - 2 * gap, height, fill);
-    this.text(text, (left + right) / 2, y + height / 2 + 0.5, { size, colour: ink, align: "center", room: right - left - 5 });
+    this.text(text, (left + right) / 2, y + height / 2 + 0.5, {
+      size,
+      colour: ink,
+      align: "center",
+      room: right - left - 5,
+    });
   }
 
   boxes(lane, inside) {
-    const kindOf = (i) => this.run.kinds[lane.kind[i]], y = this.top + lane.y.box, half = this.box / 2;
+    const kindOf = (i) => this.run.kinds[lane.kind[i]],
+      y = this.top + lane.y.box,
+      half = this.box / 2;
     const [lows, highs] = lane.spans[this.view.axis];
     const same = (i, j) =>
       ["purpose", "name", "hook"].every((field) => kindOf(i)[field] === kindOf(j)[field]) &&
-      lane.step[i] === lane.step[j] && Math.abs(lows[j] - highs[i]) * this.scale <= 12;
-    this.runs(lane, inside, same, (i, left, right) => this.labelled(left, right, y, half, kindOf(i).name, kindOf(i).purpose, 11));
-    for (const i of inside) this.labelled(...this.edges(lane, i), y + half + 1, half - 1, kindOf(i).op, kindOf(i).purpose, 10.5);
+      lane.step[i] === lane.step[j] &&
+      Math.abs(lows[j] - highs[i]) * this.scale <= 12;
+    this.runs(lane, inside, same, (i, left, right) =>
+      this.labelled(left, right, y, half, kindOf(i).name, kindOf(i).purpose, 11),
+    );
+    for (const i of inside)
+      this.labelled(...this.edges(lane, i), y + half + 1, half - 1, kindOf(i).op, kindOf(i).purpose, 10.5);
   }
 
   // Where there are more collectives than pixels, each sliver shows the share of each purpose.
   shares(parts, y, height) {
     const fills = Object.values(this.run.purposes).map((purpose) => purpose.fill);
-    const slivers = Math.ceil((this.right - LEFT) / SLIVER), counts = new Uint32Array(slivers * fills.length);
+    const slivers = Math.ceil((this.right - LEFT) / SLIVER),
+      counts = new Uint32Array(slivers * fills.length);
     for (const [lane, inside] of parts) {
       const lows = lane.spans[this.view.axis][0];
       for (const i of inside) {
@@ -177,7 +204,8 @@ class Painter {
 
   bands(lane, inside) {
     if (!inside.length) return;
-    const stepOf = (i) => lane.steps[lane.step[i]], hookOf = (i) => this.run.kinds[lane.kind[i]].hook;
+    const stepOf = (i) => lane.steps[lane.step[i]],
+      hookOf = (i) => this.run.kinds[lane.kind[i]].hook;
     const tooMany = lane.step[inside.at(-1)] - lane.step[inside[0]] > (this.right - LEFT) / 12;
     const rows = {
       step: tooMany
@@ -186,10 +214,12 @@ class Painter {
       hook: [(i, j) => hookOf(i) === hookOf(j) && stepOf(i) === stepOf(j), hookOf],
     };
     for (const band of this.run.bands) {
-      const [same, label] = rows[band], y = this.top + lane.y[band];
+      const [same, label] = rows[band],
+        y = this.top + lane.y[band];
       this.runs(lane, inside, same, (i, left, right) => {
         if (right - left <= 6 || !label(i)) return;
-        const room = right - left - 6, text = this.measure(label(i), 10.5) <= room ? label(i) : label(i).split(", ").at(-1);
+        const room = right - left - 6,
+          text = this.measure(label(i), 10.5) <= room ? label(i) : label(i).split(", ").at(-1);
         this.fill(left + 1, y, right - left - 2, this.band - 2, this.theme.band);
         this.text(text, (left + right) / 2, y + 8, { size: 10.5, colour: this.theme.faint, align: "center", room });
       });
@@ -198,13 +228,19 @@ class Painter {
 
   // Lines go behind the boxes. Crosses go in front, as does a line that passes a lane, lest it seem to end there.
   links(n, chosen, inFront) {
-    const { run, theme } = this, lane = run.lanes[n], y0 = this.top + lane.y.box + this.box;
+    const { run, theme } = this,
+      lane = run.lanes[n],
+      y0 = this.top + lane.y.box + this.box;
     for (const i of chosen) {
       if (lane.partnerLane[i] < 0) continue;
-      const other = run.lanes[lane.partnerLane[i]], passes = lane.partnerLane[i] > n + 1;
-      const shift = passes && !this.timed ? 0.42 * this.scale : 0, y1 = this.top + other.y.box;
-      const x0 = this.anchor(lane, i) + shift, x1 = this.anchor(other, lane.partner[i]) + shift;
-      if (passes === inFront) this.line(x0, y0, x1, y1, lane.clash[i] ? theme.alarm : theme.link, lane.clash[i] ? 2 : 1.2);
+      const other = run.lanes[lane.partnerLane[i]],
+        passes = lane.partnerLane[i] > n + 1;
+      const shift = passes && !this.timed ? 0.42 * this.scale : 0,
+        y1 = this.top + other.y.box;
+      const x0 = this.anchor(lane, i) + shift,
+        x1 = this.anchor(other, lane.partner[i]) + shift;
+      if (passes === inFront)
+        this.line(x0, y0, x1, y1, lane.clash[i] ? theme.alarm : theme.link, lane.clash[i] ? 2 : 1.2);
       if (lane.clash[i] && inFront && (chosen.length < 70 || Object.values(lane.marks).includes(i))) {
         const share = run.lanes.length > 2 ? 11 / (y1 - y0) : 0.5;
         this.cross(x0 + share * (x1 - x0), y0 + share * (y1 - y0));
@@ -220,19 +256,28 @@ class Painter {
 
   hatch(x, y, width, height) {
     for (let from = -height; from < width; from += 6) {
-      const first = Math.max(-from, 0), last = Math.min(height, width - from);
+      const first = Math.max(-from, 0),
+        last = Math.min(height, width - from);
       this.line(x + from + first, y + height - first, x + from + last, y + height - last, this.theme.alarm, 1.3);
     }
   }
 
   faults(lane) {
-    const { alarm, paper } = this.theme, y = this.top + lane.y.box, drawn = new Set();
+    const { alarm, paper } = this.theme,
+      y = this.top + lane.y.box,
+      drawn = new Set();
     for (const i of lane.flagged) {
-      const [left, right] = this.faultEdges(lane, i), fate = lane.fate[i], place = Math.floor(left / 4) * 3 + fate;
+      const [left, right] = this.faultEdges(lane, i),
+        fate = lane.fate[i],
+        place = Math.floor(left / 4) * 3 + fate;
       if (right <= left || drawn.has(place)) continue;
       drawn.add(place);
-      const kind = this.run.kinds[lane.kind[i]], width = right - left - 2, narrow = width < LEAST_FAULT_WIDTH;
-      const top = narrow ? y : y + this.box / 2 + 1, height = y + this.box - top, middle = (left + right) / 2;
+      const kind = this.run.kinds[lane.kind[i]],
+        width = right - left - 2,
+        narrow = width < LEAST_FAULT_WIDTH;
+      const top = narrow ? y : y + this.box / 2 + 1,
+        height = y + this.box - top,
+        middle = (left + right) / 2;
       if (fate !== FINISHED || narrow) {
         this.fill(left + 1, top, width, height, [this.run.purposes[kind.purpose].fill, paper, alarm][fate]);
       }
@@ -244,7 +289,8 @@ class Painter {
       this.text(kind.op, middle, top + height / 2 + 0.5, { size: 10, align: "center" });
     }
     for (const column of this.timed ? [] : lane.absences) {
-      const left = this.x(column) + 1, width = Math.max(this.scale - 2, 5);
+      const left = this.x(column) + 1,
+        width = Math.max(this.scale - 2, 5);
       this.fill(left, y, width, this.box, paper);
       this.outline(left, y, width, this.box, alarm, 1.5, [4, 3]);
       if (width < 34) continue;
@@ -266,13 +312,18 @@ class Painter {
 
   // Out of view, the label stays at the edge and points the way.
   divergenceLabel() {
-    const point = this.run.divergence, { alarm, paper } = this.theme;
+    const point = this.run.divergence,
+      { alarm, paper } = this.theme;
     if (!point) return;
-    const middle = this.divergenceX(), before = middle < LEFT - 1, after = middle > this.right + 1;
+    const middle = this.divergenceX(),
+      before = middle < LEFT - 1,
+      after = middle > this.right + 1;
     const away = point.title.replace(" here", before ? " earlier" : " later");
     const title = before ? `← ${away}` : after ? `${away} →` : point.title;
     const widest = Math.max(this.measure(title, 13, true), ...point.lines.map((line) => this.measure(line, 12)));
-    const room = Math.min(widest + 1, this.width - 26), width = room + 20, height = 25 + 16 * point.lines.length;
+    const room = Math.min(widest + 1, this.width - 26),
+      width = room + 20,
+      height = 25 + 16 * point.lines.length;
     const x = Math.min(Math.max(middle - width / 2, 2), this.width - width - 2);
     this.fill(x, 4, width, height, paper);
     this.outline(x, 4, width, height, alarm, 1.5);
@@ -284,12 +335,17 @@ class Painter {
   }
 
   margins() {
-    const { run, theme } = this, x = this.right + 12, room = this.width - x;
+    const { run, theme } = this,
+      x = this.right + 12,
+      room = this.width - x;
     this.text("how each rank ended", x, this.top + this.height + 34.5, { room, colour: theme.faint });
     for (const lane of run.lanes) {
-      const y = this.top + lane.y.box + this.box / 2, { title, details, alarming } = lane.ending;
-      const lines = this.measure(lane.label, 12.5, true) < LEFT - 6 ? [lane.label] : lane.label.split(/ (.*)/, 2);
-      lines.forEach((line, n) => this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12.5, bold: true, room: LEFT - 4 }));
+      const y = this.top + lane.y.box + this.box / 2,
+        { title, details, alarming } = lane.ending;
+      const lines = lane.labelLines;
+      lines.forEach((line, n) =>
+        this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12.5, bold: true, room: LEFT - 4 }),
+      );
       for (const band of run.bands) {
         this.text(band, LEFT - 6, this.top + lane.y[band] + 8, { size: 10, colour: theme.faint, align: "right" });
       }
@@ -300,13 +356,18 @@ class Painter {
   }
 
   ticks() {
-    const { low, high } = this.view, { faint, link } = this.theme, y = this.top + this.height + 8.5;
-    const rough = (this.timed || high + this.run.firstNumber > 9999 ? 90 : 44) / this.scale, power = 10 ** Math.floor(Math.log10(rough));
+    const { low, high } = this.view,
+      { faint, link } = this.theme,
+      y = this.top + this.height + 8.5;
+    const rough = (this.timed || high + this.run.firstNumber > 9999 ? 90 : 44) / this.scale,
+      power = 10 ** Math.floor(Math.log10(rough));
     const step = Math.max([1, 2, 5, 10].find((factor) => factor * power >= rough) * power, this.timed ? 0 : 1);
-    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)), shift = this.timed ? 0 : this.run.firstNumber - 0.5;
+    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)),
+      shift = this.timed ? 0 : this.run.firstNumber - 0.5;
     this.line(LEFT, y, this.right, y, link, 1);
     for (let n = Math.max(Math.ceil((low + shift) / step), 0); n * step - shift <= high; n++) {
-      const x = this.x(n * step - shift), label = (n * step).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+      const x = this.x(n * step - shift),
+        label = (n * step).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
       this.line(x, y, x, y + 4, link, 1);
       this.text(label, x, y + 12, { size: 10.5, colour: faint, align: "center" });
     }
@@ -324,13 +385,15 @@ class Painter {
     else {
       parts.forEach(([lane, inside], n) => {
         for (const i of inside) {
-          const [left, right] = this.edges(lane, i), height = 14 / parts.length;
+          const [left, right] = this.edges(lane, i),
+            height = 14 / parts.length;
           this.fill(left, 4 + n * height, right - left, height, run.purposes[run.kinds[lane.kind[i]].purpose].fill);
         }
       });
     }
     this.pen.globalAlpha = 1;
-    const left = Math.max(this.x(shown.low), LEFT), right = Math.min(this.x(shown.high), this.right);
+    const left = Math.max(this.x(shown.low), LEFT),
+      right = Math.min(this.x(shown.high), this.right);
     this.outline(left - 1, 2, Math.max(right - left, 2) + 2, 18, theme.ink, 1.5);
     if (run.divergence) this.fill(this.divergenceX() - 1.5, 0, 3, OVERVIEW_HEIGHT, theme.alarm);
   }
