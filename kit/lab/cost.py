@@ -55,10 +55,11 @@ class Cost:
     def speedups(self) -> Table:
         ms, stock = self.ms, ("stock_sync", "stock_local")
         rows = [
-            [keys, *(f"{ms[keys, each] / ms[keys, 'fixed_sync']:.1f} times" for each in stock)] for keys in self.keys
+            [keys, *(f"{ms[keys, each] / ms[keys, 'fixed_sync']:.1f} times as fast" for each in stock)]
+            for keys in self.keys
         ]
         headers = ["keys", *(f"against {VARIANTS[each][0]}" for each in stock)]
-        return Table(headers, rows, f"The speed of a whole step with SafeLogging and sync_dist=True: {self.setting}")
+        return Table(headers, rows, "The speed of a step with SafeLogging and sync_dist=True")
 
     def plot(self) -> Any:
         from IPython.display import HTML

@@ -88,13 +88,14 @@ def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
     """Write the executed notebook into `out`, and return why it failed, if it did."""
     import papermill
     from nbclient.exceptions import DeadKernelError
+    from traitlets.config import Config
 
     executed = out / notebook.name
     _keep_if_edited(executed)
     out.mkdir(parents=True, exist_ok=True)
     progress = {"leave": False, "desc": "      cells", "unit": "cell"}
     try:
-        with own_kernel(), end_descendants():
+        with own_kernel() as private, end_descendants():
             papermill.execute_notebook(
                 _literal(notebook),
                 _literal(executed),
@@ -102,6 +103,10 @@ def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
                 kernel_name="python3",
                 cwd=out,
                 progress_bar=progress,
+                # Over TCP the kernel warns, in the middle of the progress bar, that it is not encrypted.
+                config=Config(KernelManager={"transport": "ipc", "ip": str(private / "socket")}),
+                # After Ctrl-C, a kernel that is asked nicely closes its sockets under the running cell.
+                shutdown_kernel="immediate",
             )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}".splitlines()[0]

@@ -35,8 +35,8 @@ def require(*modules: str) -> None:
 
 
 @contextmanager
-def own_kernel() -> Iterator[None]:
-    """Inside the block, the kernel called python3 is this Python, whatever other kernels have that name."""
+def own_kernel() -> Iterator[Path]:
+    """Inside the block, the kernel called python3 is this Python. Yields the private folder that says so."""
     spec = {
         "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": "Python 3 (ranktrace)",
@@ -49,7 +49,7 @@ def own_kernel() -> Iterator[None]:
         (folder / "kernel.json").write_text(json.dumps(spec))
         os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [data, earlier]))
         try:
-            yield
+            yield Path(data)
         finally:
             if earlier is None:
                 del os.environ["JUPYTER_PATH"]

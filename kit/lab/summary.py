@@ -29,8 +29,9 @@ class Fixed:
 
     def _repr_html_(self) -> str:
         tally = f"{'✓' if self.check.all_right else '✗'} {self.check.tally}."
-        layout = Markup("<p><b>{}</b></p>{}<p>{} {}</p>")
-        return cell_output(layout.format(_HEADING, verdict_markup(self.run.verdict), tally, self.note))
+        layout = Markup('<div class="rt-finding {}" style="margin-bottom:2em"><p><b>{}</b></p>{}<p>{} {}</p></div>')
+        tone = "rt-good" if self.run.verdict.ok and self.check.all_right else "rt-bad"
+        return cell_output(layout.format(tone, _HEADING, verdict_markup(self.run.verdict), tally, self.note))
 
 
 def provenance(run: Run) -> Table:

@@ -23,6 +23,7 @@ class Family:
         self._mark = uuid.uuid4().hex
         # Jupyter keeps its state here, and not in the home directory of whoever runs the tests.
         names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+        (folder / ".state").mkdir()
         self.env = {**os.environ, "TEST_FAMILY": self._mark, **{name: str(folder / ".state" / name) for name in names}}
 
     def run(self, *command, timeout=300, cwd=None):

@@ -33,9 +33,7 @@ def scripts(tmp_path_factory):
 
 
 def test_a_demo_notebook_runs_with_other_parameters(scripts, family):
-    program = "from kit.lab.demo import run_demo; run_demo('reports', ['01'], {'epochs': 1})"
-
-    result = family.run(scripts / "python", "-c", program, timeout=600)
+    result = family.run(scripts / "ranktrace", "demo", "01", "--out", "reports", "-p", "epochs", "1", timeout=600)
 
     assert result.returncode == 0, result.stdout
     index = (family.folder / "reports/index.html").read_text()
