@@ -40,4 +40,4 @@ class SafeLogging(*_callback_classes()):  # type: ignore[misc]
         lightning_internals.uninstall(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        lightning_internals.uninstall(trainer)
+        lightning_internals.uninstall(trainer, exception)

@@ -68,6 +68,7 @@ class Meetings:
         self._step_entries: list[Entry | None] = []
         self._columns: dict[Entry, int] = {}
         self._masks: dict[str, Tensor] = {}
+        self._lay_out()
 
     def attend(self, point: Point, book: Book, votes: int) -> Outcome:
         progress = self._progress

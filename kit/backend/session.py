@@ -40,32 +40,38 @@ class Session:
 
     @contextmanager
     def running(self, book: Book) -> Iterator[None]:
-        """Around a loop. The outermost one holds the connection."""
+        """Around a loop."""
         outer, self.book = self.book, book
         try:
-            if outer is None and not self.alone:
-                self._connect()
-            if self._channel is not None:
-                self._channel.mailbox.start()
+            self.connect()
             self.progress.begin_lockstep()
             yield
         except BaseException as error:
-            if outer is None and self._channel is not None:
-                self._channel.fail(error)
+            if outer is None:
+                self.disconnect(error)
             raise
         else:
-            if outer is None and self._channel is not None:
-                self._channel.close()
+            if outer is None and book.loop != "fit_validation":  # The sanity check's connection serves the fit.
+                self.disconnect(None)
         finally:
             self.book = outer
-            if outer is None:
-                self._channel = self._meetings = self._reads = None
 
-    def _connect(self) -> None:
-        self._channel = Channel(self._rank, self._size, self._timeout, self.progress, self._observer)
-        self._meetings = Meetings(self._channel, self._registry, self.progress, self.books["fit"])
-        self._reads = Reads(self._channel, self.progress, self.books)
-        self._channel.connect()
+    def connect(self) -> None:
+        if self.alone:
+            return
+        if self._channel is None:
+            self._channel = Channel(self._rank, self._size, self._timeout, self.progress, self._observer)
+            self._meetings = Meetings(self._channel, self._registry, self.progress, self.books["fit"])
+            self._reads = Reads(self._channel, self.progress, self.books)
+            self._channel.connect()
+        self._channel.mailbox.start()
+
+    def disconnect(self, error: BaseException | None) -> None:
+        channel, self._channel, self._meetings, self._reads = self._channel, None, None, None
+        if channel is not None and error is not None:
+            channel.fail(error)
+        elif channel is not None:
+            channel.close()
 
     def stop_answering(self) -> None:
         """Nothing more can be logged. The store lives in rank 0, which may exit before this rank's loop ends."""

@@ -30,8 +30,6 @@ def connect_again(store: Any, timeout: timedelta) -> Any:
     if isinstance(store, dist.PrefixStore):  # torch 1.x hides what is underneath, but Lightning exports the address.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         return dist.TCPStore(host, port, is_master=False, timeout=timeout)
-    if isinstance(store, dist.FileStore):
-        return dist.FileStore(store.path, -1)  # type: ignore[attr-defined]
     return store
 
 

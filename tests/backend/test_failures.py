@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
@@ -81,6 +82,30 @@ def test_a_rank_that_raises_releases_the_others_though_its_process_lives_on(tran
     for (kind, message), threads in results:
         assert (kind, threads) == ("SafeLoggingError", [])
         assert f"rank {culprit} raised ValueError: bad row" in message
+
+
+class RaisesOnRankOne(pl.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, self.maybe_raise)
+
+    def maybe_raise(self, trainer, *_):
+        if trainer.global_rank == 1:
+            raise ValueError("bad hook")
+
+
+def when_a_hook_raises(hook):
+    options = {"callbacks": [RaisesOnRankOne(hook)], "num_sanity_val_steps": 1, "timeout": 600}
+    model, trainer = toys.Toy(), toys.trainer(**options)
+    trainer.strategy.barrier = lambda *_: None  # Lightning's own waits would come first, and are not the backend's.
+    return toys.error_of(trainer.fit, model, toys.streamed(1), toys.streamed(1))
+
+
+@toys.needs_lightning_2
+@pytest.mark.parametrize("hook", ["on_sanity_check_start", "on_train_batch_end", "on_train_epoch_end"])
+def test_an_error_in_a_callback_reaches_the_rank_that_waits(hook):
+    (kind, message), raised = run_ranks(2, when_a_hook_raises, hook, seconds=60)
+    assert (kind, raised) == ("SafeLoggingError", ("ValueError", "bad hook"))
+    assert "rank 1 raised ValueError: bad hook" in message
 
 
 def wait_for_file(name):

@@ -65,6 +65,7 @@ def run_python(folder, *arguments, **environment):
     [
         ("ddp", "pytorch_lightning", "environment"),
         ("ddp_spawn", "pytorch_lightning", "callback"),
+        ("ddp_fork", "lightning.pytorch", "callback"),
         ("torchrun", "lightning.pytorch", "environment"),
     ],
 )

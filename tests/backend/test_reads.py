@@ -1,5 +1,6 @@
 """A read just after a log gives the global value, whichever ranks read."""
 
+import os
 import time
 
 import pytest
@@ -69,6 +70,17 @@ def test_a_read_in_the_hook_that_logged(hook, script, right):
 @pytest.mark.parametrize(("hook", "right"), [("training_step", [2.0, 12.0]), ("on_train_epoch_end", [2.0, 7.0])])
 def test_a_read_between_two_logs_pairs_the_calls_in_order(hook, right):
     assert run_ranks(2, seen_by, hook, read_after_each_of_two_logs)[0] == right
+
+
+def seen_with_a_file_store():
+    address = f"file://{os.getcwd()}/store"
+    torch.distributed.init_process_group("gloo", init_method=address, rank=toys.rank(), world_size=2)
+    return seen_by("training_step", read_then_barrier, train=2)
+
+
+@toys.needs_lightning_2
+def test_a_read_in_a_job_that_met_through_a_file():
+    assert run_ranks(2, seen_with_a_file_store) == [[2.0, 2.0], []]
 
 
 def uneven_logs_then_all_read(module):

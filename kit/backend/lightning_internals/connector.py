@@ -60,7 +60,10 @@ class Follower:
     def hook_begins(self, site: Site) -> None:
         session, book = self.session, self.session.book
         if book is None:
-            pass
+            if (
+                site.hook == "on_sanity_check_start"
+            ):  # From here on, a rank that raises must be able to tell the others.
+                session.connect()
         elif site.hook == "on_train_batch_end":
             if self._step_is_open:
                 self._step_is_open = False

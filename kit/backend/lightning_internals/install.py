@@ -50,15 +50,17 @@ def install(trainer: Any) -> None:
         _shorten_log(undo, trainer, session, results, stock)
         undo.callback(setattr, connector, "__class__", type(connector))
         connector.__class__ = following_connector(type(connector), follower)
-        setattr(type(connector), _UNINSTALL, partial(_uninstall, session, undo.pop_all()))
+        setattr(type(connector), _UNINSTALL, staticmethod(partial(_uninstall, session, undo.pop_all())))
 
 
-def uninstall(trainer: Any) -> None:
-    getattr(trainer._logger_connector, _UNINSTALL, lambda: None)()
+def uninstall(trainer: Any, error: BaseException | None = None) -> None:
+    if hasattr(trainer._logger_connector, _UNINSTALL):
+        getattr(trainer._logger_connector, _UNINSTALL)(error)
 
 
-def _uninstall(session: Session, undo: ExitStack) -> None:
+def _uninstall(session: Session, undo: ExitStack, error: BaseException | None) -> None:
     if session.book is None:  # Otherwise this is the end of a Trainer call made from a hook of another.
+        session.disconnect(error)
         undo.close()
 
 
