@@ -89,6 +89,10 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
     others = name_ranks(other.ranks)
     when = f" ({extra.moment})" if str(extra.moment) else ""
     if culprit.kind == "log":
+        awaits_reader = other.kind == "script" and other.collective and other.collective.site.hook == extra.site.hook
+        if awaits_reader and reader_of(extra.site) == "the script" and not _logs(other, extra.site.key):
+            # The fixed backend would wait for the other rank to log the key or leave the hook, and it does neither.
+            return Cause(both, f"log {extra.site.key!r} on every rank, or without sync_dist=True", culprit)
         return Cause(both, USE_THE_FIX, culprit, True, _logging_notes(extra, other, when))
     if extra.purpose == purposes.GRADIENTS:
         step = f" in step {extra.moment.step}" if extra.moment.step else ""
@@ -107,11 +111,15 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
     return Cause(f"{culprit.is_doing}, which {others} skipped", advice, culprit)
 
 
+def _logs(party: Party, name: str) -> bool:
+    return any(key.name == name for key in party.trace.keys)
+
+
 def _logging_notes(extra: Collective, other: Party, when: str) -> list[str]:
     site = extra.site
     if not site.key:
         return []
-    if reader_of(site) and any(key.name == site.key for key in other.trace.keys):
+    if reader_of(site) and _logs(other, site.key):
         return [
             "an epoch value is reduced by whoever reads it first, so a read on some ranks only is a collective there"
         ]

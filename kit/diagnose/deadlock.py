@@ -143,7 +143,7 @@ def _finding(kind: str, cause: Cause, chosen: list[Party], rest: list[Party]) ->
             if frame.user:
                 own.insert(min(1, len(own)), place(frame, party.ranks, "the ranks' paths part here"))
     keys = [party.collective.site.key for party in ordered if party.collective and party.collective.site.key]
-    if cause.culprit and not cause.fixed_by_backend:  # The other rank's key is only what it happened to reach next.
+    if cause.culprit and cause.culprit.kind != "log":  # The other rank's key is only what it happened to reach next.
         keys = []
     shown = sorted(chosen + rest[: _MOST_SIDES - 2], key=lambda party: party.ranks)
     smaller = min(ordered, key=lambda party: len(party.ranks))

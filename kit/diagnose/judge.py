@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ..errors import RanktraceError
 from ..trace.model import Attempt, Recording
 from . import deadlock
 from .audit import logged_values
@@ -39,8 +40,17 @@ def judge(recording: Recording) -> Verdict:
     findings += earlier + _kept_findings(recording, findings + earlier)
     if decisive.missing and outcome != "crashed":
         findings.append(_missing_finding(decisive))
+    findings = [_without_false_hope(finding, decisive) for finding in findings]
     findings.sort(key=lambda finding: finding.severity != "error")
     return describe_run(Verdict(outcome, findings), recording)
+
+
+def _without_false_hope(finding: Finding, attempt: Attempt) -> Finding:
+    strategy = next(filter(None, (trace.process.get("unfixable_strategy") for trace in attempt.traces.values())), None)
+    if not (finding.fixed_by_backend and strategy):
+        return finding
+    advice = f"log and read the same keys, in one order, on every rank: the fixed backend does not support {strategy}"
+    return replace(finding, fixed_by_backend=False, help=advice)
 
 
 def lasting_findings(recording: Recording) -> list[Finding]:
@@ -189,8 +199,11 @@ def _missing_finding(attempt: Attempt) -> Finding:
 
 
 def _kept_findings(recording: Recording, known: list[Finding]) -> list[Finding]:
-    kept = [Finding.from_dict(each) for launch in recording.launches for each in launch.kept_findings]
-    return new_findings(kept, known)
+    try:
+        kept = [Finding.from_dict(each) for launch in recording.launches for each in launch.kept_findings]
+        return new_findings(kept, known)
+    except (TypeError, KeyError):
+        raise RanktraceError("the findings kept in this run's launch-*.json are damaged") from None
 
 
 def new_findings(findings: list[Finding], known: list[Finding]) -> list[Finding]:

@@ -211,13 +211,12 @@ def _discarded_updates(attempt: Attempt, before: float) -> list[Finding]:
 
 
 def _reset_finding(logged: Key, reset: Key, moment: Moment, ranks: set[int]) -> Finding:
-    after_the_steps = not moment.current_step
-    cured = after_the_steps and "epoch_end" not in logged.hook
+    cured = not moment.current_step
     lines = ((reset.line, "reset here"), (logged.line, "logged here"))
     places = distinct(place(line, ranks, note) for line, note in lines if line)
     by_hand = "drop the reset: Lightning resets a logged metric itself, after computing it"
     return Finding(
-        severity="error" if after_the_steps else "warning",
+        severity="error" if cured else "warning",
         kind="metric_reset",
         headline=f"wrong value: {name_ranks(ranks)} reset {logged.metric} before {logged.name!r} was computed from it",
         keys=[logged.name],

@@ -81,7 +81,8 @@ def library_call(stack: Stack) -> str:
     """Where a stack ends, if that is not in the user's code."""
     if not stack or stack[-1].user:
         return ""
-    return f"in {stack[-1].function}, {re.sub(r'.*(-packages|/lib/python[^/]*)/', '', stack[-1].file)}"
+    file = re.sub(r".*(-packages|/lib/python[^/]*)/|.*/(?=kit/)", "", stack[-1].file)
+    return f"in {stack[-1].function}, {file}"
 
 
 def is_in_loop_itself(site: Site) -> bool:

@@ -168,7 +168,8 @@ class Job:
         previous = {}
         if threading.current_thread() is threading.main_thread():
             for number in _ENDING_SIGNALS + _PASSED_SIGNALS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # nohup stays nohup
+                handler = signal.getsignal(number)
+                if handler is not None and (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # nohup stays nohup
                     previous[number] = signal.signal(number, lambda number, _: self._signals.append(number))
         try:
             yield

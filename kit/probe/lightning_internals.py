@@ -18,6 +18,7 @@ from .recorder import Recorder
 from .values import Identity, Values
 
 _STAGES = {"sanity_check": layout.SANITY, "validate": layout.VALIDATE, "test": layout.TEST}
+_PLAIN_STRATEGIES = ("DDPStrategy", "DDPSpawnStrategy", "SingleDeviceStrategy")
 
 
 def _find(package: str, *paths: str) -> Any:
@@ -142,6 +143,7 @@ class LightningWatcher:
 
         def fit_began(loop: Any) -> None:
             loops.begin_epoch(loop.trainer.current_epoch)
+            self._note_strategy(loop.trainer)
 
         def train_steps_ended(loop: Any) -> None:
             loops.train_step(loop.epoch_loop.batch_progress.current.ready, loop_done=True)
@@ -166,6 +168,7 @@ class LightningWatcher:
         @guarded
         def describe_evaluation(trainer: Any) -> tuple[int, bool]:
             stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), layout.VALIDATE)
+            self._note_strategy(trainer)
             in_fit = self._recorder.moment[1] == layout.TRAIN
             if in_fit:
                 self._note_monitors(trainer)
@@ -175,6 +178,13 @@ class LightningWatcher:
         def _(run: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
             with loops.evaluation(*describe_evaluation(loop.trainer) or (layout.VALIDATE, False)):
                 return run(loop, *args, **kwargs)
+
+    def _note_strategy(self, trainer: Any) -> None:
+        """A finding must not promise a cure under a strategy that the fixed backend refuses."""
+        kind = type(trainer.strategy)
+        reduces = next(each.__name__ for each in kind.__mro__ if "reduce" in vars(each))
+        if self._recorder.writer and (reduces not in _PLAIN_STRATEGIES or "DeepSpeed" in str(kind.__mro__)):
+            self._recorder.add_once("facts", unfixable_strategy=kind.__name__)
 
     def _note_monitors(self, trainer: Any) -> None:
         plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
@@ -241,7 +251,8 @@ class LightningWatcher:
             frame: FrameType | None = sys._getframe(4)  # above the guard and the two frames of the wrapper
             while frame and frame.f_code.co_name == "reset":  # a subclass's or a collection's
                 frame = frame.f_back
-            if frame and stacks.is_users(frame.f_code) and metric._update_count:
+            kept = not self._stock_logging and self._loops.steps_are_over  # by the fixed backend
+            if frame and stacks.is_users(frame.f_code) and metric._update_count and not kept:
                 values.reset(values.metrics[id(metric)], metric, frame)
 
         @wrap(module.Metric, "reset")

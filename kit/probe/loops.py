@@ -51,6 +51,11 @@ class Loops:
         run, stage, phase, *rest = self._recorder.moment
         self._recorder.moment = (run, stage, phase | layout.EVAL_LOOP_DONE, *rest)
 
+    @property
+    def steps_are_over(self) -> bool:
+        _, stage, phase, *_ = self._recorder.moment
+        return bool(phase & (layout.EVAL_LOOP_DONE if stage > layout.TRAIN else layout.TRAIN_LOOP_DONE))
+
     def moment_of(self, hook: str, batch: int | None) -> tuple[int, ...]:
         """The moment that a value belongs to, when the fixed backend reports it after its hook is over."""
         moment = self._recorder.moment

@@ -235,7 +235,7 @@ class Recorder:
             link = link.__cause__ or link.__context__
         if "_ranktrace_from_peer" in chain[-1].__dict__:
             return True
-        return self.unexplained_failure and isinstance(chain[-1], RuntimeError | TimeoutError)
+        return self.unexplained_failure and any(isinstance(link, RuntimeError) for link in chain)
 
     def _drop(self, call: Call) -> None:
         del self.in_flight[call.index]

@@ -18,6 +18,10 @@ from .recorder import Recorder
 
 Identity = tuple[str, str, int | None]  # hook, key, dataloader
 Moment = tuple[int, ...]
+_DROPPED = (
+    "two hooks took turns to log in an epoch's first batch, where Lightning then forgets the earlier calls; "
+    "the audit forgets them too, and the fixed backend keeps them"
+)
 
 
 class _Tally:
@@ -155,6 +159,8 @@ class Values:
         run, stage, _, _, epoch, step, _ = moment
         scope = (run, stage, epoch, step if stage > layout.TRAIN else 0)
         tally = self._tallies.get(identity)
+        if restart and tally and tally.scope == scope:
+            self._recorder.note_limit(_DROPPED)
         if restart or tally is None or tally.scope != scope:
             tally = self._tallies[identity] = _Tally(scope, reduce)
         # A batch size on the GPU cannot be read without waiting, so that key's epoch value goes unchecked.

@@ -74,8 +74,6 @@ def _read_run_file(path: Path) -> dict[str, Any]:
 
 
 def _read_launch(path: Path) -> Launch:
-    from ..diagnose.verdict import Finding
-
     try:
         data = json.loads(path.read_bytes())
         known = {name: data[name] for name in dataclasses.asdict(Launch())}
@@ -83,8 +81,6 @@ def _read_launch(path: Path) -> Launch:
             optional(known[name], int) if default is None else typed(known[name], type(default))
         for text in known["command"] + known["notes"] + known["probe_faults"]:
             typed(text, str)
-        for finding in known["kept_findings"]:
-            str(Finding.from_dict(finding))
         return Launch(**known)
     except DAMAGE:
         raise RanktraceError(f"{path} is cut off or damaged") from None

@@ -37,7 +37,8 @@ def every_op(rank, world):
     with torch.inference_mode():
         dist.barrier()
     dist.send(ones(), 1) if rank == 0 else dist.recv(ones(), 0)
-    model()(torch.ones(1, 2)).sum().backward()
+    net = model()
+    net(torch.ones(1, 2)).sum().backward()
 
 
 def legal_oddities(rank, world):
@@ -243,6 +244,11 @@ def fills_the_disk(rank, world):
     print("finished", total.item())
 
 
+class Squared(torch.nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows) ** 2
+
+
 def sharded_and_compiled(rank, world):
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.device_mesh import init_device_mesh
@@ -257,7 +263,7 @@ def sharded_and_compiled(rank, world):
         graphs.append(graph)
         return graph
 
-    compiled = torch.compile(model(), backend=count_graphs)
+    compiled = torch.compile(DistributedDataParallel(Squared(2, 1)), backend=count_graphs)
     for _ in range(4):
         compiled(torch.ones(1, 2)).sum().backward()
     print("graphs", len(graphs))
