@@ -63,6 +63,8 @@ class Controls {
     this.darkness.onchange = () => this.draw();
     // A notebook may start the frame before it has a width, and then no resize event follows.
     new ResizeObserver(() => (this.named ? this.goTo(this.named) : this.draw())).observe(element("toolbar"));
+    // Chromium may never paint a canvas that was drawn while its frame was below the fold.
+    new IntersectionObserver(() => this.redraw()).observe(document.body);
   }
 
   wheel(event) {
