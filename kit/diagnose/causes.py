@@ -60,6 +60,12 @@ def name_cause(first: Party, second: Party, extra: Collective | None) -> Cause:
             return cause
     both = f"{first.is_doing} while {second.is_doing}"
     ours, theirs = first.collective, second.collective
+    if ours and theirs and doing(ours) == doing(theirs):
+        lines = fork_of(ours.site, theirs.site)
+        if ours.group != theirs.group:
+            both = f"{first.is_doing} in group {ours.group.name} while {second.is_doing} in group {theirs.group.name}"
+        elif lines and lines[0].user:
+            both = f"{first.is_doing} on line {lines[0].line} while {second.is_doing} on line {lines[1].line}"
     if any(each and each.op in POINT_TO_POINT for each in (ours, theirs)):
         return Cause(both, "order sends and receives so that each has its partner, or post them with isend and irecv")
     if ours and theirs and not extra and (cause := _different_arguments(first, second, ours, theirs)):

@@ -119,7 +119,7 @@ def main(descriptor: int) -> None:
 
     seen: set[psutil.Process] = set()
     is_empty = False
-    while not select.select([line], [], [], 0.03)[0] and os.getppid() == launcher:
+    while not select.select([line], [], [], 0.1)[0] and os.getppid() == launcher:
         if sys.platform != "linux":  # Orphans go elsewhere, so they must be remembered.
             seen = set(filter(is_alive, seen)) | descendants([psutil.Process()])
         try:

@@ -73,7 +73,7 @@ class Output:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _pump(self) -> None:
-        while (ready := self._selector.select(0 if self._closing else 0.03)) or not self._closing:
+        while (ready := self._selector.select(0 if self._closing else 0.1)) or not self._closing:
             for key, _ in ready:
                 self._copy(key.fd, key.data) if key.data else self._receive()
 

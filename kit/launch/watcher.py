@@ -30,6 +30,7 @@ from .processes import is_alive
 from .progress import RankProgress
 
 _TAIL = 256
+_LOOK_EVERY_S = 0.25
 _QUIET_S = 0.1
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 _CONFIRM_S = 0.15
@@ -60,12 +61,16 @@ class Watcher:
         self._sightings: dict[str, _Sighting] = {}
         self._stall_reported: dict[str, object] = {}
         self._announced = ""
-        self._next_analysis = 0.0
+        self._next_look = self._next_analysis = 0.0
         self._audited: dict[str, int] = {}
 
     def look(self) -> str:
         """The outcome for which to stop the job, or nothing."""
         now = time.monotonic()
+        # Ranks use every core, so between full looks only one word of each trace is read.
+        if now < self._next_look and not self.is_waiting and not self.reader.any_blocked():
+            return ""
+        self._next_look = now + _LOOK_EVERY_S
         glimpse = self.reader.read(tail=_TAIL, values=False)
         traces = [trace for attempt in glimpse.attempts for trace in attempt.traces.values()]
         for trace in traces:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .recorder import Call, Channel, Recorder
 
 # No default of torch's is shorter, so a shorter timeout is one that the script chose, and may catch.
 SHORT_TIMEOUT_S = 600
+_BARRIERS = ("barrier", "monitored_barrier")
 _WAITS_IN_CALL = ("monitored_barrier", "new_group")
 
 
@@ -47,6 +49,8 @@ class Collectives:
         return channel
 
     def channel_of(self, group: Any) -> Channel | None:
+        if channel := self.recorder.interned.get(("group", getattr(group, "group_name", None))):
+            return channel
         name = torch_internals.group_name(group)
         if name is None:
             self.recorder.note_limit("collectives on a group that torch.distributed did not create were not recorded")
@@ -61,19 +65,18 @@ class Collectives:
     def begin(
         self, frame: FrameType | None, channel: Channel, request: Request, position: int | None = None
     ) -> Call | None:
-        op, tensors, _, _, peer, tag, _, _, timed = request
+        op, tensors, reduce, root, peer, tag, sends, receives, timed = request
         recorder = self.recorder
-        first = tensors[0] if tensors else None
-        on_gpu = first is not None and first.is_cuda
-        backend = self.backends[channel.id]
-        on_device = on_gpu and (backend != "gloo" and "cuda:gloo" not in backend)
-        if op in ("barrier", "monitored_barrier"):
-            tensors, first = [], None
-        identity = (channel.id, op, first is not None and first.dtype, on_device, *request[2:8])
-        shapes = tuple([tensor.shape for tensor in tensors])
-        signature = recorder.interned.get((identity, shapes))
-        if signature is None:
-            signature = self._intern(channel, request, identity, shapes, on_device, on_gpu)
+        on_gpu, dtype = False, None
+        shapes: tuple = ()
+        if tensors:
+            on_gpu = tensors[0].is_cuda
+            if op not in _BARRIERS:
+                dtype = tensors[0].dtype
+                shapes = (tensors[0].shape,) if len(tensors) == 1 else tuple([each.shape for each in tensors])
+        identity = (channel.id, op, dtype, on_gpu, reduce, root, peer, tag, sends, receives)
+        known = recorder.interned.get((identity, shapes))
+        signature, elements, on_device = known or self._intern(channel, request, identity, shapes)
         if op in ("send", "recv"):
             # NCCL ignores tags.
             lane = (channel.id, op, peer, 0 if on_device else tag)
@@ -84,7 +87,7 @@ class Collectives:
             frame,
             signature,
             channel.advance() if position is None else position,
-            sum([tensor.numel() for tensor in tensors]),
+            elements,
             layout.WAITING if blocks else layout.OUTSTANDING,
             timed,
         )
@@ -92,21 +95,22 @@ class Collectives:
             call.on_device, call.channel = on_device, channel
         return call
 
-    def _intern(
-        self, channel: Channel, request: Request, identity: tuple, shapes: tuple, on_device: bool, on_gpu: bool
-    ) -> int:
-        recorder = self.recorder
+    def _intern(self, channel: Channel, request: Request, identity: tuple, shapes: tuple) -> tuple[int, int, bool]:
+        """A new signature's id, its element count, and whether the op is queued on a device."""
+        recorder, backend, on_gpu = self.recorder, self.backends[channel.id], identity[3]
+        on_device = on_gpu and backend != "gloo" and "cuda:gloo" not in backend
+        elements = sum(map(math.prod, shapes))
         if recorder.writer and recorder.writer.is_full("signature"):
             recorder.note_limit("too many distinct shapes: later new ones were recorded by their element count alone")
             identity, shapes, request = identity[:-2], (), request._replace(sends=(), receives=())
-            if (identity, shapes) in recorder.interned:
-                return recorder.interned[identity, shapes]
+            if known := recorder.interned.get((identity, shapes)):
+                return known[0], elements, on_device
         if on_gpu and "gpu" not in recorder.interned:
             device.watch_captures()
             recorder.interned["gpu"] = recorder.add(
                 "facts", device=torch.cuda.get_device_name(request.tensors[0].device)
             )
-        recorder.interned[identity, shapes] = signature = recorder.add(
+        signature = recorder.add(
             "signature",
             op=request.op,
             group=channel.id,
@@ -120,7 +124,8 @@ class Collectives:
             receives=request.receives,
             on_device=on_device,
         )
-        return signature or 0
+        recorder.interned[identity, shapes] = known = (signature or 0, elements, on_device)
+        return known
 
     def issued(self, call: Call, op: str, work: Any) -> None:
         """The op has returned. `work` is None if it was synchronous."""
@@ -171,7 +176,7 @@ class Collectives:
             if call is None:
                 return wait(work, *args, **kwargs)
             timeout = args[0] if args else kwargs.get("timeout")
-            timed = isinstance(timeout, timedelta) and 0 < timeout.total_seconds() < SHORT_TIMEOUT_S
+            timed = type(timeout) is timedelta and 0 < timeout.total_seconds() < SHORT_TIMEOUT_S
             recorder.set_state(call, layout.WAITING, timed)
             try:
                 result = wait(work, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from . import torch_internals
@@ -49,6 +50,16 @@ def _tracer(collectives: Collectives, op: str, sized: int, names: list[str]) -> 
     group_at, reduce_at, root_at, tag_at = names.index("process_group"), at("reduce_op"), at("root_rank"), at("tag")
     peer_at, async_at = at("dst", at("src")), at("async_op")
 
+    def reduction(boxed: Any, frame: FrameType | None) -> str:
+        """Asking is slow, so it is done once where the answer cannot change: for a logged key, and for gradients."""
+        source = (recorder.computing is None and recorder.reducing) or (torch_internals.is_backward(frame) and op)
+        if not source or not recorder.writer or recorder.writer.is_full("site"):
+            return torch_internals.reduce_name(boxed)
+        name = recorder.interned.get(("reduction", source))
+        if name is None:
+            name = recorder.interned["reduction", source] = torch_internals.reduce_name(boxed)
+        return name
+
     @recorder.guarded
     def begin(args: tuple) -> Call | None:
         tensors = tensors_in(args[sized])
@@ -57,10 +68,12 @@ def _tracer(collectives: Collectives, op: str, sized: int, names: list[str]) -> 
         channel = collectives.channel_of(unbox_group(args[group_at]))
         if not channel:
             return None
+        # The frames between are the guard, `around` and the kernel. C++ may have called that with no frame at all.
+        frame = sys._getframe(3).f_back
         request = Request(
             op,
             tensors,
-            torch_internals.reduce_name(args[reduce_at]) if reduce_at else "",
+            reduction(args[reduce_at], frame) if reduce_at else "",
             args[root_at] if root_at else None,
             args[peer_at] if peer_at else None,
             args[tag_at] if tag_at else 0,
@@ -71,8 +84,7 @@ def _tracer(collectives: Collectives, op: str, sized: int, names: list[str]) -> 
             request = request._replace(sends=sends, receives=receives)
         elif op == "monitored_barrier":
             request = request._replace(timed=args[names.index("timeout")] < SHORT_TIMEOUT_S * 1000)
-        # The frames between are the guard, `around` and the kernel. C++ may have called that with no frame at all.
-        return collectives.begin(sys._getframe(3).f_back, channel, request)
+        return collectives.begin(frame, channel, request)
 
     @recorder.guarded
     def issued(call: Call, args: tuple, result: Any) -> None:

@@ -174,6 +174,14 @@ class LightningWatcher:
                 self._note_monitors(trainer)
             return stage, in_fit and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
 
+        @wrap(train, "run")
+        def _train(run: Function, *args: Any, **kwargs: Any) -> Any:
+            anchor = self._recorder.anchor_at(sys._getframe())
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._recorder.anchor = anchor
+
         @wrap(evaluate, "run")
         def _(run: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
             with loops.evaluation(*describe_evaluation(loop.trainer) or (layout.VALIDATE, False)):
@@ -214,10 +222,11 @@ class LightningWatcher:
             if not (identity and reduces_now):
                 return forward(result, value, batch_size)
             recorder.reducing = (identity[1], "step", values.lines.get(identity))
+            anchor = recorder.anchor_at(sys._getframe())
             try:
                 forward(result, value, batch_size)
             finally:
-                recorder.reducing = None
+                recorder.reducing, recorder.anchor = None, anchor
             return reported(identity, result._forward_cache, layout.REPORTED_STEP, recorder.moment)
 
         @wrap(result_class, "compute")

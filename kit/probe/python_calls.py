@@ -65,7 +65,11 @@ class PythonCalls:
             channel = None if recorder.meeting else collectives.channel_of(group)
             if not channel:
                 return None
-            request = Request(op, torch_internals.tensors_in(args[sized : sized + 1]), timed=op == "monitored_barrier")
+            request = Request(
+                op,
+                torch_internals.tensors_in(args[sized] if len(args) > sized else None),
+                timed=op == "monitored_barrier",
+            )
             if op in ("send", "recv"):
                 request = request._replace(peer=args[1] if len(args) == 3 else None, tag=args[-1])
                 return collectives.begin(sys._getframe(), channel, request)

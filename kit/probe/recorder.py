@@ -18,6 +18,7 @@ from . import stacks
 from .settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
+Anchor = tuple[FrameType | None, int]  # a frame, and a hash of the stack above it
 _MOST_IN_FLIGHT = 4096
 
 
@@ -59,6 +60,7 @@ class Recorder:
         self.reducing: tuple[str, str, int | None] | None = None  # key, level, id of the line that logged it
         self.computing: Any = None
         self.meeting = ""
+        self.anchor: Anchor = (None, 0)
         self.forget()
 
     def forget(self) -> None:
@@ -74,7 +76,7 @@ class Recorder:
         self.by_work: dict[int, Call] = {}
         self.unexplained_failure = False
         self.interned: dict[Any, Any] = {}  # everything that holds ids of this trace's table
-        self._codes: set[CodeType] = set()  # kept alive, since stacks are interned by their ids
+        self._codes: dict[int, CodeType] = {}  # kept alive, since stacks are interned by their ids
         self._threads = {threading.main_thread().ident: 0}
 
     def open(self, rank: int, world: int, **facts: Any) -> TraceWriter | None:
@@ -149,11 +151,13 @@ class Recorder:
 
     def site(self, frame: FrameType | None) -> tuple[int, int, tuple[int, ...]]:
         """The id of the site that `frame` is at, the number of its thread, and its stack as `stacks.place_id`s."""
-        frames = stacks.outward(frame)
         thread = self._threads.get(threading.get_ident())
+        callers: list[FrameType] = []
         if thread is None:
-            thread = self._number_thread(frames)
-        stack = tuple([id(each.f_code) * 65536 + each.f_lasti for each in frames])  # place_id, inlined
+            thread, callers = self._number_thread(frame)
+        stack = self._places(frame)
+        if callers:
+            stack += tuple(map(stacks.place_id, callers))
         hook, metric, error = self.current_hook(), self.computing, sys.exc_info()[1]
         owner = (type(metric).__name__, self.name_metric(metric)) if metric is not None else None
         identity = (stack, hook, self.reducing, owner, self.meeting, error and type(error))
@@ -162,7 +166,8 @@ class Recorder:
             if not self.writer or self.writer.is_full("site"):
                 self.note_limit("too many distinct stacks or keys: later new ones were recorded without their stack")
                 return 0, thread, stack
-            self._codes.update(each.f_code for each in frames)
+            frames = stacks.outward(frame) + callers
+            self._codes |= {id(each.f_code): each.f_code for each in frames}
             fields: dict[str, Any] = {"stack": [self.frame_id(row) for row in stacks.rows(frames)], "hook": hook}
             fields |= {"meeting": self.meeting, "callback": self.find_callback(frames)}
             fields |= dict(zip(("key", "level", "logged_at"), self.reducing or (), strict=False))
@@ -175,15 +180,29 @@ class Recorder:
     def thread_number(self, thread: threading.Thread) -> int | None:
         return self._threads.get(thread.ident)
 
-    def _number_thread(self, frames: list[FrameType]) -> int:
+    def _number_thread(self, frame: FrameType | None) -> tuple[int, list[FrameType]]:
+        """A new thread's number, and the frames of another thread that it works for."""
         if threading.current_thread().name == "ranktrace":  # It records only on the main thread's behalf.
-            return 0
-        if frames and frames[-1].f_code.co_filename == threading.__file__:
+            return 0, []
+        if frame and stacks.outward(frame)[-1].f_code.co_filename == threading.__file__:
             self._threads[threading.get_ident()] = number = min(len(self._threads), 255)
-            return number
+            return number, []
         # Autograd's device threads have no Python caller: they work for the main thread, which is in backward().
-        frames += stacks.outward(sys._current_frames().get(threading.main_thread().ident or 0))
-        return 0
+        return 0, stacks.outward(sys._current_frames().get(threading.main_thread().ident or 0))
+
+    def _places(self, frame: FrameType | None) -> tuple[int, ...]:
+        anchor, above = self.anchor
+        places = []
+        while frame is not anchor and frame is not None:
+            places.append(id(frame.f_code) * 65536 + frame.f_lasti)  # stacks.place_id, inlined
+            frame = frame.f_back
+        return (*places, above if frame else 0)
+
+    def anchor_at(self, frame: FrameType) -> Anchor:
+        """Walk the stack above a running frame once, not for each collective below it. Returns the anchor to restore."""
+        previous = self.anchor
+        self.anchor = frame, hash(self._places(frame.f_back))
+        return previous
 
     def begin(
         self, frame: FrameType | None, signature: int, position: int, elements: int, state: int, timed: bool = False

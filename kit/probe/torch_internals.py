@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -58,17 +59,24 @@ def intercept(op: str, around: Callable[[Callable[..., Any], tuple, tuple], Any]
 
 
 def tensors_in(argument: Any) -> list[Any]:
-    if isinstance(argument, torch.Tensor):
-        return [argument]
-    if isinstance(argument, list | tuple):
-        return [tensor for item in argument for tensor in tensors_in(item)]
-    return []
+    if type(argument) is list or type(argument) is tuple:
+        nested = argument and type(argument[0]) is list
+        return [tensor for item in argument for tensor in item] if nested else list(argument)
+    return [argument] if isinstance(argument, torch.Tensor) else []
 
 
 def reduce_name(boxed: Any) -> str:
-    if not boxed._has_method("op"):
-        return ""
-    return c10d().ReduceOp.RedOpType(boxed.op()).name.lower()
+    return _reduce_name(boxed._get_method("op")()) if boxed._has_method("op") else ""
+
+
+@functools.cache
+def _reduce_name(number: int) -> str:
+    return c10d().ReduceOp.RedOpType(number).name.lower()
+
+
+def is_backward(frame: FrameType | None) -> bool:
+    """Whether C++ called from inside autograd, as DDP's reducer does."""
+    return frame is None or frame.f_code.co_name == "_engine_run_backward"
 
 
 def group_name(group: Any) -> str | None:

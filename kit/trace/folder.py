@@ -126,6 +126,10 @@ class FolderReader:
                 align_clocks(attempt)
         return recording
 
+    def any_blocked(self) -> bool:
+        """Whether the probe of a rank that has been read before says that it is blocked."""
+        return any(reader.flags() & layout.BLOCKED for reader in self._readers.values())
+
     def _read_ends(self, path: Path) -> list[dict[str, Any]]:
         size = path.stat().st_size
         if self._ends.get(path, (None,))[0] != size:

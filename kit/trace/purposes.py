@@ -49,6 +49,7 @@ _RULES = [
             r"lightning.*:save_checkpoint$|/distributed/checkpoint/",
             Purpose("checkpoint", "save", "saving a checkpoint"),
         ),
+        (r"/callbacks/model_checkpoint\.py:setup", Purpose("framework", "checkpoints", "setting up checkpoints")),
         (r"/callbacks/model_checkpoint\.py", Purpose("checkpoint", "choose", "agreeing on a checkpoint")),
         (r"/callbacks/early_stopping\.py", Purpose("framework", "early stopping", "deciding on early stopping")),
         (r"lightning.*:\w*sigterm\w*$", Purpose("framework", "step", "starting a training step")),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import struct
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -37,6 +38,7 @@ def check_format(number: Any, where: Path) -> None:
 class TraceReader:
     def __init__(self, table: Path, pool: dict[Any, Any]) -> None:
         self.path = table
+        self._calls = str(table.with_suffix(layout.CALLS_SUFFIX))
         self._table = Table(table, pool)
 
     def read(self, tail: int | None = None, values: bool = True, until: dict[str, int] | None = None) -> Trace:
@@ -75,6 +77,11 @@ class TraceReader:
         self._add_pulse(trace, calls.header)
         self._add_ending(trace, (until or {}).get(table.process["launch"]))
         return trace
+
+    def flags(self) -> int:
+        with contextlib.suppress(OSError, struct.error), open(self._calls, "rb", buffering=0) as file:
+            return _PULSE.unpack_from(file.read(layout.HEADER_SIZE), layout.PULSE_OFFSET)[2]
+        return 0
 
     def _add_pulse(self, trace: Trace, header: bytes) -> None:
         trace.pulse, site, trace.flags, *moment = _PULSE.unpack_from(header, layout.PULSE_OFFSET)
