@@ -15,11 +15,12 @@ dependencies:
   - numpy>=1.24,<3
   - psutil>=5.9,<8
   - rapidfuzz>=3,<5
-  - ipykernel>=6.25,<8
+  - ipykernel>=7,<8
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.1,<5
   - nbconvert-core>=7.10,<8
   - papermill>=2.5,<3
+  - pygments>=2.14,<3
   - pip
   - pip:
       - --editable .

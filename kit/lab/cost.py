@@ -107,7 +107,7 @@ def panel(settings: SimpleNamespace) -> Panel:
     """Only the ranks can change: every measurement already has `sync_dist` and the fix both on and off."""
 
     def rerun(ranks: int) -> Cost:
-        print(f"Measuring on {ranks} ranks. Interrupt the kernel to stop.")
+        print(f"Measuring on {ranks} ranks...", flush=True)
         return measure(SimpleNamespace(**{**vars(settings), "ranks": ranks}))
 
     return Panel(rerun, lambda cost: [cost.table(), cost.plot()], settings.ranks, {})

@@ -74,6 +74,7 @@ class LivePanel:
         self.body.value = (
             _rank_table(progress.ranks)
             + _text_block("\n".join(self.messages), "white-space:pre-wrap")
+            + ("<b>rank 0's output</b>" if self._output.strip() else "")
             + _text_block(_latest_lines(self._output), "opacity:.7;overflow:hidden;text-overflow:ellipsis")
         )
 

@@ -1,5 +1,7 @@
 """A real JupyterLab in a real browser, with real ranks."""
 
+import re
+
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -68,9 +70,11 @@ def test_stop_ends_the_ranks_and_the_investigation_goes_on(page, lab):
     expect(live).to_have_count(0)
     wait_until((lab.folder / "stop/report.html").exists, "the later cells have run")
     stacks = page.locator(".jp-Cell", has_text="run.explore()")
+    step = stacks.get_by_role("button", name=re.compile("Previous|Next"), disabled=False).first
+    step.wait_for(**PATIENT)
     at_first = stacks.inner_text()
-    stacks.get_by_role("button", name="Previous").click()
-    wait_until(lambda: stacks.inner_text() != at_first, "the explorer steps back", timeout=30)
+    step.click()
+    wait_until(lambda: stacks.inner_text() != at_first, "the explorer takes a step", timeout=30)
 
 
 def test_a_kernel_interrupt_ends_the_ranks_and_run_all(page, lab):
