@@ -13,6 +13,10 @@ from .wording import USE_THE_FIX, doing, payload, plural, reader_of, verb
 
 _SAME_ORDER = "make every rank of the group issue the same collectives in the same order"
 _EVEN_BATCHES = "give every rank the same number of batches: pad or trim the shards, or limit the steps"
+_EVERY_STEP = (
+    "make every rank run backward in every step, on a loss that depends on the parameters; "
+    "to skip a batch, use 0 times their sum"
+)
 _HELP_FOR_SKIPPED = {
     "metric": "call compute() on every rank and use its result on one, or make the metric with sync_on_compute=False",
     "checkpoint": "save the checkpoint from every rank: only one of them writes the file",
@@ -100,14 +104,15 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
             # The fixed backend would wait for the other rank to log the key or leave the hook, and it does neither.
             return Cause(both, f"log {extra.site.key!r} on every rank, or without sync_dist=True", culprit)
         return Cause(both, USE_THE_FIX, culprit, True, _logging_notes(extra, other, when))
+    if extra.purpose == purposes.GRADIENTS and extra.op == "unseen":
+        return Cause(
+            f"{others} reduced gradients in fewer steps than {name_ranks(culprit.ranks)}", _EVERY_STEP, culprit
+        )
     if extra.purpose == purposes.GRADIENTS:
         step = f" in step {extra.moment.step}" if extra.moment.step else ""
         epoch = f" of epoch {extra.moment.epoch}" if step and extra.moment.epoch >= 0 else ""
-        advice = "make every rank run backward in every step, on a loss that depends on the parameters"
         op = extra.op.replace("_", "-")
-        return Cause(
-            f"{others} ran no gradient {op}{step}{epoch}", f"{advice}; to skip a batch, use 0 times their sum", culprit
-        )
+        return Cause(f"{others} ran no gradient {op}{step}{epoch}", _EVERY_STEP, culprit)
     advice = _HELP_FOR_SKIPPED.get(culprit.kind, _SAME_ORDER)
     if not other.collective:
         return Cause(f"{culprit.is_doing}, but {other.is_doing}", advice, culprit)

@@ -127,6 +127,14 @@ def _side(party: Party, sized: bool) -> Side:
     return Side(party.ranks, "left", detail="without issuing it", places=_places(party)[:1])
 
 
+def _without_common_callers(sides: list[Side]) -> list[Side]:
+    common = set.intersection(*({each.label for each in side.places[1:]} for side in sides))
+    return [
+        replace(side, places=side.places[:1] + [each for each in side.places[1:] if each.label not in common])
+        for side in sides
+    ]
+
+
 def _places(party: Party) -> list[Place]:
     if party.collective:
         return places_of(party.collective, party.ranks)
@@ -159,7 +167,7 @@ def _finding(kind: str, cause: Cause, chosen: list[Party], rest: list[Party]) ->
         help=cause.help,
         fixed_by_backend=cause.fixed_by_backend,
         ranks=smaller.ranks,
-        sides=[_side(party, cause.sized) for party in shown],
+        sides=_without_common_callers([_side(party, cause.sized) for party in shown]),
         notes=notes,
     )
 

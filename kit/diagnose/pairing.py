@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..trace import layout
+from ..trace import layout, purposes
 from ..trace.model import Attempt, Collective, Group, Signature, Site, Trace
 
 # A drift makes every later position differ, and only the first few tell anything new.
@@ -126,7 +126,12 @@ def _compare(
         (pairing.crossings, differs[3] & ~mismatched),
     ):
         for position in positions[found][:most].tolist():
-            if len(collectives := attempt.paired(group, position)) > 1:
+            collectives = attempt.paired(group, position)
+            # On torch 1, Join's stand-ins are seen and the ops of DDP's that they stand in for are not.
+            shadowed = any(each.op == "unseen" for each in collectives) and any(
+                each.purpose == purposes.JOIN for each in collectives
+            )
+            if len(collectives) > 1 and not shadowed:
                 slots.append(Slot(group, position, collectives))
 
 

@@ -155,7 +155,7 @@ def _wrong_values(wrong: list[list[LoggedValue]], fix_is_on: bool) -> list[Findi
             )
             for rank, (own, rows) in sorted(value.inputs.items())[:4]
         ]
-        inputs[-1].places = places[:1]
+        inputs.insert(0, Side(sorted(value.inputs), "log", "", "", places[:1]))
         notes = [reason] * bool(reason) + [_reported_beside_right(each) for each in keys[1:4]]
         if len(keys[0]) > 1:
             notes.append(f"{plural(len(keys[0]), 'value')} of {value.key!r} are wrong")
@@ -247,7 +247,7 @@ def _uneven_monitors(attempt: Attempt, values: list[LoggedValue], explained: set
             continue
         places = [place(value.line, value.reported, "logged here")] if value.line else []
         sides = [Side([rank], "sees", _when(value), f"{seen:.6g}") for rank, seen in sorted(value.reported.items())[:4]]
-        sides[-1].places = places
+        sides.insert(0, Side(sorted(value.reported), "log", "", "", places))
         who = " and ".join(sorted(by))
         findings.append(
             Finding(

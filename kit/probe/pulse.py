@@ -25,7 +25,7 @@ class Pulse:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._thread: threading.Thread | None = None
-        self.infer_wait: Callable[[FrameType], Call | None] | None = None
+        self.infer_wait: Callable[[FrameType], list[Call]] | None = None
         self.chores: list[Callable[[], None]] = []
 
     def start(self) -> None:
@@ -35,7 +35,8 @@ class Pulse:
         self._ticks = self._quiet_ticks = 0
         self._count = -1
         self._rest: tuple[int, float] = (0, 0.0)
-        self._parked: tuple[Call, bool] | None = None
+        self._parked: Call | None = None
+        self._inferred: list[Call] = []
         self._where: list[stacks.Row] = []
         self._thread = threading.Thread(target=self._beat, name="ranktrace", daemon=True)
         self._thread.start()
@@ -108,8 +109,8 @@ class Pulse:
         (last_place, last_used), self._rest = self._rest, (stacks.place_id(frame), used)
         return last_place == self._rest[0] and used - last_used < _IDLE_CPU_S
 
-    def _park(self, frame: FrameType) -> tuple[Call, bool] | None:
-        """Find the collective that the resting main thread waits for in C++, and whether it was only inferred."""
+    def _park(self, frame: FrameType) -> Call | None:
+        """Find the collective that the resting main thread waits for in C++."""
         if "torch" not in sys.modules:
             return None
         from . import torch_internals
@@ -121,22 +122,22 @@ class Pulse:
         awaited = []
         if torch_internals.waits_in_native_code(frame):
             awaited = [call for call in own if stacks.place_id(frame) in call.stack]
-            if not awaited and self.infer_wait and (inferred := self.infer_wait(frame)):
-                return inferred, True
+            if not awaited and self.infer_wait:
+                self._inferred = self.infer_wait(frame)
+                awaited = self._inferred[-1:]
         elif torch_internals.waits_for_functional_collective(frame) and len({call.channel for call in own}) == 1:
             awaited = own
         if not awaited:
             return None
         recorder.set_state(awaited[0], layout.WAITING)
-        return awaited[0], False
+        return awaited[0]
 
     def _unpark(self) -> None:
-        if self._parked:
-            (call, inferred), self._parked = self._parked, None
-            if inferred:
-                self._recorder.finish(call, layout.WITHDRAWN)
-            elif call.state == layout.WAITING:
-                self._recorder.set_state(call, layout.OUTSTANDING)
+        while self._inferred:
+            self._recorder.finish(self._inferred.pop(), layout.WITHDRAWN)
+        if self._parked and self._parked.state == layout.WAITING:
+            self._recorder.set_state(self._parked, layout.OUTSTANDING)
+        self._parked = None
 
     def _save_whereabouts(self, writer: TraceWriter) -> None:
         stack = stacks.rows(stacks.outward(sys._current_frames().get(threading.main_thread().ident or 0)))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..trace import layout
 from . import torch_internals
 from .collectives import Collectives, Request
 from .patching import Function, wrap
@@ -17,6 +16,7 @@ LIMIT = (
     "this torch lets only Python's collectives be traced: those that DDP issues from C++ (gradients, buffers) "
     "appear only where a rank was blocked in one, and without their op or shape"
 )
+_MOST_UNSEEN = 256
 # For each method of a group: its name in a trace, and the argument whose size must be the same on all ranks.
 _METHODS = {
     "allreduce": ("all_reduce", 0),
@@ -92,13 +92,12 @@ class PythonCalls:
 
         return around
 
-    def infer_wait(self, frame: FrameType) -> Call | None:
-        """The main thread is at rest in C++. If a group has been given more than was seen, it waits for that."""
+    def infer_wait(self, frame: FrameType) -> list[Call]:
+        """The main thread is at rest in C++. If a group has been given more than was seen, it waits for those."""
         for group in torch_internals.known_groups():
-            channel = self._collectives.channel_of(group)
-            if channel and (position := self._next_position(group, channel) - 1) >= channel.position:
-                call = self._collectives.begin(frame, channel, Request("unseen", []), position)
-                if call:
-                    self._recorder.set_state(call, layout.WAITING)
-                return call
-        return None
+            if channel := self._collectives.channel_of(group):
+                unseen = range(channel.position, self._next_position(group, channel))[-_MOST_UNSEEN:]
+                calls = [self._collectives.begin(frame, channel, Request("unseen", []), each) for each in unseen]
+                if calls:
+                    return list(filter(None, calls))
+        return []

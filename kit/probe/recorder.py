@@ -199,7 +199,7 @@ class Recorder:
         return (*places, above if frame else 0)
 
     def anchor_at(self, frame: FrameType) -> Anchor:
-        """Walk the stack above a running frame once, not for each collective below it. Returns the anchor to restore."""
+        """Walk the stack above a running frame once, not for each collective below it. Returns the old anchor."""
         previous = self.anchor
         self.anchor = frame, hash(self._places(frame.f_back))
         return previous

@@ -58,7 +58,7 @@ def test_a_saved_run_opens_whole_with_the_verdict_that_it_had(folder):
 
     assert gist(run.verdict.to_dict()) == gist(saved)
     assert run.verdict.trace_complete
-    assert run.values
+    assert all(len(trace.values) for trace in run._recording.attempt.traces.values())
     assert "distributed" in run.output(0)
 
 
