@@ -29,11 +29,13 @@ def judge(recording: Recording) -> Verdict:
             outcome, findings = ending, found
         elif ending == "deadlock" == stopped:  # one of several worlds that ran at the same time
             outcome, findings = ending, found + findings
-        elif ending:
+        elif ending and attempt.world > 1:
             prefix = f"attempt {number + 1} of {len(recording.attempts)}: "
             earlier += [replace(each, severity="warning", headline=prefix + each.headline) for each in found]
         else:
-            earlier += found
+            earlier += [
+                each for each in found if each.kind != "crash"
+            ]  # The launch's status tells of a lone process's.
     if not outcome:
         outcome, ending_findings = _judge_launches(recording, stopped)
         findings = ending_findings + findings
@@ -87,6 +89,15 @@ def _ending(
 ) -> tuple[str, Finding | None, float]:
     """The outcome, its finding, and the time from which everything else is a symptom of it."""
     dead = deaths(attempt)
+    never_came = [each for each in recording.stray_failures if each.rank in attempt.missing]
+    if (
+        never_came
+        and attempt is recording.attempt
+        and (dead or stopped)
+        and not any(death.failure and death.own for death in dead)
+    ):
+        first = min(never_came, key=lambda failure: failure.time)
+        return "crashed", failure_finding([first.rank or 0], first, None), first.time
     failed_by_itself = bool(dead) and dead[0].own
     stuck_in = [wait.mismatch for rank in waits.stuck for wait in waits.blocked[rank] if wait.mismatch]
     # A mismatch that was given up on, by a timeout that the script caught, is the script's business.
@@ -111,7 +122,7 @@ def _ending(
         return "deadlock", *deadlock.explain(attempt, waits, None, "deadlock")
     if dead and stopped in ("", "crashed"):
         return "crashed", crash_finding(attempt, waits, dead), dead[0].time
-    if stopped or recording.from_dumps:
+    if stopped not in ("", "crashed") or recording.from_dumps:
         return _unproven(recording, attempt, waits, stopped)
     return "", None, math.inf
 
@@ -166,7 +177,8 @@ def _judge_launches(recording: Recording, stopped: str) -> tuple[str, list[Findi
         )
         rank, failure = failures[0] if failures else (None, None)
         return "crashed", [failure_finding([] if rank is None else [rank], failure, status)]
-    if not all(launch.ended for launch in launches):
+    # A node whose own part is over does not wait to hear from the others.
+    if not all(launch.ended for launch in launches if recording.read_by in ("", launch.id)):
         return "unknown", []
     traced = any(not trace.process.get("solo") for trace in attempt.traces.values())
     asked_for_one = traced and all(launch.ranks == 1 for launch in launches)

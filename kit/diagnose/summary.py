@@ -49,9 +49,11 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     notes = [note for launch in recording.launches for note in launch.notes]
     notes += gaps + [limit for trace in traces for limit in trace.limits]
     if not recording.from_dumps and (dropped := max((trace.dropped_calls for trace in traces), default=0)):
-        notes.append(f"the oldest {plural(dropped, 'collective')} of a rank were overwritten, to stay within the cap")
+        notes.append(f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap")
     if any(not launch.ended and not launch.stopped for launch in recording.launches):
-        notes.append("the run has no recorded end: it may still be going")
+        notes.append(
+            f"{'a node of ' * (len(recording.launches) > 1)}the run has no recorded end: it may still be going"
+        )
     if (worlds := sum(each.world > 1 for each in recording.attempts)) > 1:
         notes.append(f"the ranks were started {worlds} times, and each attempt was diagnosed by itself")
     verdict.notes = list(dict.fromkeys(notes))

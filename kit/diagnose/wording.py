@@ -101,7 +101,7 @@ def places_of(collective: Collective, ranks: Iterable[int]) -> list[Place]:
     if site.logged_at:
         places.append(place(site.logged_at, ranks, "logged here"))
     if not is_in_loop_itself(site):
-        note = "read here" if site.level == "epoch" else f"{collective.op} issued here"
+        note = "read here" if site.level == "epoch" else "computed here" if site.metric else "issued here"
         stack = site.stack
         inside = [depth for depth, frame in enumerate(stack) if frame.function == "_run" and "lightning" in frame.file]
         callers = stack_places(stack[inside[-1] :] if inside else stack, ranks, note)

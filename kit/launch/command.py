@@ -89,5 +89,5 @@ def describe_hardware() -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cores": os.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
     }

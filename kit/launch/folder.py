@@ -10,6 +10,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..diagnose.judge import judge
@@ -20,6 +21,7 @@ from ..trace.writer import replace_json
 from .options import Options
 
 JOB_VARIABLE = "RANKTRACE_JOB"
+_RESERVED_BYTES = 128 << 10
 
 
 def shared_job(options: Options) -> str | None:
@@ -71,6 +73,19 @@ def _claim(folder: Path, job: str | None) -> bool:
             return same_job and not (folder / layout.VERDICT_FILE).exists()
         time.sleep(0.05)
     return False
+
+
+@contextlib.contextmanager
+def space_for_verdict(folder: Path, launch: str) -> Iterator[None]:
+    """Hold some disk space while the job runs, so that the verdict fits even if the job fills the disk."""
+    ballast = folder / layout.TRACE_FOLDER / f"{launch}.reserved"
+    with contextlib.suppress(OSError):
+        ballast.write_bytes(os.urandom(_RESERVED_BYTES))  # Zeros would take no space where files are compressed.
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            ballast.unlink()
 
 
 def write_launch(folder: Path, launch: Launch) -> None:

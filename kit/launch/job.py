@@ -16,7 +16,7 @@ from ..probe.settings import Settings
 from ..trace import layout
 from ..trace.model import Launch, Recording
 from .command import check_environment, describe_hardware, job_command, job_environment
-from .folder import claim_folder, trim_traces, write_launch, write_verdict
+from .folder import claim_folder, space_for_verdict, trim_traces, write_launch, write_verdict
 from .guardian import Guardian
 from .options import Options
 from .output import Output
@@ -66,7 +66,8 @@ class Job:
         with self._catching_signals():
             self._output = Output(self.folder, launch.id)
             try:
-                self._run_guarded()
+                with space_for_verdict(self.folder, launch.id):
+                    self._run_guarded()
             finally:
                 self._output.close()
                 launch.ended = time.time_ns()

@@ -22,7 +22,7 @@ from ..diagnose.waits import Waits, analyse_waits, has_ended
 from ..diagnose.wording import doing
 from ..probe.failures import record_exit
 from ..trace import layout
-from ..trace.folder import FolderReader
+from ..trace.folder import MOST_VALUES, FolderReader
 from ..trace.model import Attempt, Launch, Recording, Trace
 from . import stack_dumps
 from .folder import write_launch
@@ -70,19 +70,21 @@ class Watcher:
         # Ranks use every core, so between full looks only one word of each trace is read.
         if now < self._next_look and not self.is_waiting and not self.reader.any_blocked():
             return ""
-        self._next_look = now + _LOOK_EVERY_S
         glimpse = self.reader.read(tail=_TAIL, values=False)
         traces = [trace for attempt in glimpse.attempts for trace in attempt.traces.values()]
         for trace in traces:
             self._follow(trace, now)
         self.progress = [_progress(trace) for trace in glimpse.attempt.traces.values()]
         self._announce(glimpse.attempt)
+        self._next_look = now + max(_LOOK_EVERY_S, 10 * (time.monotonic() - now))
         self._keep_findings(traces)
         self.is_waiting = any(_is_waiting(trace) and self._still_for(trace, now) >= _QUIET_S for trace in traces)
         if not self.is_waiting:
             self._sightings.clear()
             self._note_resolved(set())
             return ""
+        if any(launch.stopped == "deadlock" for launch in glimpse.launches):
+            return "deadlock"  # Another node has proven it, and its ranks are gone.
         if now < self._next_analysis:
             return ""
         recording = self.reader.read(values=False)
@@ -191,8 +193,11 @@ class Watcher:
 
     def _keep_findings(self, traces: list[Trace]) -> None:
         """Audit a long run each time its rings have turned a third of the way, before they forget the evidence."""
+        if not any(trace.rank == 0 and trace.process["launch"] == self._launch.id for trace in traces):
+            return  # One node does it for all.
         counts = {trace.process["stem"]: max(trace.recorded, trace.dropped_values) for trace in traces}
-        if all(count - self._audited.get(stem, 0) < self._capacity // 3 for stem, count in counts.items()):
+        third = min(self._capacity, MOST_VALUES // len(traces)) // 3
+        if all(count - self._audited.get(stem, 0) < third for stem, count in counts.items()):
             return
         self._audited = counts
         recording: Recording = self.reader.read()

@@ -52,6 +52,9 @@ class Pulse:
             chore()
         if recorder.writer:
             recorder.writer.pulse(time.time_ns(), 0, layout.EXITING, recorder.moment)
+        if recorder.stem:
+            # So does one of Gloo's that frees its last op's tensors then, and the probe gives more of them to Python.
+            time.sleep(_PERIOD_S)
 
     def _beat(self) -> None:
         tick = self._recorder.guarded(self._tick)

@@ -18,6 +18,9 @@ from .table import DAMAGE, optional, parse_failure, parse_stack, typed
 # The folder itself, or nodes' folders copied into it.
 _DEPTHS = ("", "*/", "*/*/")
 
+# Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
+MOST_CALLS, MOST_VALUES = 16_000_000, 2_000_000
+
 
 def read_folder(folder: Path) -> Recording:
     try:
@@ -104,6 +107,7 @@ class FolderReader:
         if self._own_launch:
             launches[self._own_launch.id] = self._own_launch
         recording = Recording(launches=sorted(launches.values(), key=lambda launch: launch.started))
+        recording.read_by = self._own_launch.id if self._own_launch else ""
         # Before the traces, so that a rank that has ended is never seen without its last records.
         ends = {path.stem: self._read_ends(path) for path in self._find(f"{layout.TRACE_FOLDER}/*{layout.ENDS_SUFFIX}")}
         for name, launch in launches.items():
@@ -112,11 +116,14 @@ class FolderReader:
                     launch.stopped, launch.stopped_at = "interrupted", entry["time"]
         stops = {launch.id: launch.stopped_at for launch in launches.values() if launch.stopped}
         traces = []
-        for path in self._find(f"{layout.TRACE_FOLDER}/*{layout.TABLE_SUFFIX}"):
+        paths = self._find(f"{layout.TRACE_FOLDER}/*{layout.TABLE_SUFFIX}")
+        most_calls, most_values = (limit // max(len(paths), 1) for limit in (MOST_CALLS, MOST_VALUES))
+        most_calls = most_calls if tail is None else min(tail, most_calls)
+        for path in paths:
             if path not in self._readers:
                 self._readers[path] = TraceReader(path, self._pool)
             try:
-                traces.append(self._readers[path].read(tail, values, stops))
+                traces.append(self._readers[path].read(most_calls, most_values * values, stops))
             except UnreadableTraceError as error:
                 recording.unreadable.append(str(error))
         _apply_ends(recording, traces, ends, stops)

@@ -330,6 +330,7 @@ class Recording:
     stray_failures: list[Failure] = field(default_factory=list)  # of processes that never became a rank
     unreadable: list[str] = field(default_factory=list)
     from_dumps: bool = False
+    read_by: str = ""  # the launch whose launcher read it, if one did
 
     @property
     def attempt(self) -> Attempt:

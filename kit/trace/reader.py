@@ -41,13 +41,13 @@ class TraceReader:
         self._calls = str(table.with_suffix(layout.CALLS_SUFFIX))
         self._table = Table(table, pool)
 
-    def read(self, tail: int | None = None, values: bool = True, until: dict[str, int] | None = None) -> Trace:
-        """Read the last `tail` collectives, or all. `until` gives, by launch, the time at which it was told to stop."""
+    def read(self, tail: int | None = None, values: int | None = None, until: dict[str, int] | None = None) -> Trace:
+        """Read the last `tail` collectives and `values` values, or all. `until` says when each launch was stopped."""
         table = self._table
         try:
             # Records first: the table entries that they refer to were written before them.
             calls = _read_ring(self.path.with_suffix(layout.CALLS_SUFFIX), CALL_DTYPE, tail)
-            logged = _read_ring(self.path.with_suffix(layout.VALUES_SUFFIX), VALUE_DTYPE, None if values else 0)
+            logged = _read_ring(self.path.with_suffix(layout.VALUES_SUFFIX), VALUE_DTYPE, values)
             table.catch_up()
         except OSError as error:
             raise UnreadableTraceError(f"{Path(error.filename or self.path).name}: {error.strerror}") from None

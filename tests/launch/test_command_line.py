@@ -99,6 +99,23 @@ def test_an_error_before_any_rank_exists_is_named(tmp_path):
     assert run.findings[0].places[0].line == 2
 
 
+def test_a_rank_that_fails_before_it_joins_is_named_and_not_the_peer_that_torchrun_then_kills(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import glob, os, time\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    while not glob.glob('run/trace/*.table'):\n"
+        "        time.sleep(0.05)\n"
+        "    open('no-such-shard')\n"
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+    )
+
+    run = jobs.run(tmp_path, "train.py", ranks=2)
+
+    assert run.outcome == "crashed"
+    assert run.findings[0].headline.startswith("crash: rank 1 raised FileNotFoundError")
+
+
 def test_runs_side_by_side_get_a_folder_each(tmp_path):
     (tmp_path / "say.py").write_text("import sys; print(sys.argv[1])")
 

@@ -24,8 +24,8 @@ dist.all_reduce(torch.ones(1))
 """
 
 
-def run_nodes(folder, outs, *options):
-    (folder / "train.py").write_text(SCRIPT)
+def run_nodes(folder, outs, *options, script=SCRIPT):
+    (folder / "train.py").write_text(script)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -41,9 +41,10 @@ def run_nodes(folder, outs, *options):
             )
             for node, out in enumerate(outs)
         ]
-        outputs = [node.communicate(timeout=jobs.DEADLINE_S + 30)[0] for node in nodes]
+        for node in nodes:
+            node.communicate(timeout=jobs.DEADLINE_S + 30)
     assert jobs.survivors(folder) == []
-    return outputs
+    return [node.returncode for node in nodes]
 
 
 def check_whole_run(run):
@@ -58,6 +59,13 @@ def test_nodes_that_share_a_folder_end_the_deadlock(tmp_path):
     run_nodes(tmp_path, ["shared", "shared"])
 
     check_whole_run(kit.load(tmp_path / "shared"))
+
+
+def test_every_node_of_a_healthy_job_exits_with_0_whichever_ends_first(tmp_path):
+    healthy = SCRIPT.replace("dist.barrier()", "pass") + "dist.destroy_process_group()"
+
+    assert run_nodes(tmp_path, ["shared", "shared"], script=healthy) == [0, 0]
+    assert kit.load(tmp_path / "shared").verdict.ok
 
 
 def test_nodes_that_cannot_see_each_other_declare_nothing_until_their_folders_are_put_together(tmp_path):
