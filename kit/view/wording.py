@@ -99,7 +99,7 @@ def request(signature: Signature) -> str:
 def step_label(moment: Moment) -> str:
     if moment.stage in _LOOPS and not moment.current_step:
         edge = "end" if moment.phase & layout.EVAL_LOOP_DONE else "start"
-        return ", ".join(filter(None, [str(moment), f"{edge} of {_LOOPS[moment.stage]}"]))
+        return f"epoch {moment.epoch}, " * (moment.epoch >= 0) + f"{edge} of {_LOOPS[moment.stage]}"
     if moment.epoch >= 0 and moment.phase & layout.TRAIN_LOOP_DONE and not moment.evaluating:
         return f"end of epoch {moment.epoch}"
     return str(moment)
@@ -117,7 +117,7 @@ class Ending(NamedTuple):
 def ending(trace: Trace, fate: np.ndarray, completed: bool) -> Ending:
     """`fate` is `fates(trace.calls)`, and `completed` says whether the run as a whole did."""
     failure = trace.failure
-    if failure and failure.fatal and not failure.from_peer:
+    if failure and (failure.fatal or trace.exit_status) and not failure.from_peer:
         frame = next((frame for frame in reversed(failure.stack) if frame.user), None)
         title = "killed by a signal" if failure.kind == "signal" else f"raised {failure.kind}"
         return _ending(title, [failure.message, line_label(frame) if frame else ""], True)
