@@ -197,7 +197,10 @@ class Book:
 
     def compute_metric(self, entry: Entry, state: metric_objects.State | None) -> None:
         assert entry.metric is not None
-        self.show_epoch(entry, metric_objects.compute(entry.metric, state, together=entry.shared))
+        self.show_result(entry, metric_objects.compute(entry.metric, state, together=entry.shared))
+
+    def show_result(self, entry: Entry, result: Any) -> None:
+        self.show_epoch(entry, result)
         # Reported now, so that a tracer can tell a reset that follows from one that came too early.
         self.report(entry, entry.epoch_shown, None)
 

@@ -180,3 +180,6 @@ class Channel:
             self._links.close()
         self._group = self._links = None
         self.mailbox.stop()
+        # The channel is in a reference cycle, which would keep these connections open until a full collection.
+        self._store = None
+        self.mailbox.attach(None, None)

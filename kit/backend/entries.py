@@ -22,6 +22,8 @@ class Key(NamedTuple):
     hook: str
     name: str
     dataloader: int | None
+    bare: bool = False
+    """Whether it goes without its dataloader's suffix. Lightning keeps that apart from the same name with one."""
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.hook}" + ("" if self.dataloader is None else f" (dataloader {self.dataloader})")

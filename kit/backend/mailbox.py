@@ -13,6 +13,8 @@ from typing import Any
 _IDLE_WAIT = timedelta(days=7)
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.0002, 0.02
 _STOP_S = 5.0
+_PIECE = 4 * 2**20
+"""The store drops a connection that sends a value of more than 8 MB."""
 
 
 class Mailbox:
@@ -49,7 +51,11 @@ class Mailbox:
 
     def send(self, rank: int, kind: str, body: Any = None) -> None:
         store = self._thread_store if threading.current_thread() is self._thread else self._store
-        store.set(f"{rank}/{store.add(f'{rank}/sent', 1)}", json.dumps([kind, self._rank, body]))
+        text, name = json.dumps([kind, self._rank, body]), f"{rank}/{store.add(f'{rank}/sent', 1)}"
+        starts = range(_PIECE, len(text), _PIECE)
+        for number, start in enumerate(starts):
+            store.set(f"{name}/{number}", text[start : start + _PIECE])
+        store.set(name, f"{len(starts)} {text[:_PIECE]}")
 
     def wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
         with self._changed:
@@ -84,8 +90,13 @@ class Mailbox:
             except RuntimeError:
                 if time.monotonic() - began < _IDLE_WAIT.total_seconds():
                     raise
-        message = json.loads(self._thread_store.get(name))
+        more, first = self._pop(name).split(b" ", 1)
+        pieces = [first, *(self._pop(f"{name}/{number}") for number in range(int(more)))]
         self._taken += 1
+        return json.loads(b"".join(pieces))
+
+    def _pop(self, name: str) -> bytes:
+        value = self._thread_store.get(name)
         with suppress(RuntimeError):  # Not every kind of store can delete.
             self._thread_store.delete_key(name)
-        return message
+        return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from .errors import SafeLoggingError
 
@@ -125,6 +127,31 @@ def compute(metric: Metric, state: State | None, together: bool) -> Any:
     return metric.compute()
 
 
+def keeps_lists(metric: Metric) -> bool:
+    return any(isinstance(default, list) for part in _parts(metric) for default in part._defaults.values())
+
+
+def layout(metric: Metric, state: State) -> str:
+    """What torchmetrics would gather. Where ranks differ in this, it hangs or aborts the process."""
+    gathered: list[Any] = []
+    for part, (_, tensors) in zip(_parts(metric), state, strict=True):
+        if not part._to_sync or part.dist_sync_fn is not None:
+            continue
+        for name, value in tensors.items():
+            if isinstance(value, list):
+                length = sum(isinstance(item, Tensor) for item in value)
+                gathered.append(min(length, 1) if part._reductions[name] is dim_zero_cat else length)
+            elif isinstance(value, Tensor):
+                gathered.append((value.dtype, value.dim()))
+    return str(gathered)
+
+
+def cache(metric: Metric, result: Any) -> None:
+    """Let the script's own `compute` return `result`, as it would after any other `compute`."""
+    if getattr(metric, "compute_with_cache", True):
+        metric._computed = result
+
+
 def compute_merged(metric: Metric, states: list[State]) -> Any:
     """What `compute` would give on ranks that hold `states`, with no collective."""
     merged = []
@@ -132,8 +159,11 @@ def compute_merged(metric: Metric, states: list[State]) -> Any:
         tensors = {}
         for name, reduction in part._reductions.items():
             pieces = [state.tensors[name] for state in of_ranks]
-            is_list = isinstance(pieces[0], list)
-            joined = [item for piece in pieces for item in piece] if is_list else torch.stack(pieces)
+            joined: Any
+            if any(isinstance(piece, list) for piece in pieces):
+                joined = [item for piece in pieces for item in (piece if isinstance(piece, list) else [piece])]
+            else:  # A state may take its shape from the first update, which a rank may not have had.
+                joined = torch.stack(torch.broadcast_tensors(*pieces))
             tensors[name] = reduction(joined) if reduction is not None and len(joined) else joined
         merged.append(PartState(sum(state.updates for state in of_ranks), tensors))
     with _holding(metric, merged, sync=False):
@@ -146,7 +176,9 @@ def to_plain(state: State) -> list[Any]:
             return [plain(item) for item in value]
         if not isinstance(value, Tensor) or value.is_complex():
             raise SafeLoggingError(f"its state holds a {type(value).__name__} that is not a real tensor")
-        return {"dtype": str(value.dtype).split(".")[1], "shape": list(value.shape), "data": value.flatten().tolist()}
+        dense = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().reshape(-1))
+        data = base64.b64encode(dense.view(torch.uint8).numpy().tobytes()).decode() if len(dense) else ""
+        return {"dtype": str(value.dtype).split(".")[1], "shape": list(value.shape), "data": data}
 
     return [[updates, {name: plain(value) for name, value in tensors.items()}] for updates, tensors in state]
 
@@ -155,6 +187,8 @@ def from_plain(plain: list[Any], device: torch.device) -> State:
     def restore(value: Any) -> Any:
         if isinstance(value, list):
             return [restore(item) for item in value]
-        return torch.tensor(value["data"], dtype=getattr(torch, value["dtype"]), device=device).reshape(value["shape"])
+        dtype, data = getattr(torch, value["dtype"]), bytearray(base64.b64decode(value["data"]))
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+        return flat.to(device).reshape(value["shape"])
 
     return [PartState(updates, {name: restore(value) for name, value in tensors.items()}) for updates, tensors in plain]

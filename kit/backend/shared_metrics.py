@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,12 +23,13 @@ class Status(NamedTuple):
     has_data: bool
     was_reset: bool
     """Since it was logged in an epoch-end hook."""
+    keeps_lists: bool
 
 
 def status(entry: Entry) -> Status:
-    assert entry.id is not None
+    assert entry.id is not None and entry.metric is not None
     was_reset = entry.key.dataloader is None and entry.state_to_compute() is not None
-    return Status(entry.id, entry.is_due(), entry.has_data(), was_reset)
+    return Status(entry.id, entry.is_due(), entry.has_data(), was_reset, metric_objects.keeps_lists(entry.metric))
 
 
 def compute(book: Book, registry: Registry, by_rank: list[list[Status]], gather: Gather, last_chance: bool) -> None:
@@ -48,12 +50,50 @@ def compute(book: Book, registry: Registry, by_rank: list[list[Status]], gather:
     computed = [entry for id_ in order if (entry := registry.entries[id_]) is not None]
     current = [entry for entry in book.metrics if entry.fingerprint is not None and not entry.is_stale()]
     states = [_state_to_compute(book, entry, entry.id in reset) for entry in computed]
+    even = Counter(status.id for status in statuses if status.has_data and not status.keeps_lists)
+    doubtful = {id_ for id_ in due if even[id_] < len(by_rank)}
+    uneven = _gather_uneven(dict(zip(computed, states, strict=True)), doubtful, gather) if doubtful else {}
     for entry, state in zip(computed, states, strict=True):
-        book.compute_metric(entry, state)
+        if entry not in uneven:
+            book.compute_metric(entry, state)
+            continue
+        assert entry.metric is not None
+        of_ranks = [metric_objects.from_plain(plain, entry.metric.device) for plain in uneven.pop(entry)]
+        book.show_result(entry, metric_objects.compute_merged(entry.metric, of_ranks))
+        if state is None:
+            metric_objects.cache(entry.metric, entry.epoch_shown)
     # Two keys may share a metric, and computing it for one must not make the other look stale.
     for entry in computed + current:
         assert entry.metric is not None
         entry.fingerprint = metric_objects.Fingerprint(entry.metric)
+
+
+def _gather_uneven(
+    states: dict[Entry, metric_objects.State | None], ids: set[int], gather: Gather
+) -> dict[Entry, list[Any]]:
+    """Every rank's state of the metrics whose states differ too much for torchmetrics to sync them."""
+    held = {
+        str(entry.id): (entry, state or metric_objects.copy_state(entry.metric, clone=False), entry.metric)
+        for entry, state in states.items()
+        if entry.id in ids and entry.metric is not None
+    }
+    layouts = gather({id_: metric_objects.layout(metric, state) for id_, (_, state, metric) in held.items()})
+    uneven = [id_ for id_ in map(str, sorted(ids)) if len({of_rank[id_] for of_rank in layouts if id_ in of_rank}) > 1]
+    if not uneven:
+        return {}
+    here = [id_ for id_ in uneven if id_ in held]
+    plain = gather({id_: _plain_state(*held[id_][:2]) for id_ in here})
+    return {held[id_][0]: [of_rank[id_] for of_rank in plain if id_ in of_rank] for id_ in here}
+
+
+def _plain_state(entry: Entry, state: metric_objects.State) -> list[Any]:
+    try:
+        return metric_objects.to_plain(state)
+    except SafeLoggingError as error:
+        raise SafeLoggingError(
+            f"The Metric logged as {entry.key} has states of different sizes on different ranks, and {error}. "
+            "Update it equally often on every rank."
+        ) from None
 
 
 def _state_to_compute(book: Book, entry: Entry, reset_where_logged: bool) -> metric_objects.State | None:

@@ -30,11 +30,14 @@ class Follower:
         self._step_is_open = False
         self._batch_end_vote = 0
         self._votes = 0
+        self._only_others_validate = False
 
     def run_loop(self, book: Book, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outer_rows, self.rows = self.rows, None if book.training else EvaluationRows(book)
         try:
             with self.session.running(book):
+                if book.loop == "fit_validation":
+                    self._only_others_validate = False
                 results = run(*args, **kwargs)
                 if self.rows is not None and not self.rows.batches_over and not self.session.alone:
                     return self._attend_skipped_evaluation(book) or results
@@ -117,6 +120,10 @@ class Follower:
         finally:
             trainer._val_check_time_interval = period
 
+    def saves_at_epoch_end(self, checkpoint: Any, decide: Callable[..., bool], *args: Any) -> bool:
+        """A rank with no validation batches would save at the epoch's end, and the others after validation."""
+        return not (self._only_others_validate and checkpoint._save_on_train_epoch_end is None) and decide(*args)
+
     def dataloader_ends(self, book: Book, row: Row) -> None:
         assert self.rows is not None
         book.close_dataloader()
@@ -164,6 +171,7 @@ class Follower:
         outcome = self.session.meet(Point.WHEREVER_THE_OTHERS_ARE, book)
         if outcome.point is Point.WHEREVER_THE_OTHERS_ARE:
             return []
+        self._only_others_validate = book.loop == "fit_validation"
         connector.epoch_end_reached()
         self.evaluation_batches_end(book, outcome.evaluation_steps)
         while outcome.point is not Point.END_OF_THE_EPOCH:
@@ -180,6 +188,7 @@ class Follower:
             if book.loop == "fit_validation" and any(callback is monitor for monitor in monitors):
                 callback.on_validation_end(trainer, trainer.lightning_module)
         connector.reset_results()
+        self._stock.restart_validation_clock()
         return results if any(results) else []
 
     # Reads

@@ -19,6 +19,7 @@ from .stock import StockLightning
 
 # Kept on the Trainer's connector, where a second callback finds it even if it comes from another copy of this code.
 _UNINSTALL = "uninstall_safe_logging"
+_SAVES_AT_EPOCH_END = "_should_save_on_train_epoch_end"
 _TORCH_TIMEOUT = timedelta(minutes=30)
 
 
@@ -47,6 +48,10 @@ def install(trainer: Any) -> None:
         _wrap(undo, trainer.profiler, "profile", _profile, follower)
         if stock.validation_period() is not None and not session.alone:
             _wrap(undo, epoch_loop, "_should_check_val_fx", follower.should_validate)
+        if getattr(trainer, "val_check_interval", 1.0) != 1.0 and not session.alone:
+            for checkpoint in trainer.checkpoint_callbacks:
+                if hasattr(checkpoint, _SAVES_AT_EPOCH_END):
+                    _wrap(undo, checkpoint, _SAVES_AT_EPOCH_END, follower.saves_at_epoch_end, checkpoint)
         _shorten_log(undo, trainer, session, results, stock)
         undo.callback(setattr, connector, "__class__", type(connector))
         connector.__class__ = following_connector(type(connector), follower)

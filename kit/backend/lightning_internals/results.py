@@ -54,7 +54,8 @@ class Results:
             raise SafeLoggingError(
                 f"SafeLogging cannot log the {type(value).__name__} under {name!r}. Pass it to `self.log_dict`."
             )
-        key = Key(book.loop, fx, name, book.dataloader)
+        bare = book.dataloader is not None and not options["add_dataloader_idx"]
+        key = Key(book.loop, fx, name, book.dataloader, bare)
         options["sync_dist_fn"] = _keep_local
         accepted, entry = self._accepted.get(key, (None, None))
         is_integer = isinstance(value, Tensor) and not value.is_floating_point()
@@ -126,7 +127,7 @@ class Results:
 
 def shortcut_log(module: Any, session: Session, results: dict[Book, Results], stock: StockLightning) -> Callable:
     """A `log` method for one module. A call like one that Lightning has accepted goes straight to the book."""
-    checked_log = type(module).log
+    checked_log, attached = type(module).log, module._trainer
     seen: dict[Book | None, dict[tuple[Any, ...], tuple[tuple[Any, ...], Entry]]] = {book: {} for book in results}
     seen[None] = {}
 
@@ -147,10 +148,12 @@ def shortcut_log(module: Any, session: Session, results: dict[Book, Results], st
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        book = session.book if self is module else None  # A deep copy of the module gets this function too.
-        call = (self._current_fx_name, name, None if book is None else book.dataloader, batch_size is None)
+        # A deep copy of the module gets this function too, and a hook may lend the module to another Trainer.
+        book = session.book if self is module and self._trainer is attached else None
+        dataloader = None if book is None else book.dataloader
+        call = (self._current_fx_name, name, dataloader, add_dataloader_idx, batch_size is None)
         options = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group)
-        options += (add_dataloader_idx, metric_attribute, rank_zero_only)  # type: ignore[assignment]
+        options += (metric_attribute, rank_zero_only)  # type: ignore[assignment]
         known = seen[book].get(call) if isinstance(name, str) else None
         if book is not None and known is not None and known[0] == options:
             entry = known[1]

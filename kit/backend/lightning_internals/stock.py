@@ -118,6 +118,10 @@ class StockLightning:
         period = self.validation_period()
         return period is not None and time.monotonic() - self._trainer._last_val_time >= period
 
+    def restart_validation_clock(self) -> None:
+        if self.validation_period() is not None:
+            self._trainer._last_val_time = time.monotonic()
+
     def logged_evaluation_steps(self, loop: Any) -> Any:
         """By dataloader, the step number of the next evaluation row."""
         return loop.epoch_loop._dl_batch_idx if self.is_legacy else loop._seen_batches_per_dataloader
