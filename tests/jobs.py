@@ -29,6 +29,8 @@ def survivors(folder):
 
 def run(folder, script=None, *args, **options):
     options.setdefault("timeout", DEADLINE_S)
+    if script and (python := os.environ.get("RANKS_PYTHON")):  # To try other versions of torch and Lightning.
+        options.setdefault("python", python)
     finished = kit.run(script, args, out=folder / "run", cwd=folder, quiet=True, **options)
     assert survivors(folder) == []
     return finished

@@ -76,6 +76,20 @@ def scope_of(moment: Moment) -> tuple[int, ...]:
     return moment.run, moment.stage, moment.epoch, moment.step if moment.evaluating else 0
 
 
+def disputed_ways(attempt: Attempt, name: str) -> list[tuple[int, Key]]:
+    """If ranks log a key in one hook with options that cannot be reconciled, a rank and its call for each way."""
+    ways: dict[tuple, dict[tuple, tuple[int, Key]]] = defaultdict(dict)
+    for trace in attempt.traces.values():
+        for key in trace.keys:
+            if key.name == name and (key.on_step or key.on_epoch) and not key.metric:
+                options = key.synced, key.reduce, key.on_step, key.on_epoch
+                ways[key.hook, key.loader, key.ranks].setdefault(options, (trace.rank, key))
+    disputes = (list(each.values()) for each in ways.values())
+    return next(
+        (each for each in disputes if len({rank for rank, _ in each}) > 1 and any(key.synced for _, key in each)), []
+    )
+
+
 def logged_values(attempt: Attempt) -> list[LoggedValue]:
     slots: dict[tuple, _Slot] = {}
     for trace in attempt.traces.values():

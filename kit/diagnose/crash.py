@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..trace import layout
 from ..trace.model import Attempt, Failure, Trace
+from .audit import disputed_ways
 from .verdict import Finding, Mark, Side, name_ranks
 from .waits import Waits
 from .wording import USE_THE_FIX, distinct, doing, library_call, place, side_of, stack_places, verb, worth_showing
@@ -53,7 +54,10 @@ def _death(trace: Trace) -> Death | None:
         if carried_on or (failure.kind == "SystemExit" and status is not None and status < 0):
             failure = None
     vanished = trace.exit_time and status is None and not trace.flags & layout.EXITING
-    if not (status or vanished or (failure and failure.fatal)):
+    if failure and failure.kind == "SystemExit" and failure.message in ("0", "None"):
+        return None  # It chose to leave. What became of it afterwards is a symptom.
+    unwinding = status is None and trace.left_at and trace.left_at.handling
+    if not (status or vanished or (failure and (failure.fatal or unwinding))):
         return None
     in_collective = bool(
         ((trace.calls["state"] == layout.WAITING) | (trace.calls["state"] == layout.OUTSTANDING)).any()
@@ -115,6 +119,7 @@ def crash_finding(attempt: Attempt, waits: Waits, dead: list[Death]) -> Finding:
         finding.places = distinct(stack_places(trace.whereabouts.stack, [trace.rank], "last seen here"))
     if failure:
         _add_missing_key(finding, attempt, trace, failure)
+        _add_disputed_key(finding, attempt, failure)
     victims = [death.trace.rank for death in dead[1:] if not death.own]
     if victims and first.own:
         finding.notes.append(f"{name_ranks(victims)} ended only because of that")
@@ -136,6 +141,18 @@ def _add_missing_key(finding: Finding, attempt: Attempt, trace: Trace, failure: 
                 finding.notes.append(f"rank {other.rank} logs {key.name!r}, but rank {trace.rank} never did")
                 finding.fixed_by_backend = key.synced
                 finding.help = USE_THE_FIX if key.synced else f"log {key.name!r} on every rank, with the same value"
+
+
+def _add_disputed_key(finding: Finding, attempt: Attempt, failure: Failure) -> None:
+    """The fixed backend refuses a key that ranks log in different ways, and quotes it."""
+    names = {key.name for trace in attempt.traces.values() for key in trace.keys if repr(key.name) in failure.message}
+    for name in sorted(names):
+        if ways := disputed_ways(attempt, name):
+            finding.keys = list(dict.fromkeys([*finding.keys, name]))
+            lines = [place(key.line, [rank], "logged here") for rank, key in ways if key.line]
+            finding.places = distinct(lines + finding.places)
+            finding.sides += [Side(each.ranks, "logged", "", repr(name), [each]) for each in distinct(lines)]
+            finding.help = f"log {name!r} with the same options on every rank"
 
 
 def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: Death) -> None:

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from ..trace import layout
 from ..trace.model import UNPAIRED, Attempt, Collective, Trace
-from .causes import Cause, Party, name_cause
+from .causes import name_cause
+from .messages import add_message_count
 from .pairing import Slot, requirement
+from .parties import Cause, Party
 from .parting import Parting, find_parting, fork_of, reason_for
 from .verdict import Finding, Mark, Place, Side, name_ranks
 from .waits import Waits
@@ -45,6 +47,9 @@ def explain(attempt: Attempt, waits: Waits, mismatch: Slot | None, kind: str) ->
     elif parting:
         _add_history(finding, parting, chosen, blocked_in)
     _add_context(finding, chosen)
+    for party in chosen:
+        if party.collective:
+            add_message_count(finding, attempt, party.collective)
     for rank in attempt.traces:
         parted, blocked = at_parting(rank), waits.of(rank)
         finding.marks += [Mark(rank, parted.index, "parted")] if parted else []
@@ -151,10 +156,12 @@ def _finding(kind: str, cause: Cause, chosen: list[Party], rest: list[Party]) ->
             if frame.user:
                 own.insert(min(1, len(own)), place(frame, party.ranks, "the ranks' paths part here"))
     keys = [party.collective.site.key for party in ordered if party.collective and party.collective.site.key]
-    if cause.culprit and cause.culprit.kind != "log":  # The other rank's key is only what it happened to reach next.
+    if cause.culprit and (
+        cause.culprit.kind != "log" or cause.blames_other
+    ):  # The other rank's key is only what it happened to reach next.
         keys = []
     shown = sorted(chosen + rest[: _MOST_SIDES - 2], key=lambda party: party.ranks)
-    smaller = min(ordered, key=lambda party: len(party.ranks))
+    smaller = min(ordered[:: -1 if cause.blames_other else 1], key=lambda party: len(party.ranks))
     notes = list(cause.notes)
     if len(smaller.ranks) < max(len(party.ranks) for party in chosen):
         notes.insert(0, f"the odd {'ones out are' if smaller.ranks[1:] else 'one out is'} {name_ranks(smaller.ranks)}")
@@ -216,13 +223,10 @@ def _add_context(finding: Finding, chosen: list[Party]) -> None:
             finding.notes.append(
                 f"the host of {name_ranks(party.ranks)} ran ahead of its GPU, as far as {host[0].label}"
             )
-    if not any(party.collective and party.collective.site.stack for party in chosen):
-        return
-    if not finding.places:
-        stacks = [(party.collective.site.stack, party.ranks) for party in chosen if party.collective]
-        finding.places = distinct(
-            each for stack, ranks in stacks for each in stack_places(stack, ranks, "running here")[:1]
-        )
+    for party in chosen:  # Lightning's own collectives have only the line that started the Trainer.
+        if party.collective and not any(party.trace.rank in each.ranks for each in finding.places):
+            started = stack_places(party.collective.site.stack, party.ranks, "running here")
+            finding.places = distinct(finding.places + started[:1])
 
 
 def _groups_out_of_step(chosen: list[Party], mismatch: Slot | None) -> dict | None:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ..errors import RanktraceError
 from ..trace.model import Attempt, Recording
 from . import deadlock
-from .audit import logged_values
+from .audit import disputed_ways, logged_values
 from .crash import crash_finding, deaths, describe_failure, failure_finding
+from .messages import oversized_message
 from .pairing import Pairing, pair_up
 from .silent import silent_findings
 from .stall import REPORT_AFTER_S, find_stall, stall_finding, whereabouts
@@ -49,6 +50,9 @@ def judge(recording: Recording) -> Verdict:
 
 def _without_false_hope(finding: Finding, attempt: Attempt) -> Finding:
     strategy = next(filter(None, (trace.process.get("unfixable_strategy") for trace in attempt.traces.values())), None)
+    if finding.fixed_by_backend and (disputed := [key for key in finding.keys if disputed_ways(attempt, key)]):
+        advice = f"log {disputed[0]!r} with the same sync_dist, reduce_fx, on_step and on_epoch on every rank"
+        return replace(finding, fixed_by_backend=False, help=advice)
     if not (finding.fixed_by_backend and strategy):
         return finding
     advice = f"log and read the same keys, in one order, on every rank: the fixed backend does not support {strategy}"
@@ -96,8 +100,8 @@ def _ending(
         and (dead or stopped)
         and not any(death.failure and death.own for death in dead)
     ):
-        first = min(never_came, key=lambda failure: failure.time)
-        return "crashed", failure_finding([first.rank or 0], first, None), first.time
+        earliest = min(never_came, key=lambda failure: failure.time)
+        return "crashed", failure_finding([earliest.rank or 0], earliest, None), earliest.time
     failed_by_itself = bool(dead) and dead[0].own
     stuck_in = [wait.mismatch for rank in waits.stuck for wait in waits.blocked[rank] if wait.mismatch]
     # A mismatch that was given up on, by a timeout that the script caught, is the script's business.
@@ -118,6 +122,9 @@ def _ending(
             return outcome, finding, began
     if failed_by_itself:
         return "crashed", crash_finding(attempt, waits, dead), dead[0].time
+    for death in dead:
+        if (failed_in := waits.of(death.trace.rank)) and (oversized := oversized_message(attempt, failed_in)):
+            return "crashed", oversized, failed_in.start
     if waits.stuck:
         return "deadlock", *deadlock.explain(attempt, waits, None, "deadlock")
     if dead and stopped in ("", "crashed"):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..trace import layout
 from ..trace.model import POINT_TO_POINT, Attempt, Collective, Group, Trace
+from .messages import complementary
 from .pairing import Pairing, Slot
 
 # A rank can finish one of these while some others have not begun it.
@@ -110,21 +111,14 @@ class _Arrivals:
         trace = self._attempt.traces.get(peer)
         if trace is None:
             return False
-        fits = [
-            each.op in POINT_TO_POINT - {own.op}
-            and (each.group, each.tag) == (own.group, own.signature.tag)
-            and each.peer in (own.rank, None)
-            for each in trace.signatures
-        ]
-        indices = np.flatnonzero(np.array(fits, bool)[trace.calls["signature"]])
+        indices = complementary(trace, own)
         calls = trace.calls[indices]
         # Once receives from any source are in play the two ends count differently, and only an open op tells.
-        counted = own.signature.peer is not None and not any(
-            fit and each.peer is None for fit, each in zip(fits, trace.signatures, strict=True)
-        )
+        sources = [own.signature.peer, *(trace.signatures[each].peer for each in np.unique(calls["signature"]))]
+        counted = None not in sources
         answers = np.isin(calls["state"], (layout.OUTSTANDING, layout.WAITING, layout.FAILED))
         if counted:
-            answers = (calls["position"] >= own.position) & (calls["state"] != layout.WITHDRAWN)
+            answers = calls["position"] >= own.position
         return any(self._has_begun(trace.collective(index)) for index in indices[answers][:1])
 
 

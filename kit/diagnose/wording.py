@@ -28,10 +28,10 @@ def plural(count: int, noun: str, nouns: str = "") -> str:
 
 def doing(collective: Collective) -> str:
     """Completes "rank 0 is ..."."""
-    peer = collective.signature.peer
+    peer, tag = collective.signature.peer, collective.signature.tag
     if collective.op in POINT_TO_POINT:
         direction = "sending to" if collective.op == "send" else "receiving from"
-        return f"{direction} {'any rank' if peer is None else f'rank {peer}'}"
+        return f"{direction} {'any rank' if peer is None else f'rank {peer}'}" + f" with tag {tag}" * bool(tag)
     if collective.purpose.kind == "script":
         return f"calling {collective.op}"
     return collective.purpose.doing

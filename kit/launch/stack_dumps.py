@@ -35,7 +35,7 @@ def _parse(text: str, trace: Trace) -> list[list[Any]]:
         )
         if not file.startswith(ownership.PACKAGE_ROOT + "probe"):
             users = ownership.is_users(file, trace.process.get("own_roots", ()))
-            rows.append([file, int(line), function, linecache.getline(file, int(line)).strip(), users, []])
+            rows.append([file, int(line), function, linecache.getline(file, int(line)).strip(), users, [], []])
     return rows
 
 

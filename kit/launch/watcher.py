@@ -34,8 +34,10 @@ _LOOK_EVERY_S = 0.25
 _QUIET_S = 0.1
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 _CONFIRM_S = 0.15
-# Ranks still on their way decide who the odd one out is, and a dying rank's peers have last words worth hearing.
+# Ranks still on their way decide who the odd one out is.
 _STRAGGLERS_S = 2.0
+# A rank that has raised gets time to clean up and print its traceback.
+_LAST_WORDS_S = 10.0
 # The trace does not show which ranks have answered a read of the fixed backend.
 _READ_S = 5.0
 
@@ -140,6 +142,8 @@ class Watcher:
         needed = _CONFIRM_S
         if dead or len(waits.stuck | waits.gone) < len(traces):
             needed = _STRAGGLERS_S
+        if any(death.own and not death.trace.exit_time for death in dead):
+            needed = _LAST_WORDS_S
         if any(wait.collective.op == "read" for rank in stuck for wait in waits.blocked[rank]):
             needed = _READ_S
         # A fresh pulse shows that the rank has looked at its other threads, and that its trace is not a stale copy.

@@ -12,6 +12,7 @@ from typing import Any
 from ..trace import layout
 from . import dispatcher, torch_internals
 from .collectives import Collectives, Request
+from .failures import Failures
 from .patching import Function, wrap
 from .pulse import Pulse
 from .python_calls import LIMIT, PythonCalls
@@ -19,8 +20,8 @@ from .recorder import Call, Recorder
 
 
 class Groups:
-    def __init__(self, recorder: Recorder, pulse: Pulse) -> None:
-        self._recorder, self._pulse = recorder, pulse
+    def __init__(self, recorder: Recorder, pulse: Pulse, failures: Failures) -> None:
+        self._recorder, self._pulse, self._failures = recorder, pulse, failures
         self._collectives = Collectives(recorder)
         self._python_calls: PythonCalls | None = None
         self._capturing = False
@@ -100,14 +101,14 @@ class Groups:
         self._collectives.watch_waits()
         reducer = torch_internals.c10d().Reducer
 
-        @wrap(reducer, "prepare_for_forward")
+        @wrap(reducer, torch_internals.EACH_FORWARD)
         def _(prepare: Function, *args: Any) -> Any:
-            # Outside a Trainer, a step is a forward pass of DDP that expects its gradients to be reduced.
+            # Outside a Trainer, a step is a forward pass of DDP with gradients on.
             if recorder.moment[1] == layout.NO_STAGE and not recorder.moment[0]:
                 recorder.moment = (*recorder.moment[:5], recorder.moment[5] + 1, 0)
             return prepare(*args)
 
-        torch_internals.never_inline(reducer.prepare_for_forward)
+        torch_internals.never_inline(getattr(reducer, torch_internals.EACH_FORWARD))
         package = __name__.partition(".")[0]
         ours = (f"{package}.probe", f"{package}.trace")
         torch_internals.hide_from_compiler(
@@ -120,6 +121,8 @@ class Groups:
             return
         name = None if group is None else torch_internals.group_name(group)
         if group is None or (name is not None and group is torch_internals.default_group()):
+            if isinstance(error := sys.exc_info()[1], Exception):  # in a `finally`, long before any hook sees it
+                self._failures.record(error)
             recorder.release()
             destroyed = None
         elif channel := recorder.interned.get(("group", name)):

@@ -66,7 +66,7 @@ class Probe:
             from .overrides import Overrides
 
             Overrides(self._settings).watch_torch(module)
-        Groups(self._recorder, self._pulse).watch(module)
+        Groups(self._recorder, self._pulse, self._failures).watch(module)
 
     def _watch_trainer(self, module: ModuleType) -> None:
         from . import lightning_internals

@@ -146,13 +146,16 @@ class LightningWatcher:
             self._note_strategy(loop.trainer)
 
         def train_steps_ended(loop: Any) -> None:
-            loops.train_step(loop.epoch_loop.batch_progress.current.ready, loop_done=True)
+            loops.train_step(loop.epoch_loop.batch_progress.current.completed, loop_done=True)
             self._note_monitors(loop.trainer)
 
         before(fit, "reset", fit_began)
         before(fit, "on_advance_start", fit_began)
         before(fit, "on_advance_end", train_steps_ended)
         before(train, "advance", lambda loop, *_: loops.train_step(loop.batch_progress.current.ready + 1))
+        before(
+            train, "_build_kwargs", lambda loop, *_: loops.last_batch() if loop.batch_progress.is_last_batch else None
+        )
         before(evaluate, "on_run_end", lambda loop: loops.end_evaluation_steps())
         if hasattr(evaluate, "_evaluation_step"):
             before(evaluate, "_store_dataloader_outputs", lambda loop: loops.end_evaluation_steps())

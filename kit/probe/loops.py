@@ -35,6 +35,10 @@ class Loops:
         run, _, _, _, epoch, _, _ = self._recorder.moment
         self._recorder.moment = (run, layout.TRAIN, layout.TRAIN_LOOP_DONE if loop_done else 0, 0, epoch, step, 0)
 
+    def last_batch(self) -> None:
+        run, stage, phase, *rest = self._recorder.moment
+        self._recorder.moment = (run, stage, phase | layout.LAST_BATCH, *rest)
+
     @contextmanager
     def evaluation(self, stage: int, after_last_batch: bool) -> Iterator[None]:
         recorder = self._recorder

@@ -93,6 +93,8 @@ class Pulse:
         calls = self._recorder.in_flight.values()
         frames = sys._current_frames()
         main = frames.get(threading.main_thread().ident or 0)
+        while main and stacks.is_probes(main.f_code):
+            main = main.f_back
         if main and self._at_rest(main):
             self._parked = self._parked or self._park(main)
         else:

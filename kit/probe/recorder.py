@@ -124,6 +124,8 @@ class Recorder:
                 return function(*args, **kwargs)
             except Exception as error:
                 self.give_up(error)
+                if stacks.came_from_signal_handler(error):
+                    raise
                 return None
 
         return cast(F, guard)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import itertools
 import linecache
 import os
+import signal
 import sys
 import time
-import warnings
+import traceback
 from types import CodeType, FrameType
 from typing import Any
 
 from ..trace import ownership
+from . import structure
 
-Row = tuple[str, int, str, str, bool, tuple[int, ...]]
+Row = tuple[str, int, str, str, bool, tuple[int, ...], tuple[int, ...]]
 
 _PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _DEEPEST = 200
@@ -37,6 +37,10 @@ def is_users(code: CodeType) -> bool:
     if file not in _is_users:
         _is_users[file] = ownership.is_users(file, own_roots)
     return _is_users[file]
+
+
+def is_probes(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PROBE)
 
 
 def outward(frame: FrameType | None) -> list[FrameType]:
@@ -68,38 +72,35 @@ def row(code: CodeType, line: int | None, instruction: int) -> Row:
         if position and position[1] and line < position[1] <= line + 6:
             last = position[1]
     source = " ".join(linecache.getline(code.co_filename, number).strip() for number in range(line, last + 1))
-    loops = tuple(first for first, end in _loops_in(code.co_filename) if first <= line <= end) if users else ()
-    return code.co_filename, line, code.co_name, source[:300], users, loops
-
-
-@functools.cache
-def _loops_in(file: str) -> list[tuple[int, int]]:
-    """The first and last line of each loop, by which a diagnosis tells whether a rank has left one."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    return sorted((node.lineno, node.end_lineno or 0) for node in nodes if isinstance(node, ast.For | ast.While))
+    loops, branches = structure.around(code.co_filename, line) if users else ((), ())
+    return code.co_filename, line, code.co_name, source[:300], users, loops, branches
 
 
 def rows(frames: list[FrameType]) -> list[Row]:
     """From innermost-first frames to outermost-first rows, without the probe's own."""
-    kept = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PROBE)][:_DEEPEST]
+    kept = [frame for frame in frames if not is_probes(frame.f_code)][:_DEEPEST]
     return [row(frame.f_code, frame.f_lineno, frame.f_lasti) for frame in reversed(kept)]
 
 
 def describe(error: BaseException, callers: FrameType | None = None) -> dict[str, Any]:
     stack = rows(outward(callers))
-    traceback = error.__traceback__
-    while traceback:
-        code = traceback.tb_frame.f_code
-        if not code.co_filename.startswith(_PROBE):
-            stack.append(row(code, traceback.tb_lineno, traceback.tb_lasti))
-        traceback = traceback.tb_next
+    entry = error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if not is_probes(code):
+            stack.append(row(code, entry.tb_lineno, entry.tb_lasti))
+        entry = entry.tb_next
     try:
         message = str(error)[:2000]
     except Exception:
         message = ""
     return {"kind": type(error).__name__, "message": message, "stack": stack[-_DEEPEST:], "time": time.time_ns()}
+
+
+def came_from_signal_handler(error: BaseException) -> bool:
+    """Python runs a handler wherever the main thread happens to be, and what it raises belongs to the script."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    functions += [type(each).__call__ for each in functions]
+    codes = {id(each.__code__) for each in functions if hasattr(each, "__code__")}
+    return any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__))

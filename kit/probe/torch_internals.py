@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 CREATE_GROUP = "_new_process_group_helper"
+EACH_FORWARD = "_rebuild_buckets"  # DDP calls it in every forward pass with gradients on, under no_sync too.
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _libraries: list[Any] = []  # A library's kernels last only as long as it does.
 

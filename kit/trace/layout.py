@@ -36,7 +36,7 @@ MOMENT: Fields = (
 STAGES = ("", "train", "sanity", "validate", "test", "predict")
 NO_STAGE, TRAIN, SANITY, VALIDATE, TEST, PREDICT = range(len(STAGES))
 # Bits of `phase`.
-TRAIN_LOOP_DONE, EVAL_LOOP_DONE = 1, 2
+TRAIN_LOOP_DONE, EVAL_LOOP_DONE, LAST_BATCH = 1, 2, 4
 NO_MOMENT = (0, NO_STAGE, 0, 0, -1, 0, 0)
 
 CALL: Fields = (

@@ -25,7 +25,9 @@ class Frame(NamedTuple):
     function: str
     source: str = ""
     user: bool = False
-    loops: tuple[int, ...] = ()  # for the user's frames: the first lines of the loops around this one, outermost first
+    # For the user's frames: the loops around the line, outermost first, and the ifs and returns that can skip it.
+    loops: tuple[int, ...] = ()
+    branches: tuple[int, ...] = ()
 
 
 Stack = tuple[Frame, ...]  # outermost frame first

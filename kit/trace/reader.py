@@ -99,6 +99,12 @@ class TraceReader:
         table = self._table
         failures = [failure for failure in table.failures if not stop or failure.time <= stop]
         trace.failure = failures[-1] if failures else None
+        own = next((failure for failure in reversed(failures) if not failure.from_peer), None)
+        if own and own is not trace.failure:
+            # A rank on its way out may lose its peers in its clean-up. That is not why it left.
+            afterwards = trace.calls["start"] > own.time
+            if not (trace.calls["state"][afterwards] == layout.DONE).any():
+                trace.failure, trace.calls = own, trace.calls[~afterwards]
         for group, site, time in table.destructions:
             if not stop or time <= stop:
                 trace.destroyed |= {group} if group else set(table.groups)

@@ -31,9 +31,9 @@ def integers(values: Any) -> tuple[int, ...]:
 
 
 def parse_frame(row: Any) -> Frame:
-    file, line, function, source, user, loops = row
+    file, line, function, source, user, loops, branches = row
     texts = typed(function, str), typed(source, str)
-    return Frame(typed(file, str), typed(line, int), *texts, typed(user, bool), integers(loops))
+    return Frame(typed(file, str), typed(line, int), *texts, typed(user, bool), integers(loops), integers(branches))
 
 
 def parse_stack(rows: Any) -> Stack:

@@ -38,11 +38,11 @@ def generate(folder, ranks, collectives, faulty):
         for op, dtype in (("all_reduce", "float32"), ("barrier", "")):
             writer.add("signature", op=op, group=0, dtype=dtype)
         library = [
-            writer.add("frame", row=["/lib/torch/autograd/graph.py", line, "backward", "", False, []])
+            writer.add("frame", row=["/lib/torch/autograd/graph.py", line, "backward", "", False, [], []])
             for line in range(LIBRARY_DEPTH)
         ]
         for site in range(1 + KEYS):
-            line = writer.add("frame", row=["train.py", 10 + site, "training_step", f"line {10 + site}", True, []])
+            line = writer.add("frame", row=["train.py", 10 + site, "training_step", f"line {10 + site}", True, [], []])
             logging = {"key": f"key{site}", "level": "step", "logged_at": line} if site else {}
             writer.add("site", stack=[line, *library], hook="training_step", **logging)
         order = np.arange(collectives + 2)

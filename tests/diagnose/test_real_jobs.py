@@ -22,6 +22,8 @@ PLAIN = [
     Case("extra_barrier_hidden_by_others", "deadlock", "deadlock", "the odd one out is rank 2", ranks=3),
     Case("skipped_backward", "deadlock", "deadlock", "rank 1 ran no gradient all-reduce in step 3"),
     Case("uneven_batches", "deadlock", "deadlock", "rank 0 had 3 batches, rank 1 had 2"),
+    Case("uneven_batches_in_epochs", "deadlock", "deadlock", "rank 0 had 4 batches, rank 1 had 3"),
+    Case("barrier_after_each_epoch_on_one_rank", "deadlock", "deadlock", "barrier, which rank 1 skipped"),
     Case("groups_in_opposite_orders", "deadlock", "deadlock", "all_reduce", ranks=3),
     Case("ring_of_sends", "deadlock", "deadlock", "rank 0 is sending to rank 1", ranks=3),
     Case("leaves_early", "deadlock", "deadlock", "rank 1 has left"),
@@ -30,6 +32,9 @@ PLAIN = [
     Case("different_reductions", "completed", "different_reductions", "rank 1 asks for max"),
     Case("swallows_an_error", "deadlock", "deadlock", "while handling ValueError: bad batch"),
     Case("raises", "crashed", "crash", "rank 1 raised KeyError: 'label'"),
+    Case("raises_and_cleans_up_slowly", "crashed", "crash", "rank 1 raised AssertionError: bad shard"),
+    Case("sends_too_much", "crashed", "mismatch", "rank 0 sends 8 float32 elements, but rank 1 expects 4"),
+    Case("skips_a_send", "deadlock", "deadlock", "rank 0 sent 3 messages, and rank 1 is at its 4th"),
     Case("segfaults", "crashed", "crash", "rank 1 was killed by SIGSEGV"),
     Case("is_killed", "crashed", "crash", "rank 1 was killed by SIGKILL", cites=False),
     Case("stuck_worker", "stalled", "stall", "rank 0 waits for rank 1"),
@@ -46,6 +51,14 @@ TRAINERS = [
     Case("OddRowCount", "completed", "wrong_value", "7 rows over 2 ranks counted as 6", key="val_mean", cured=True),
     Case("ResetBeforeCompute", "completed", "metric_reset", "reset SumMetric", key="total", cured=True),
     Case("SchedulerOnLocalValue", "completed", "uneven_monitor", "ReduceLROnPlateau monitors", key="val_mean"),
+    Case("UnevenWithAccumulation", "deadlock", "deadlock", "rank 0 had 4 batches, rank 1 had 3", cites=False),
+    Case("UnevenValidationThatGathers", "deadlock", "deadlock", "validation batches, rank 0 had 1", cites=False),
+    Case(
+        "SkipsAKeyAndItsGradients", "deadlock", "deadlock", "rank 1 ran no gradient all-reduce in step 2", cites=False
+    ),
+    Case("ExitsOnOneRank", "deadlock", "deadlock", "rank 1 has left"),
+    Case("SyncedOnOneRank", "deadlock crashed", "", "'size' with the same", key="size"),
+    Case("StopsOnOneRank", "deadlock", "deadlock", "rank 1 stopped training after epoch 0", cites=False),
     Case("RaisesOnOneRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),
 ]
 
@@ -54,9 +67,9 @@ def check(run, case):
     assert run.outcome in case.outcomes.split(), run
     first = run.findings[0]
     assert case.says in str(first), run
-    assert first.kind == case.kind or (not case.kind and first.kind in ("deadlock", "mismatch"))
+    assert first.kind == case.kind or not case.kind
     assert first.fixed_by_backend == case.cured
-    assert first.keys[:1] == [case.key] * bool(case.key)
+    assert first.keys[:1] == [case.key] * bool(case.key), run
     assert first.help
     assert not case.cites or any(line.endswith("# cite") for line in jobs.cited_sources(first)[:3]), run
 

@@ -119,6 +119,25 @@ def uneven_batches(rank, world):
     dist.barrier()
 
 
+def uneven_batches_in_epochs(rank, world):
+    net = model()
+    for _ in range(2):
+        for step in range(4):
+            if (rank, step) == (1, 1):
+                continue
+            net(torch.ones(1, 2)).sum().backward()  # cite
+        dist.barrier()
+
+
+def barrier_after_each_epoch_on_one_rank(rank, world):
+    net = model()
+    for _ in range(2):
+        for _ in range(4):
+            net(torch.ones(1, 2)).sum().backward()
+        if rank == 0:
+            dist.barrier()  # cite
+
+
 def groups_in_opposite_orders(rank, world):
     groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
     if rank < 2:
@@ -166,6 +185,30 @@ def raises(rank, world):
         if rank == 1 and step == 2:
             raise KeyError("label")  # cite
         net(torch.ones(1, 2)).sum().backward()
+
+
+def raises_and_cleans_up_slowly(rank, world):
+    net = model()
+    try:
+        assert rank != 1, "bad shard"  # cite
+        net(torch.ones(1, 2)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+        time.sleep(1)
+
+
+def sends_too_much(rank, world):
+    dist.send(torch.ones(8), 1) if rank == 0 else dist.recv(torch.ones(4), 0)  # cite
+    dist.barrier()
+
+
+def skips_a_send(rank, world):
+    for step in range(4):
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        elif step != 1:
+            dist.send(torch.ones(1), 1)  # cite
+    dist.barrier()
 
 
 def segfaults(rank, world):

@@ -170,6 +170,49 @@ class SchedulerOnLocalValue(Base):
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_mean"}
 
 
+class UnevenWithAccumulation(Base):
+    train_rows = (8, 6)
+
+    def options(self):
+        return {"accumulate_grad_batches": 2}
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).pow(2).mean()
+
+
+class UnevenValidationThatGathers(UnevenValidation):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.all_gather(batch)
+
+
+class SkipsAKeyAndItsGradients(Base):
+    def training_step(self, batch, batch_idx):
+        if (self.global_rank, batch_idx) == (1, 1):
+            return torch.zeros((), requires_grad=True)
+        return super().training_step(batch, batch_idx)
+
+
+class ExitsOnOneRank(Base):
+    def on_validation_end(self):
+        if self.global_rank == 1:
+            sys.exit(0)  # cite
+
+
+class SyncedOnOneRank(Base):
+    def training_step(self, batch, batch_idx):
+        self.log("size", 2.0, sync_dist=self.trainer.is_global_zero)  # cite
+        return self.net(batch).pow(2).mean()
+
+
+class StopsOnOneRank(Base):
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = self.global_rank == 1
+
+    def on_train_end(self):
+        self.trainer.strategy.barrier()
+
+
 class RaisesOnOneRank(Base):
     def on_train_epoch_end(self):
         if self.global_rank == 1:
