@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..trace import layout, purposes
-from ..trace.model import POINT_TO_POINT, Attempt, Collective
+from ..trace.model import POINT_TO_POINT, Attempt, Collective, Trace
 from .audit import disputed_ways
 from .batches import uneven_batches
 from .pairing import requirement
@@ -73,9 +73,10 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
         headline = f"{others} ran no gradient {op}{step}{epoch}"
         if extra.op == "unseen":
             headline = f"{others} reduced gradients in fewer steps than {name_ranks(culprit.ranks)}"
-        return Cause(
-            headline, _EVERY_STEP, culprit, notes=_logging_notes(culprit, extra, other, when), blames_other=True
-        )
+        earlier = _gradient_calls(other.trace)[-1:]
+        also = other.trace.collective(earlier[0]) if len(earlier) else None
+        notes = _logging_notes(culprit, extra, other, when)
+        return Cause(headline, _EVERY_STEP, culprit, notes=notes, also=also, blames_other=True)
     if extra.moment.run > int(other.trace.calls["run"].max(initial=0)):
         advice = "call it on every rank, or give this rank a Trainer of its own with devices=1"
         return Cause(f"{name_ranks(culprit.ranks)} started a Trainer's run that {others} skipped", advice, culprit)
@@ -95,6 +96,11 @@ def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Caus
     return Cause(f"{culprit.is_doing}, which {others} skipped", advice, culprit)
 
 
+def _gradient_calls(trace: Trace) -> np.ndarray:
+    reduces_gradients = np.array([site.purpose == purposes.GRADIENTS for site in trace.sites], bool)
+    return np.flatnonzero(reduces_gradients[trace.calls["site"]])
+
+
 def _skipped_gradients_too(extra: Collective, other: Party) -> bool:
     """Whether the other rank has left this step without the gradient reduction that each of its earlier ones had."""
     moment, trace = extra.moment, other.trace
@@ -102,9 +108,8 @@ def _skipped_gradients_too(extra: Collective, other: Party) -> bool:
         return False
     if other.moment.current_step == moment.step and other.moment.epoch == moment.epoch:
         return False
-    gradients = np.array([site.purpose == purposes.GRADIENTS for site in trace.sites], bool)[trace.calls["site"]]
-    calls = trace.calls[gradients & (trace.calls["run"] == moment.run) & (trace.calls["epoch"] == moment.epoch)]
-    steps = set(calls["step"].tolist())
+    calls = trace.calls[_gradient_calls(trace)]
+    steps = set(calls["step"][(calls["run"] == moment.run) & (calls["epoch"] == moment.epoch)].tolist())
     # Under gradient accumulation earlier steps go without too, and then nothing is known.
     return moment.step > 1 and moment.step not in steps and steps >= {max(moment.step - 2, 1), moment.step - 1}
 

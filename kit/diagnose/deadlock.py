@@ -150,6 +150,8 @@ def _places(party: Party) -> list[Place]:
 def _finding(kind: str, cause: Cause, chosen: list[Party], rest: list[Party]) -> Finding:
     ordered = sorted(chosen, key=lambda party: party is not cause.culprit)
     places = [_places(party) for party in ordered]
+    if cause.also:
+        places.append(places_of(cause.also, ordered[1].ranks)[:1])
     if ordered[0].collective and ordered[1].collective:
         fork = fork_of(ordered[0].collective.site, ordered[1].collective.site) or ()
         for frame, party, own in zip(fork, ordered, places, strict=False):
@@ -227,6 +229,9 @@ def _add_context(finding: Finding, chosen: list[Party]) -> None:
         if party.collective and not any(party.trace.rank in each.ranks for each in finding.places):
             started = stack_places(party.collective.site.stack, party.ranks, "running here")
             finding.places = distinct(finding.places + started[:1])
+            for side in finding.sides:
+                if side.ranks == party.ranks and party.moment.run > min(each.moment.run for each in chosen):
+                    side.places = started[:1]
 
 
 def _groups_out_of_step(chosen: list[Party], mismatch: Slot | None) -> dict | None:

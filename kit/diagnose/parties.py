@@ -39,4 +39,5 @@ class Cause:
     fixed_by_backend: bool = False
     notes: list[str] = field(default_factory=list)
     sized: bool = False
+    also: Collective | None = None  # an earlier one of the kind that was skipped, whose line is worth citing
     blames_other: bool = False  # the fault is in lacking the collective, not in issuing it

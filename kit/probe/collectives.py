@@ -43,7 +43,12 @@ class Collectives:
 
     def register(self, name: str, ranks: tuple[int, ...], backend: str, timeout: timedelta | None) -> Channel:
         seconds = timeout.total_seconds() if timeout else SHORT_TIMEOUT_S
-        channel = self.recorder.channel(name, ranks, backend, seconds if seconds < SHORT_TIMEOUT_S else None)
+        # torch can give a destroyed group's name to a new one, which counts from the start again.
+        earlier = self.recorder.interned["groups named", name] = (
+            self.recorder.interned.get(("groups named", name), -1) + 1
+        )
+        unique = f"{name}/{earlier}" if earlier else name
+        channel = self.recorder.channel(unique, ranks, backend, seconds if seconds < SHORT_TIMEOUT_S else None)
         self.recorder.interned["group", name] = channel
         self.backends[channel.id] = backend
         return channel

@@ -18,6 +18,7 @@ from .recorder import Call, Recorder
 _PERIOD_S = 0.05
 _TICKS_A_SECOND = round(1 / _PERIOD_S)
 _IDLE_CPU_S = 0.001
+_POOLS = ("concurrent/futures/thread.py", "multiprocessing/pool.py")
 _DISK_RESERVE = 16 << 20
 
 
@@ -153,4 +154,10 @@ class Pulse:
 
 
 def _may_run_users_code(thread: threading.Thread, frame: FrameType | None) -> bool:
-    return isinstance(thread, threading.Timer) or stacks.users_frame(frame) is not None
+    """A thread that is in a library now may have the script's code to run next, as a timer or a pool's worker has."""
+    if frame is None or isinstance(thread, threading.Timer) or stacks.users_frame(frame):
+        return frame is not None
+    for each in stacks.outward(frame):
+        if each.f_code.co_filename.endswith(_POOLS) and each.f_code.co_name in ("worker", "_worker"):
+            return each is not frame  # An idle worker waits for its queue in C, with no frame below its loop.
+    return not thread.daemon

@@ -248,6 +248,8 @@ class Recorder:
         self.finish(call, layout.FAILED)
 
     def came_from_peer(self, error: BaseException) -> bool:
+        if self.in_flight and isinstance(error, RuntimeError):
+            time.sleep(0.05)  # Gloo wakes DDP with a failure just before it marks the op as over.
         self.poll()
         chain: list[BaseException] = []
         link: BaseException | None = error
@@ -256,7 +258,11 @@ class Recorder:
             link = link.__cause__ or link.__context__
         if "_ranktrace_from_peer" in chain[-1].__dict__:
             return True
-        return self.unexplained_failure and any(isinstance(link, RuntimeError) for link in chain)
+        # Gloo's errors have no type of their own.
+        return any(
+            isinstance(link, RuntimeError) and (self.unexplained_failure or "gloo/transport" in str(link))
+            for link in chain
+        )
 
     def _drop(self, call: Call) -> None:
         del self.in_flight[call.index]

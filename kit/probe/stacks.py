@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import os
+import re
 import signal
 import sys
 import time
@@ -19,6 +20,7 @@ Row = tuple[str, int, str, str, bool, tuple[int, ...], tuple[int, ...]]
 
 _PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _DEEPEST = 200
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 own_roots: list[str] = []
 _is_users: dict[str, bool] = {}
 
@@ -91,10 +93,21 @@ def describe(error: BaseException, callers: FrameType | None = None) -> dict[str
             stack.append(row(code, entry.tb_lineno, entry.tb_lasti))
         entry = entry.tb_next
     try:
-        message = str(error)[:2000]
+        message = str(error)
     except Exception:
         message = ""
-    return {"kind": type(error).__name__, "message": message, "stack": stack[-_DEEPEST:], "time": time.time_ns()}
+    # A data loader raises a worker's error again, with the worker's traceback as text.
+    caught, found, original = message.partition("\nOriginal Traceback (most recent call last):\n")
+    if found:
+        for file, line, function in _TRACEBACK_FRAME.findall(original):
+            source = linecache.getline(file, int(line)).strip()
+            stack.append((file, int(line), function, source, ownership.is_users(file, own_roots), (), ()))
+        last = next(
+            (text for text in reversed(original.splitlines()) if text.partition(":")[0].endswith(type(error).__name__)),
+            "",
+        )
+        message = f"{last.partition(': ')[2]} ({caught.rstrip('.')})"
+    return {"kind": type(error).__name__, "message": message[:2000], "stack": stack[-_DEEPEST:], "time": time.time_ns()}
 
 
 def came_from_signal_handler(error: BaseException) -> bool:

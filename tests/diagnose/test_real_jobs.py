@@ -35,6 +35,7 @@ PLAIN = [
     Case("raises_and_cleans_up_slowly", "crashed", "crash", "rank 1 raised AssertionError: bad shard"),
     Case("sends_too_much", "crashed", "mismatch", "rank 0 sends 8 float32 elements, but rank 1 expects 4"),
     Case("skips_a_send", "deadlock", "deadlock", "rank 0 sent 3 messages, and rank 1 is at its 4th"),
+    Case("worker_raises", "crashed", "crash", "rank 1 raised OSError: bad file"),
     Case("segfaults", "crashed", "crash", "rank 1 was killed by SIGSEGV"),
     Case("is_killed", "crashed", "crash", "rank 1 was killed by SIGKILL", cites=False),
     Case("stuck_worker", "stalled", "stall", "rank 0 waits for rank 1"),
@@ -99,7 +100,7 @@ def test_legal_oddities_are_no_finding(tmp_path):
     run = jobs.run(tmp_path, jobs.PLAIN, "legal_oddities", 2)
 
     assert (run.outcome, run.findings) == ("completed", [])
-    assert "nobody came" in run.output(0)
+    assert {"nobody came", "rejected"} <= set(run.output(0).splitlines())
 
 
 @pytest.mark.parametrize("fix", [False, True])

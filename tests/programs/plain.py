@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -68,6 +69,15 @@ def legal_oddities(rank, world):
         dist.barrier(spare)
         dist.all_reduce(total)
 
+    if rank == 0:  # One that a pool breaks, from inside a library.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(time.sleep, 1.5)
+            pool.submit(dist.barrier, spare)
+            dist.all_reduce(total)
+    else:
+        dist.barrier(spare)
+        dist.all_reduce(total)
+
     brief = dist.new_group(timeout=timedelta(seconds=1.5))
     if rank == 0:  # A cycle that a timeout breaks.
         try:
@@ -78,7 +88,7 @@ def legal_oddities(rank, world):
 
     if rank == 0:  # A call that torch rejects takes no position.
         try:
-            dist.broadcast(torch.ones(1, dtype=torch.uint16).to_sparse(), 0)
+            dist.broadcast(torch.ones(1).to_sparse(), 0)
         except (RuntimeError, ValueError, NotImplementedError):
             print("rejected")
     dist.recv(total) if rank else dist.send(total, 1)
@@ -231,6 +241,17 @@ class StuckRows:
 
     def __getitem__(self, index):
         threading.Event().wait()  # cite
+
+
+class BrokenRows(StuckRows):
+    def __getitem__(self, index):
+        raise OSError("bad file")  # cite
+
+
+def worker_raises(rank, world):
+    if rank == 1:
+        list(DataLoader(BrokenRows(), num_workers=1))
+    dist.barrier()
 
 
 def stuck_worker(rank, world):
