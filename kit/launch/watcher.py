@@ -30,7 +30,7 @@ from .processes import is_alive
 from .progress import RankProgress
 
 _TAIL = 256
-_LOOK_EVERY_S = 0.25
+_LOOK_EVERY_S = 0.5
 _QUIET_S = 0.1
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 _CONFIRM_S = 0.15

@@ -12,7 +12,6 @@ import torch
 
 from ..trace import layout
 from . import device, torch_internals
-from .patching import Function, wrap
 from .recorder import Call, Channel, Recorder
 
 # No default of torch's is shorter, so a shorter timeout is one that the script chose, and may catch.
@@ -174,9 +173,10 @@ class Collectives:
         recorder = self.recorder
         work_class = torch_internals.c10d().Work
         follow_on_stream = recorder.guarded(self._follow_on_stream)
+        wait = work_class.wait
 
-        @wrap(work_class, "wait")
-        def _(wait: Function, work: Any, *args: Any, **kwargs: Any) -> Any:
+        @functools.wraps(wait)
+        def traced_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             call = recorder.by_work.get(id(work))
             if call is None:
                 return wait(work, *args, **kwargs)
@@ -194,7 +194,8 @@ class Collectives:
                 recorder.finish(call)
             return result
 
-        torch_internals.never_inline(work_class.wait)
+        torch_internals.never_inline(traced_wait)
+        work_class.wait = traced_wait
 
 
 def _global_rank(channel: Channel, rank: int | None) -> int | None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from . import torch_internals
 from .collectives import SHORT_TIMEOUT_S, Collectives, Request
 from .recorder import Call
-from .torch_internals import tensors_in
+from .torch_internals import reduce_name, tensors_in
 
 # For each c10d op: its name in a trace, and the argument whose size must be the same on all ranks.
 _OPS = {
@@ -50,16 +49,6 @@ def _tracer(collectives: Collectives, op: str, sized: int, names: list[str]) -> 
     group_at, reduce_at, root_at, tag_at = names.index("process_group"), at("reduce_op"), at("root_rank"), at("tag")
     peer_at, async_at = at("dst", at("src")), at("async_op")
 
-    def reduction(boxed: Any, frame: FrameType | None) -> str:
-        """Asking is slow, so it is done once where the answer cannot change: for a logged key, and for gradients."""
-        source = (recorder.computing is None and recorder.reducing) or (torch_internals.is_backward(frame) and op)
-        if not source or not recorder.writer or recorder.writer.is_full("site"):
-            return torch_internals.reduce_name(boxed)
-        name = recorder.interned.get(("reduction", source))
-        if name is None:
-            name = recorder.interned["reduction", source] = torch_internals.reduce_name(boxed)
-        return name
-
     @recorder.guarded
     def begin(args: tuple) -> Call | None:
         tensors = tensors_in(args[sized])
@@ -73,7 +62,7 @@ def _tracer(collectives: Collectives, op: str, sized: int, names: list[str]) -> 
         request = Request(
             op,
             tensors,
-            reduction(args[reduce_at], frame) if reduce_at else "",
+            reduce_name(args[reduce_at], frame) if reduce_at else "",
             args[root_at] if root_at else None,
             args[peer_at] if peer_at else None,
             args[tag_at] if tag_at else 0,

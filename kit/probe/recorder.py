@@ -229,12 +229,12 @@ class Recorder:
         with self.lock:
             if self.in_flight.get(call.index) is call:
                 call.state = state
-                call.writer.set_state(call.index, state, 0, timed)
+                call.writer.calls.set_state(call.index, state, 0, timed)
 
     def finish(self, call: Call, state: int = layout.DONE) -> None:
         with self.lock:
             if self.in_flight.get(call.index) is call:
-                call.writer.set_state(call.index, state, time.time_ns())
+                call.writer.calls.set_state(call.index, state, time.time_ns(), False)
                 self._drop(call)
                 if state == layout.DONE:
                     self.unexplained_failure = False

@@ -59,7 +59,7 @@ def place_id(frame: FrameType) -> int:
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
-    while frame and not is_users(frame.f_code):
+    while frame and (_is_users.get(frame.f_code.co_filename) is False or not is_users(frame.f_code)):
         frame = frame.f_back
     return frame
 

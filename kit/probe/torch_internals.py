@@ -43,7 +43,7 @@ def intercept(op: str, around: Callable[[Callable[..., Any], tuple, tuple], Any]
     _libraries.append(library)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     if "with_keyset" in inspect.signature(library.impl).parameters and hasattr(overload, "redispatch"):
-        redispatch = overload.redispatch
+        redispatch = overload._handle.redispatch_boxed
 
         def kernel(keyset: Any, *args: Any) -> Any:
             return around(redispatch, (keyset & below,), args)
@@ -66,18 +66,20 @@ def tensors_in(argument: Any) -> list[Any]:
     return [argument] if isinstance(argument, torch.Tensor) else []
 
 
-def reduce_name(boxed: Any) -> str:
-    return _reduce_name(boxed._get_method("op")()) if boxed._has_method("op") else ""
+def reduce_name(boxed: Any, caller: FrameType | None) -> str:
+    """Asking the dispatcher's own argument is the slowest part of a record, so the usual callers are asked instead."""
+    function = caller.f_code.co_name if caller else "_engine_run_backward"
+    if function == "_engine_run_backward":  # C++ inside autograd: DDP's reducer, which always sums
+        return "sum"
+    from_python = function == "all_reduce" and caller and caller.f_code.co_filename.endswith("distributed_c10d.py")
+    if caller and from_python and (name := _reduce_names().get(id(caller.f_locals.get("op")))):
+        return name
+    return c10d().ReduceOp.RedOpType(boxed.op()).name.lower() if boxed._has_method("op") else ""
 
 
 @functools.cache
-def _reduce_name(number: int) -> str:
-    return c10d().ReduceOp.RedOpType(number).name.lower()
-
-
-def is_backward(frame: FrameType | None) -> bool:
-    """Whether C++ called from inside autograd, as DDP's reducer does."""
-    return frame is None or frame.f_code.co_name == "_engine_run_backward"
+def _reduce_names() -> dict[int, str]:
+    return {id(member): name.lower() for name, member in c10d().ReduceOp.RedOpType.__members__.items()}
 
 
 def group_name(group: Any) -> str | None:

@@ -6,13 +6,13 @@ import contextlib
 import json
 import mmap
 import os
-import struct
 from collections import Counter
 from typing import Any
 
 from . import layout
 
 _FIRST_SIZE = 1 << 16
+_HEAD = layout.packer(layout.CALL[:3])
 
 
 class Ring:
@@ -47,17 +47,16 @@ class Ring:
         memory[layout.COUNT_OFFSET : layout.FAULT_OFFSET] = layout.COUNT.pack(index + 1)
         return index
 
-    def amend(self, index: int, head: bytes) -> None:
-        """Replace the first fields of a record, unless the ring has overwritten it."""
+    def set_state(self, index: int, state: int, end: int, timed: bool) -> None:
+        """Replace the first fields of a collective's record, unless the ring has overwritten it."""
         if self.count - index <= self._capacity:
             offset = layout.HEADER_SIZE + index % self._capacity * self._record.size
-            self.memory[offset : offset + len(head)] = head
+            self.memory[offset : offset + _HEAD.size] = _HEAD.pack(end, state, timed)
 
 
 class TraceWriter:
     """The three files of one rank. Callers serialize access."""
 
-    _HEAD = struct.Struct("<qBB")
     _PULSE = layout.packer(layout.PULSE)
 
     def __init__(self, stem: str, process: dict[str, Any], capacity: int = layout.RING_CAPACITY) -> None:
@@ -77,9 +76,6 @@ class TraceWriter:
 
     def is_full(self, kind: str) -> bool:
         return self.entries[kind] >= layout.TABLE_LIMIT
-
-    def set_state(self, index: int, state: int, end: int = 0, timed: bool = False) -> None:
-        self.calls.amend(index, self._HEAD.pack(end, state, timed))
 
     def pulse(self, time: int, site: int, flags: int, moment: tuple[int, ...]) -> None:
         packed = self._PULSE.pack(time, site, flags, *moment)
