@@ -37,7 +37,7 @@ def deaths(attempt: Attempt) -> list[Death]:
     first_own = min((death.time for death in others if death.own), default=None)
     for death in killed:
         # A rank that was still alive when another failed is a victim of the launcher's clean-up.
-        outlived = first_failure is not None and death.trace.pulse > first_failure
+        outlived = first_failure is not None and max(death.trace.pulse, death.trace.killed_at) > first_failure
         noticed_later = first_own is not None and death.trace.exit_time > first_own
         others.append(Death(death.trace, None, death.time, not (outlived or noticed_later)))
     return sorted(

@@ -49,6 +49,16 @@ class Failures:
                 record_exit(settings.folder, settings.launch, child, os.waitstatus_to_exitcode(status))
             return child, status
 
+        for name in ("kill", "killpg"):
+            wrap(os, name)(self._note_kill)
+
+    def _note_kill(self, kill: Function, pid: int, number: int) -> None:
+        """Launchers end the other ranks once one has failed, and those deaths are not the cause."""
+        if number in (signal.SIGTERM, signal.SIGKILL):
+            settings = self._recorder.settings
+            _record_end(settings.folder, settings.launch, pid, "kill")
+        kill(pid, number)
+
     def watch_processes(self, module: ModuleType) -> None:
         """multiprocessing prints a child's exception itself, without the hook."""
 
@@ -94,8 +104,12 @@ class Failures:
 
 
 def record_exit(folder: str, launch: str, pid: int, status: int | None) -> None:
-    """Note a process's status, if it was a rank."""
+    _record_end(folder, launch, pid, "exit", status=status)
+
+
+def _record_end(folder: str, launch: str, pid: int, kind: str, **fields: Any) -> None:
+    """Processes that were not ranks are left out."""
     host = socket.gethostname()
     table = os.path.join(folder, layout.TRACE_FOLDER, layout.trace_name(launch, host, pid) + layout.TABLE_SUFFIX)
     if os.path.exists(table):
-        append_end(folder, launch, "exit", host=host, pid=pid, status=status, time=time.time_ns())
+        append_end(folder, launch, kind, host=host, pid=pid, time=time.time_ns(), **fields)

@@ -173,6 +173,8 @@ def _apply_end(trace: Trace, entry: dict[str, Any]) -> None:
         trace.exit_time = trace.exit_time or entry["time"]
         if trace.exit_status is None:
             trace.exit_status = optional(entry["status"], int)
+    elif entry["is"] == "kill":
+        trace.killed_at = trace.killed_at or entry["time"]
     elif entry["is"] == "fatal" and not (trace.failure and trace.failure.fatal):
         trace.failure = Failure("signal", typed(entry["message"], str), parse_stack(entry["stack"]), trace.pulse)
     elif entry["is"] == "stacks" and entry["count"] == trace.recorded:

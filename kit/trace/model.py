@@ -224,6 +224,7 @@ class Trace:
     failure: Failure | None = None
     exit_status: int | None = None  # negative for a signal
     exit_time: int = 0
+    killed_at: int = 0  # when a process of the job sent it SIGTERM or SIGKILL
     pulse: int = 0  # when the rank was last known to be alive
     flags: int = 0
     moment: Moment = field(default_factory=Moment)

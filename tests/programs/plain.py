@@ -212,6 +212,16 @@ def sends_too_much(rank, world):
     dist.barrier()
 
 
+def is_cleaned_up_while_silent(rank, world):
+    """Rank 0's last sign of life is older than rank 1's abort, which it did not cause by dying."""
+    if rank == 0:
+        pending = dist.isend(torch.ones(8), 1)  # cite
+        ctypes.PyDLL(None).sleep(100)
+        pending.wait()
+    time.sleep(0.5)
+    dist.recv(torch.ones(4), 0)
+
+
 def skips_a_send(rank, world):
     for step in range(4):
         if rank == 1:

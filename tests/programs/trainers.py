@@ -52,7 +52,8 @@ class Base(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
     def on_fit_end(self):
-        print("weights", hashlib.sha256(self.net.weight.detach().numpy().tobytes()).hexdigest())
+        digest = hashlib.sha256(self.net.weight.detach().numpy().tobytes()).hexdigest()
+        sys.stdout.write(f"\nweights {digest}\n")  # One write, since untraced ranks share a pipe.
 
 
 class EveryKindOfValue(Base):
