@@ -66,7 +66,10 @@ def _culprit(first: Party, second: Party, extra: Collective | None) -> Party | N
 def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Cause:
     others = name_ranks(other.ranks)
     when = f" ({extra.moment})" if str(extra.moment) else ""
-    if extra.purpose == purposes.GRADIENTS or (culprit.kind == "log" and _skipped_gradients_too(extra, other)):
+    ending = None if other.collective else other.trace.failure
+    left_in_a_hook = ending and ending.where and extra.moment.stage != layout.NO_STAGE
+    in_gradients = extra.purpose == purposes.GRADIENTS and not left_in_a_hook
+    if in_gradients or (culprit.kind == "log" and _skipped_gradients_too(extra, other)):
         step = f" in step {extra.moment.step}" if extra.moment.step else ""
         epoch = f" of epoch {extra.moment.epoch}" if step and extra.moment.epoch >= 0 else ""
         op = "reduce-scatter" if extra.op == "reduce_scatter" else "all-reduce"

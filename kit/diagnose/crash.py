@@ -56,7 +56,9 @@ def _death(trace: Trace) -> Death | None:
     vanished = trace.exit_time and status is None and not trace.flags & layout.EXITING
     if failure and failure.kind == "SystemExit" and failure.message in ("0", "None"):
         return None  # It chose to leave. What became of it afterwards is a symptom.
-    unwinding = status is None and trace.left_at and trace.left_at.handling
+    # Its status comes only once the interpreter is down, which its peers may not have to wait for.
+    exiting = failure and failure.exits and trace.flags & layout.EXITING
+    unwinding = status is None and (exiting or (trace.left_at and trace.left_at.handling))
     if not (status or vanished or (failure and (failure.fatal or unwinding))):
         return None
     in_collective = bool(
@@ -77,6 +79,8 @@ def describe_status(status: int | None) -> str:
 
 
 def describe_failure(failure: Failure | None, status: int | None) -> str:
+    if failure and failure.kind == "SystemExit" and status is None:
+        return f"called sys.exit({failure.message:.200})"
     if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
         return describe_status(status)
     if failure.kind == "signal":

@@ -143,15 +143,18 @@ def earlier_in_program(first: Collective, second: Collective) -> tuple[Collectiv
 
 def fork_of(first: Site, second: Site) -> tuple[Frame, Frame] | None:
     """The function in which two stacks are first on different lines."""
-    # Ranks may have been started differently, so the comparison begins at the first frame that they share.
+    # Ranks may have been started differently, so the comparison begins at the first user frame that they share.
+    # Spawned ranks may share none, and were all started alike.
     names = [(frame.file, frame.function) for frame in second.stack]
-    for depth, frame in enumerate(first.stack):
-        if frame.user and (frame.file, frame.function) in names:
-            pairs = zip(first.stack[depth:], second.stack[names.index((frame.file, frame.function)) :], strict=False)
-            for ours, theirs in pairs:
-                if (ours.file, ours.function) != (theirs.file, theirs.function):
-                    return None
-                if ours.line != theirs.line:
-                    return ours, theirs
+    shared = (
+        (depth, names.index((frame.file, frame.function)))
+        for depth, frame in enumerate(first.stack)
+        if frame.user and (frame.file, frame.function) in names
+    )
+    ours_from, theirs_from = next(shared, (0, 0))
+    for ours, theirs in zip(first.stack[ours_from:], second.stack[theirs_from:], strict=False):
+        if (ours.file, ours.function) != (theirs.file, theirs.function):
             return None
+        if ours.line != theirs.line:
+            return ours, theirs
     return None

@@ -38,7 +38,7 @@ class Failures:
             # torch's spawn, and many a script, catch an exception and turn it into a status.
             cause = sys.exc_info()[1] if status else None
             if cause or self._recorder.writer:
-                self.record(cause or SystemExit(status), callers=None if cause else sys._getframe())
+                self.record(cause or SystemExit(status), callers=None if cause else sys._getframe(), exits=bool(status))
             leave(status)
 
         @wrap(os, "waitpid")
@@ -75,7 +75,9 @@ class Failures:
         if (error := getattr(sys, "last_value", None)) is not None:
             self.record(error, fatal=True)
 
-    def _record(self, error: BaseException, fatal: bool = False, callers: FrameType | None = None) -> None:
+    def _record(
+        self, error: BaseException, fatal: bool = False, callers: FrameType | None = None, exits: bool = False
+    ) -> None:
         recorder = self._recorder
         if self._reported:
             return
@@ -84,7 +86,7 @@ class Failures:
         if not self._first_seen or self._first_seen[0] != id(error):
             then = {"time": failure["time"], "hook": recorder.current_hook(), "moment": recorder.moment}
             self._first_seen = id(error), then | {"from_peer": recorder.came_from_peer(error)}
-        failure |= self._first_seen[1] | {"fatal": fatal}
+        failure |= self._first_seen[1] | {"fatal": fatal, "exits": exits}
         if recorder.writer:
             if fatal or not recorder.writer.is_full("failure"):
                 recorder.add("failure", **failure)

@@ -161,6 +161,7 @@ class Failure:
     fatal: bool = True
     rank: int | None = None
     where: str = ""
+    exits: bool = False  # the script went on to call sys.exit with a status other than 0
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def parse_failure(entry: dict[str, Any]) -> Failure:
         bool(entry.get("fatal")),
         optional(entry.get("rank"), int),
         ", ".join(filter(None, (typed(entry.get("hook", ""), str), str(Moment(*integers(entry.get("moment", []))))))),
+        bool(entry.get("exits")),
     )
 
 

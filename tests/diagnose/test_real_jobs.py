@@ -59,6 +59,11 @@ TRAINERS = [
         "SkipsAKeyAndItsGradients", "deadlock", "deadlock", "rank 1 ran no gradient all-reduce in step 2", cites=False
     ),
     Case("ExitsOnOneRank", "deadlock", "deadlock", "rank 1 has left"),
+    Case("ExitsInAStep", "deadlock", "deadlock", "rank 1 has left"),
+    Case("FailsWithAStatus", "crashed", "crash", "rank 1 exited with status 3"),
+    Case(
+        "KeyMissingInASpawnedSanityCheck", "deadlock", "deadlock", "rank 0 did not log 'rare'", key="rare", cured=True
+    ),
     Case("SyncedOnOneRank", "deadlock crashed", "", "'size' with the same", key="size"),
     Case("StopsOnOneRank", "deadlock", "deadlock", "rank 1 stopped training after epoch 0", cites=False),
     Case("RaisesOnOneRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),

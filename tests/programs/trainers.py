@@ -200,6 +200,31 @@ class ExitsOnOneRank(Base):
             sys.exit(0)  # cite
 
 
+class ExitsInAStep(Base):
+    status = 0
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and batch_idx == 1:
+            sys.exit(self.status)  # cite
+        return self.net(batch).pow(2).mean()
+
+
+class FailsWithAStatus(ExitsInAStep):
+    status = 3
+
+    def options(self):
+        return {"strategy": "ddp"}
+
+
+class KeyMissingInASpawnedSanityCheck(Base):
+    def options(self):
+        return {"strategy": "ddp_spawn", "num_sanity_val_steps": 2}
+
+    def validation_step(self, batch, batch_idx):
+        if self.global_rank == 1:
+            self.log("rare", 1.0, sync_dist=True)  # cite
+
+
 class SyncedOnOneRank(Base):
     def training_step(self, batch, batch_idx):
         self.log("size", 2.0, sync_dist=self.trainer.is_global_zero)  # cite
