@@ -18,6 +18,8 @@ from .patching import Function, wrap
 from .recorder import Recorder
 from .settings import rank_from_environment
 
+_CLEAN_UP_COLLECTIVES = 2
+
 
 class Failures:
     def __init__(self, recorder: Recorder) -> None:
@@ -25,7 +27,9 @@ class Failures:
         self._first_seen: tuple[int, dict[str, Any]] | None = None  # an exception's id, and how things stood then
         self._reported = False
         self._dump_file: int | None = None
+        self._latest: tuple[dict[str, Any], int] | None = None  # the last failure, and the collectives issued by then
         self.record = recorder.guarded(self._record)
+        self._record_exit_call = recorder.guarded(self._note_exit_call)
 
     def install(self) -> None:
         @wrap(sys, "excepthook")
@@ -35,10 +39,7 @@ class Failures:
 
         @wrap(sys, "exit")
         def _exit(leave: Function, status: Any = None) -> None:
-            # torch's spawn, and many a script, catch an exception and turn it into a status.
-            cause = sys.exc_info()[1] if status else None
-            if cause or self._recorder.writer:
-                self.record(cause or SystemExit(status), callers=None if cause else sys._getframe(), exits=bool(status))
+            self._record_exit_call(status, sys._getframe())
             leave(status)
 
         @wrap(os, "waitpid")
@@ -51,6 +52,20 @@ class Failures:
 
         for name in ("kill", "killpg"):
             wrap(os, name)(self._note_kill)
+
+    def _note_exit_call(self, status: Any, callers: FrameType) -> None:
+        """torch's spawn, and many a script, turn an exception into a status, and multiprocessing passes that on."""
+        writer = self._recorder.writer
+        if status and (cause := sys.exc_info()[1]):
+            self._record(cause, exits=True)
+        elif writer and not self._reported:
+            earlier, count = self._latest or ({}, 0)
+            was_bad = earlier.get("kind") != "SystemExit" or earlier["exits"]
+            just_now = earlier and 0 <= writer.calls.count - count <= _CLEAN_UP_COLLECTIVES
+            if just_now and was_bad == bool(status):
+                self._recorder.add("failure", **earlier | {"exits": bool(status)})
+            else:
+                self._record(SystemExit(status), callers=callers, exits=bool(status))
 
     def _note_kill(self, kill: Function, pid: int, number: int) -> None:
         """Launchers end the other ranks once one has failed, and those deaths are not the cause."""
@@ -88,6 +103,7 @@ class Failures:
             self._first_seen = id(error), then | {"from_peer": recorder.came_from_peer(error)}
         failure |= self._first_seen[1] | {"fatal": fatal, "exits": exits}
         if recorder.writer:
+            self._latest = failure, recorder.writer.calls.count
             if fatal or not recorder.writer.is_full("failure"):
                 recorder.add("failure", **failure)
         else:

@@ -67,6 +67,7 @@ TRAINERS = [
     Case("SyncedOnOneRank", "deadlock crashed", "", "'size' with the same", key="size"),
     Case("StopsOnOneRank", "deadlock", "deadlock", "rank 1 stopped training after epoch 0", cites=False),
     Case("RaisesOnOneRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),
+    Case("RaisesOnASpawnedRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),
 ]
 
 

@@ -245,6 +245,11 @@ class RaisesOnOneRank(Base):
             raise ValueError("no labels")  # cite
 
 
+class RaisesOnASpawnedRank(RaisesOnOneRank):
+    def options(self):
+        return {"strategy": "ddp_spawn"}
+
+
 class WrittenForGpus(Base):
     def options(self):
         return {"accelerator": "gpu", "devices": [0, 1], "sync_batchnorm": True}
