@@ -25,6 +25,7 @@ from .watcher import Watcher
 
 CAP_VARIABLE = "RANKTRACE_CAP"
 _POLL_S = 0.05
+_CALM_POLL_S = 0.1  # Each waking takes a core from a rank.
 _GRACE_S = 3.0
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # SLURM warns of a time limit with these.
@@ -112,7 +113,7 @@ class Job:
         """The outcome for which the job must be stopped, or nothing once it has ended by itself."""
         timeout, ended_at = self._options.timeout, None
         while True:
-            guardian.poll(_POLL_S)
+            guardian.poll(_POLL_S if self._watcher.is_waiting else _CALM_POLL_S)
             self._output.job_pid = guardian.pid
             for number in set(self._signals).intersection(_PASSED_SIGNALS):
                 self._signals.remove(number)

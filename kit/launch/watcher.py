@@ -30,7 +30,7 @@ from .processes import is_alive
 from .progress import RankProgress
 
 _TAIL = 256
-_LOOK_EVERY_S = 0.5
+_LOOK_EVERY_S = 1.0
 _QUIET_S = 0.1
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 _CONFIRM_S = 0.15
@@ -70,7 +70,7 @@ class Watcher:
         """The outcome for which to stop the job, or nothing."""
         now = time.monotonic()
         # Ranks use every core, so between full looks only one word of each trace is read.
-        if now < self._next_look and not self.is_waiting and not self.reader.any_blocked():
+        if now < self._next_look and not self.is_waiting and not self.reader.has_news():
             return ""
         glimpse = self.reader.read(tail=_TAIL, values=False)
         traces = [trace for attempt in glimpse.attempts for trace in attempt.traces.values()]

@@ -59,7 +59,8 @@ class Pulse:
 
     def _beat(self) -> None:
         tick = self._recorder.guarded(self._tick)
-        while not self._stopping.wait(_PERIOD_S) and not self._recorder.broken:
+        # Each tick takes the interpreter from the script, so a rank that is moving gets half as many.
+        while not self._stopping.wait(_PERIOD_S if self._quiet_ticks else 2 * _PERIOD_S) and not self._recorder.broken:
             if writer := self._recorder.writer:
                 tick(writer)
 

@@ -157,7 +157,11 @@ class Recorder:
         callers: list[FrameType] = []
         if thread is None:
             thread, callers = self._number_thread(frame)
-        stack = self._places(frame)
+        if frame and not thread and self.reducing and self.reducing[1] == "step":
+            # Lightning takes one way from the anchored self.log to each of its ops, so the ends tell the whole stack.
+            stack: tuple[int, ...] = (stacks.place_id(frame), self.anchor[1])
+        else:
+            stack = self._places(frame)
         if callers:
             stack += tuple(map(stacks.place_id, callers))
         hook, metric, error = self.current_hook(), self.computing, sys.exc_info()[1]

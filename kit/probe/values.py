@@ -123,7 +123,11 @@ class Values:
         """Reading a GPU value would wait for the device, so it is copied in the background and written later."""
         ready = None
         if isinstance(value, torch.Tensor):
-            if value.numel() != 1 or value.is_complex():
+            if value.numel() != 1:
+                value = None
+            elif getattr(value, "is_cpu", False):  # Far cheaper than making a torch.device, where torch has it.
+                value = value.item()
+            elif value.is_complex():
                 value = None
             elif value.is_cuda and not device.capturing():
                 device.watch_captures()

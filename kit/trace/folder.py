@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -133,9 +134,13 @@ class FolderReader:
                 align_clocks(attempt)
         return recording
 
-    def any_blocked(self) -> bool:
-        """Whether the probe of a rank that has been read before says that it is blocked."""
-        return any(reader.flags() & layout.BLOCKED for reader in self._readers.values())
+    def has_news(self) -> bool:
+        """Whether a trace has appeared since the last read, or a rank's probe says that it is blocked."""
+        folders = [folder / layout.TRACE_FOLDER for folder in self._folders]
+        traces = {name for folder in folders for name in os.listdir(folder) if name.endswith(layout.TABLE_SUFFIX)}
+        return len(traces) != len(self._readers) or any(
+            reader.flags() & layout.BLOCKED for reader in self._readers.values()
+        )
 
     def _read_ends(self, path: Path) -> list[dict[str, Any]]:
         size = path.stat().st_size
