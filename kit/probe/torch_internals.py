@@ -50,10 +50,15 @@ def intercept(op: str, around: Callable[[Callable[..., Any], tuple, tuple], Any]
 
         library.impl(op, kernel, "BackendSelect", with_keyset=True)
     else:
+        has_kernel = functools.cache(
+            functools.partial(torch._C._dispatch_has_computed_kernel_for_dispatch_key, f"c10d::{op}")
+        )
 
         def kernel_without_keyset(*args: Any) -> Any:
             tensor = next(tensor for argument in args[:2] for tensor in tensors_in(argument))
             key = (torch._C._dispatch_keys(tensor) & below).highestPriorityTypeId()
+            if not has_kernel(key.name):  # The dispatcher raises this, whereas a direct call would crash the process.
+                raise NotImplementedError(f"Could not run 'c10d::{op}' with arguments from the '{key.name}' backend")
             return around(overload._op_dk, (key,), args)
 
         library.impl(op, kernel_without_keyset, "BackendSelect")
