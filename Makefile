@@ -13,11 +13,12 @@ demo: $(VENV)/installed
 lab: $(VENV)/installed
 	$(BIN)/ranktrace lab
 
+# Most of a test's time is one process importing torch, so two workers fill two cores. A file's tests share fixtures.
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # For a GPU machine's own environment: it needs only torch, Lightning and pytest.
 test-gpu:
