@@ -85,3 +85,15 @@ def test_ctrl_c_leaves_no_process(family):
     assert process.wait(60) != 0
     wait_until(lambda: not family.alive(), "every process has ended", timeout=10)
     assert "Traceback" not in (family.folder / "output.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "gated", "passes"), [("before", "true", False), ("before", "false", True), ("after", "true", True)]
+)
+def test_the_gate_on_a_saved_run(demo, family, run, gated, passes):
+    saved = demo.out / "runs/epoch_end" / run
+
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", saved, "-p", "fail_on_finding", gated)
+
+    assert (result.returncode == 0) == passes, result.stdout
+    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]

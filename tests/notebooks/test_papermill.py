@@ -63,18 +63,6 @@ def test_the_gate_fails_on_a_script_of_ones_own_after_writing_the_report(family)
     assert "two words" in (family.folder / "ci/report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    ("run", "gated", "passes"), [("before", "true", False), ("before", "false", True), ("after", "true", True)]
-)
-def test_the_gate_on_a_saved_run(demo, family, run, gated, passes):
-    saved = demo.out / "runs/epoch_end" / run
-
-    result = family.papermill("investigate.ipynb", "-p", "saved_run", saved, "-p", "fail_on_finding", gated)
-
-    assert (result.returncode == 0) == passes, result.stdout
-    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]
-
-
 DUMPING_JOB = """\
 import os, pathlib, torch, torch.distributed as dist
 dist.init_process_group("gloo")
