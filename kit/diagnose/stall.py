@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..trace import layout
 from ..trace.model import Attempt, Stack, Trace
 from .verdict import Finding, Mark, Place, Side, name_ranks
 from .waits import Waits, has_ended
@@ -63,8 +64,11 @@ def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -
         notes = [f"this would be a deadlock, but for rank {rank}: {doubt}" for rank, doubt in doubts[:1]]
         advice = "make every rank of a group issue the same collectives in the same order"
     else:
+        paired = attempt.paired(wait.collective.group, wait.collective.position)
+        finished = [each.rank for each in paired if each.state == layout.DONE and each.op == wait.collective.op]
+        ending = verb(finished, "has", "have") if finished else "none has"
         headline = (
-            f"{verb(stall.waiting, 'is', 'are')} {doing(wait.collective)}, which all have begun and none can finish"
+            f"{verb(stall.waiting, 'is', 'are')} {doing(wait.collective)}, which all have begun and {ending} finished"
         )
         notes, advice = ["a large transfer looks the same"], "look at the network and the devices"
     alike = defaultdict(list)

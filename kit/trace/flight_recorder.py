@@ -13,12 +13,16 @@ import numpy as np
 
 from ..errors import RanktraceError
 from . import layout, ownership, plain_data
-from .model import CALL_DTYPE, POINT_TO_POINT, Attempt, Frame, Group, Recording, Signature, Site, Trace
+from .model import CALL_DTYPE, POINT_TO_POINT, Attempt, Collective, Frame, Group, Recording, Signature, Site, Trace
 from .table import DAMAGE, integers, typed
 
 LIMIT = (
     "read from Flight Recorder dumps, which hold no keys, hooks, steps or values; "
     "each rank is taken to be blocked in its oldest unfinished collective"
+)
+IN_FLIGHT = (
+    "a collective that all its ranks had begun alike was still open in a dump, and is taken to have finished; "
+    "if the job hung there, look at the network"
 )
 # The first that occurs in a dump's name for an op, once its underscores are gone.
 _OPS = (
@@ -66,6 +70,9 @@ def read_dumps(folder: Path) -> Recording:
     except DAMAGE:
         raise RanktraceError(f"{path} is not a Flight Recorder dump that this ranktrace can read") from None
     attempt = Attempt(traces)
+    _close_unretired(attempt)
+    for trace in traces.values():
+        trace.calls["state"][np.flatnonzero(trace.calls["state"] == layout.OUTSTANDING)[:1]] = layout.WAITING
     _reopen_timed_out(attempt)
     return Recording([attempt], unreadable=unreadable, from_dumps=True)
 
@@ -137,7 +144,6 @@ class _TraceBuilder:
         trace.calls["epoch"] = -1
         for name in ("state", "start", "end", "elements", "position", "site", "signature"):
             trace.calls[name] = [row[name] for row in rows.values()]
-        trace.calls["state"][np.flatnonzero(trace.calls["state"] == layout.OUTSTANDING)[:1]] = layout.WAITING
         trace.signatures, trace.sites = list(self._signatures), list(self._sites)
         trace.dropped_calls = typed(entries[0].get("record_id", 0), int) if entries else 0
         if trace.dropped_calls:
@@ -204,6 +210,27 @@ def _site(entry: dict[str, Any]) -> Site:
     )
 
 
+def _close_unretired(attempt: Attempt) -> None:
+    """Gloo's thread wakes the caller before it retires an op, so a dump can show one open that the rank is past."""
+    for trace in attempt.traces.values():
+        for index in np.flatnonzero(trace.calls["state"] == layout.OUTSTANDING).tolist():
+            own = trace.collective(index)
+            if own.group.backend != "gloo" or own.op in POINT_TO_POINT:
+                continue
+            members, paired = attempt.members(own.group), attempt.paired(own.group, own.position)
+            begun = all(other.last_position(own.group) >= own.position for other in members)
+            stream = trace.streams[own.group]
+            went_on = layout.DONE in trace.calls["state"][stream[stream > index]]
+            if begun and _are_alike(paired) and (went_on or len(members) == len(own.group.ranks)):
+                trace.calls["state"][index], trace.calls["end"][index] = layout.DONE, own.start
+                if not went_on and IN_FLIGHT not in trace.limits:
+                    trace.limits.append(IN_FLIGHT)
+
+
+def _are_alike(collectives: list[Collective]) -> bool:
+    return len({(each.op, each.signature.dtype, each.elements) for each in collectives}) == 1
+
+
 def _reopen_timed_out(attempt: Attempt) -> None:
     """Gloo retires an op that timed out. One that a peer never matched cannot have finished, so it is reopened."""
     for trace in attempt.traces.values():
@@ -220,7 +247,7 @@ def _reopen_timed_out(attempt: Attempt) -> None:
                     continue
                 peers = attempt.paired(group, position)
                 alone = position > frontier and own.op not in ("broadcast", "scatter", "reduce", "gather")
-                if alone or any((each.op, each.elements) != (own.op, own.elements) for each in peers):
+                if alone or not _are_alike(peers):
                     trace.calls["state"][own.index], trace.calls["end"][own.index] = layout.WAITING, 0
 
 

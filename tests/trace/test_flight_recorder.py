@@ -41,6 +41,31 @@ def test_dumps_of_a_healthy_job_have_no_finding(dumps):
     assert (verdict.outcome, verdict.findings) == ("unknown", [])
 
 
+def unretire(source, folder, ranks, index):
+    """What a dump shows when Gloo's thread has lost the processor between waking the caller and retiring the op."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    for rank in ranks:
+        path = folder / f"nccl_trace_rank_{rank}"
+        dump = pickle.loads(path.read_bytes())
+        [entry for entry in dump["entries"] if entry["process_group"][0] == "0"][index]["retired"] = False
+        path.write_bytes(pickle.dumps(dump, 2))
+    return kit.load(folder).verdict
+
+
+@pytest.mark.parametrize(("ranks", "index"), [([1], -2), ([1], -1), ([0, 1, 2], -1)])
+def test_an_op_that_gloo_retires_late_is_no_stall(dumps, tmp_path, ranks, index):
+    verdict = unretire(dumps / "healthy" / "pickle", tmp_path, ranks, index)
+
+    assert (verdict.outcome, verdict.findings) == ("unknown", [])
+    assert index != -1 or "taken to have finished" in " ".join(verdict.notes)
+
+
+def test_nor_does_it_hide_the_hang_behind_it(dumps, tmp_path):
+    verdict = unretire(dumps / "during" / "pickle", tmp_path, [0, 1, 2], -4)
+
+    assert (verdict.outcome, verdict.findings[0].ranks) == ("deadlock", [2])
+
+
 def test_a_missing_rank_is_named_and_not_blamed(dumps, tmp_path):
     shutil.copytree(dumps / "during" / "pickle", tmp_path, dirs_exist_ok=True)
     (tmp_path / "nccl_trace_rank_1").unlink()
@@ -92,6 +117,12 @@ def test_an_nccl_rank_that_never_came_is_a_stall(tmp_path):
     verdict = kit.load(tmp_path).verdict
 
     assert (verdict.outcome, verdict.findings[0].ranks) == ("stalled", [1])
+
+
+def test_an_nccl_op_that_only_some_ranks_finished_is_a_stall_that_says_so(tmp_path):
+    write_nccl(tmp_path, [DONE, DONE], [DONE, ("all_reduce", "started")])
+
+    assert kit.load(tmp_path).findings[0].headline.endswith("which all have begun and rank 0 has finished")
 
 
 def test_nccl_ranks_that_both_receive(tmp_path):
