@@ -69,7 +69,7 @@ class Watcher:
     def look(self) -> str:
         """The outcome for which to stop the job, or nothing."""
         now = time.monotonic()
-        # Ranks use every core, so between full looks only one word of each trace is read.
+        # Ranks use every core, so between full looks only the traces' names and flags are read.
         if now < self._next_look and not self.is_waiting and not self.reader.has_news():
             return ""
         glimpse = self.reader.read(tail=_TAIL, values=False)

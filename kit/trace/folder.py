@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from .table import DAMAGE, optional, parse_failure, parse_stack, typed
 
 # The folder itself, or nodes' folders copied into it.
 _DEPTHS = ("", "*/", "*/*/")
+_TABLES = f"{layout.TRACE_FOLDER}/*{layout.TABLE_SUFFIX}"
 
 # Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
 MOST_CALLS, MOST_VALUES = 16_000_000, 2_000_000
@@ -42,7 +42,7 @@ def read_folder(folder: Path) -> Recording:
             if not recording.launches:
                 raise RanktraceError(f"{folder} is truncated: it has no launch-*.json")
             return recording
-        if (folder / layout.TRACE_FOLDER).is_dir() and any((folder / layout.TRACE_FOLDER).glob("*.table")):
+        if any(folder.glob(_TABLES)):
             raise RanktraceError(f"{folder} is truncated: it has traces but no {layout.RUN_FILE}")
         return flight_recorder.read_dumps(folder)
     except OSError as error:
@@ -117,7 +117,7 @@ class FolderReader:
                     launch.stopped, launch.stopped_at = "interrupted", entry["time"]
         stops = {launch.id: launch.stopped_at for launch in launches.values() if launch.stopped}
         traces = []
-        paths = self._find(f"{layout.TRACE_FOLDER}/*{layout.TABLE_SUFFIX}")
+        paths = self._find(_TABLES)
         most_calls, most_values = (limit // max(len(paths), 1) for limit in (MOST_CALLS, MOST_VALUES))
         most_calls = most_calls if tail is None else min(tail, most_calls)
         for path in paths:
@@ -136,11 +136,8 @@ class FolderReader:
 
     def has_news(self) -> bool:
         """Whether a trace has appeared since the last read, or a rank's probe says that it is blocked."""
-        folders = [folder / layout.TRACE_FOLDER for folder in self._folders]
-        traces = {name for folder in folders for name in os.listdir(folder) if name.endswith(layout.TABLE_SUFFIX)}
-        return len(traces) != len(self._readers) or any(
-            reader.flags() & layout.BLOCKED for reader in self._readers.values()
-        )
+        appeared = len(self._find(_TABLES)) != len(self._readers)
+        return appeared or any(reader.flags() & layout.BLOCKED for reader in self._readers.values())
 
     def _read_ends(self, path: Path) -> list[dict[str, Any]]:
         size = path.stat().st_size
