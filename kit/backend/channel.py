@@ -162,6 +162,8 @@ class Channel:
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks why this one is leaving, and wake those that wait for it in a meeting."""
+        if self.observer is not None:
+            self.observer.leaving(error)
         if self._store is not None:
             note = str(error)
             if not isinstance(error, SafeLoggingError):

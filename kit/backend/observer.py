@@ -16,6 +16,9 @@ class Observer(Protocol):
     def wait_ended(self, succeeded: bool) -> None:
         """The meeting or read is over."""
 
+    def leaving(self, error: BaseException) -> None:
+        """This rank is about to wake the others with its error. They may then end it before it can raise further."""
+
     def logged(
         self,
         hook: str,

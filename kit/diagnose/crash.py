@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..trace import layout
-from ..trace.model import Attempt, Failure, Trace
+from ..trace.model import UNPAIRED, Attempt, Failure, Trace
 from .audit import disputed_ways
+from .stall import whereabouts
 from .verdict import Finding, Mark, Side, name_ranks
 from .waits import Waits
 from .wording import USE_THE_FIX, distinct, doing, library_call, place, side_of, stack_places, verb, worth_showing
+
+_GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ def _death(trace: Trace) -> Death | None:
     failure, status = trace.failure, trace.exit_status
     if failure and not failure.fatal:
         done = trace.calls["start"][trace.calls["state"] == layout.DONE]
-        carried_on = len(done) > 2 and done[-3] > failure.time  # more than a clean-up's barrier or two
+        carried_on = np.count_nonzero(done > failure.time) > layout.CLEAN_UP_COLLECTIVES
         if carried_on or (failure.kind == "SystemExit" and status is not None and status < 0):
             failure = None
     vanished = trace.exit_time and status is None and not trace.flags & layout.EXITING
@@ -85,7 +91,7 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
         return describe_status(status)
     if failure.kind == "signal":
         return f"died: {failure.message}"
-    message = failure.message.strip().partition("\n")[0]
+    message = _GLOO_SOURCE.sub("", failure.message.strip().partition("\n")[0])
     message = message if len(message) <= 240 else message[:237] + "..."
     return f"raised {failure.kind}" + f": {message}" * bool(message)
 
@@ -167,23 +173,24 @@ def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: 
             finding.marks.append(Mark(rank, collective.index, "blocked"))
     for ranks in list(alike.values())[:2]:
         collective = waits.blocked[ranks[0]][0].collective
+        if first.trace.rank in ranks:  # The collective is where it failed.
+            finding.sides = [side for side in finding.sides if side.op != "failed"]
         finding.sides.append(side_of(collective, ranks))
         finding.places = distinct(finding.places + finding.sides[-1].places[:1])
     if first.own or not (collective := waits.of(first.trace.rank)):
         return
     # No rank had a fault of its own, so the collective timed out or lost its connection.
-    paired = {each.rank: each for each in attempt.paired(collective.group, collective.position)}
-    late = [
-        trace.rank
-        for trace in attempt.members(collective.group)
-        if not trace.incomplete and (trace.rank not in paired or paired[trace.rank].start > first.time)
-    ]
-    if late and collective.rank in paired:
-        finding.notes.append(f"it was {doing(collective)}, and {verb(late, 'was', 'were')} not there yet")
-        finding.help = "find what kept those ranks, or give the group a longer timeout"
-        whereabouts = attempt.traces[late[0]].whereabouts
-        finding.places = distinct(
-            stack_places(whereabouts.stack if whereabouts else (), late, "was here")[:2] + finding.places
-        )
-    else:
+    paired = [] if collective.op in UNPAIRED else attempt.paired(collective.group, collective.position)
+    came_after = {each.rank for each in paired if each.start > first.time and each.rank != collective.rank}
+    traced = {rank for rank, trace in attempt.traces.items() if not trace.incomplete}
+    late = sorted(traced & (waits.blocked[collective.rank][0].absent | came_after))
+    if not late:
         finding.help = "its collective failed with no fault in these traces: look at the other nodes and the network"
+        return
+    finding.notes.append(f"it was {doing(collective)}, and {verb(late, 'was', 'were')} not there yet")
+    finding.help = "find what kept those ranks, or give the group a longer timeout"
+    # The late ranks may themselves have been waiting, in another group.
+    awaited = traced.intersection(frozenset().union(*{wait.absent for wait, *_ in waits.blocked.values()}))
+    sides, places = whereabouts(attempt, sorted(awaited - waits.blocked.keys() - waits.gone))
+    finding.sides += sides
+    finding.places = distinct(places[:3] + finding.places)

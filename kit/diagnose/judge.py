@@ -6,8 +6,9 @@ import math
 from dataclasses import replace
 
 from ..errors import RanktraceError
-from ..trace.model import Attempt, Recording
+from ..trace.model import Attempt, Failure, Recording
 from . import deadlock
+from .aftermath import without_aftermath
 from .audit import disputed_ways, logged_values
 from .crash import crash_finding, deaths, describe_failure, failure_finding
 from .messages import oversized_message
@@ -78,9 +79,11 @@ def _silent(recording: Recording, attempt: Attempt, pairing: Pairing, before: fl
 
 def _judge_attempt(recording: Recording, attempt: Attempt, stopped: str) -> tuple[str, list[Finding]]:
     """The outcome that the traces alone show, which may be none, and the findings."""
+    is_decisive, attempt = attempt is recording.attempt, without_aftermath(attempt)
     pairing = pair_up(attempt)
     waits = analyse_waits(attempt, pairing)
-    outcome, finding, began = _ending(recording, attempt, pairing, waits, stopped)
+    never_came = [each for each in recording.stray_failures if is_decisive and each.rank in attempt.missing]
+    outcome, finding, began = _ending(recording, attempt, pairing, waits, stopped, never_came)
     if outcome == "deadlock" and attempt.missing and not recording.from_dumps and finding:
         # With nodes out of sight, the evidence is shown but the verdict is withheld.
         finding = replace(finding, kind="mismatch", headline=finding.headline.replace("deadlock", "mismatch", 1))
@@ -89,17 +92,11 @@ def _judge_attempt(recording: Recording, attempt: Attempt, stopped: str) -> tupl
 
 
 def _ending(
-    recording: Recording, attempt: Attempt, pairing: Pairing, waits: Waits, stopped: str
+    recording: Recording, attempt: Attempt, pairing: Pairing, waits: Waits, stopped: str, never_came: list[Failure]
 ) -> tuple[str, Finding | None, float]:
     """The outcome, its finding, and the time from which everything else is a symptom of it."""
     dead = deaths(attempt)
-    never_came = [each for each in recording.stray_failures if each.rank in attempt.missing]
-    if (
-        never_came
-        and attempt is recording.attempt
-        and (dead or stopped)
-        and not any(death.failure and death.own for death in dead)
-    ):
+    if never_came and (dead or stopped) and not any(death.failure and death.own for death in dead):
         earliest = min(never_came, key=lambda failure: failure.time)
         return "crashed", failure_finding([earliest.rank or 0], earliest, None), earliest.time
     failed_by_itself = bool(dead) and dead[0].own

@@ -18,8 +18,6 @@ from .patching import Function, wrap
 from .recorder import Recorder
 from .settings import rank_from_environment
 
-_CLEAN_UP_COLLECTIVES = 2
-
 
 class Failures:
     def __init__(self, recorder: Recorder) -> None:
@@ -55,17 +53,26 @@ class Failures:
 
     def _note_exit_call(self, status: Any, callers: FrameType) -> None:
         """torch's spawn, and many a script, turn an exception into a status, and multiprocessing passes that on."""
-        writer = self._recorder.writer
         if status and (cause := sys.exc_info()[1]):
             self._record(cause, exits=True)
-        elif writer and not self._reported:
-            earlier, count = self._latest or ({}, 0)
-            was_bad = earlier.get("kind") != "SystemExit" or earlier["exits"]
-            just_now = earlier and 0 <= writer.calls.count - count <= _CLEAN_UP_COLLECTIVES
-            if just_now and was_bad == bool(status):
-                self._recorder.add("failure", **earlier | {"exits": bool(status)})
+        elif self._recorder.writer and not self._reported:
+            earlier = self._recent_failure()
+            if earlier and (earlier["kind"] != "SystemExit" or earlier["exits"]) == bool(status):
+                self._write(earlier | {"exits": bool(status)})
             else:
                 self._record(SystemExit(status), callers=callers, exits=bool(status))
+
+    def _recent_failure(self) -> dict[str, Any] | None:
+        """The last failure, unless the rank has carried on from it."""
+        writer, (failure, count) = self._recorder.writer, self._latest or (None, 0)
+        return failure if writer and 0 <= writer.calls.count - count <= layout.CLEAN_UP_COLLECTIVES else None
+
+    def note_unwinding(self, error: BaseException) -> None:
+        """An exception is on its way out of a loop, and no hook has seen it yet."""
+        if not isinstance(error, SystemExit):
+            self._record(error)
+        elif not self._recent_failure():  # It was raised without sys.exit.
+            self._record(SystemExit(error.code).with_traceback(error.__traceback__), exits=bool(error.code))
 
     def _note_kill(self, kill: Function, pid: int, number: int) -> None:
         """Launchers end the other ranks once one has failed, and those deaths are not the cause."""
@@ -104,11 +111,15 @@ class Failures:
         failure |= self._first_seen[1] | {"fatal": fatal, "exits": exits}
         if recorder.writer:
             self._latest = failure, recorder.writer.calls.count
-            if fatal or not recorder.writer.is_full("failure"):
-                recorder.add("failure", **failure)
+            self._write(failure)
         else:
             settings = recorder.settings
             append_end(settings.folder, settings.launch, "failure", **failure, rank=rank_from_environment())
+
+    def _write(self, failure: dict[str, Any]) -> None:
+        writer = self._recorder.writer
+        if writer and (failure["fatal"] or not writer.is_full("failure")):
+            self._recorder.add("failure", **failure)
 
     def arm_faulthandler(self) -> None:
         """Dumps stacks without the interpreter's lock: on a fatal signal, and when the launcher asks."""

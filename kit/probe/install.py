@@ -56,7 +56,8 @@ class Probe:
 
         loops, values = Loops(self._recorder), Values(self._recorder)
         self._pulse.chores.append(values.flush)
-        vars(sys.modules["_ranktrace"])["backend_observer"] = BackendObserver(self._recorder, loops, values)
+        observer = BackendObserver(self._recorder, loops, values, self._failures)
+        vars(sys.modules["_ranktrace"])["backend_observer"] = observer
         return LightningWatcher(self._recorder, loops, values, self._failures)
 
     def _watch_torch(self, module: ModuleType) -> None:

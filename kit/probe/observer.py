@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..trace import layout
+from .failures import Failures
 from .loops import Loops
 from .recorder import Call, Recorder
 from .values import Values
@@ -15,10 +16,10 @@ from .values import Values
 class BackendObserver:
     """Implements `kit.backend.observer.Observer`."""
 
-    def __init__(self, recorder: Recorder, loops: Loops, values: Values) -> None:
-        self._recorder, self._loops, self._values = recorder, loops, values
+    def __init__(self, recorder: Recorder, loops: Loops, values: Values, failures: Failures) -> None:
+        self._recorder, self._loops, self._values, self._failures = recorder, loops, values, failures
         self._waits: list[tuple[Call | None, str]] = []
-        for name in ("meeting_began", "read_began", "wait_ended", "logged", "reported"):
+        for name in ("meeting_began", "read_began", "wait_ended", "leaving", "logged", "reported"):
             method: Callable[..., None] = getattr(self, name)
             setattr(self, name, recorder.guarded(method))
 
@@ -46,6 +47,9 @@ class BackendObserver:
             self._recorder.finish(call)
         elif call:
             self._recorder.fail(call)
+
+    def leaving(self, error: BaseException) -> None:
+        self._failures.note_unwinding(error)
 
     def logged(
         self,

@@ -94,6 +94,7 @@ def _shift(trace: Trace, by: int) -> None:
     trace.pulse += by if trace.pulse else 0
     trace.exit_time += by if trace.exit_time else 0
     trace.killed_at += by if trace.killed_at else 0
+    trace.destroyed = {group: time + by for group, time in trace.destroyed.items()}
     trace.process["clock_shift"] = by
     if trace.failure:
         trace.failure = dataclasses.replace(trace.failure, time=trace.failure.time + by)

@@ -20,6 +20,8 @@ ENDS_SUFFIX = ".ends"
 RING_CAPACITY = 262_144
 TABLE_LIMIT = 20_000
 ENDS_LIMIT = 16 << 20
+# A rank that issues more collectives than this after a failure has carried on from it.
+CLEAN_UP_COLLECTIVES = 2
 
 Fields = tuple[tuple[str, str], ...]
 

@@ -216,7 +216,7 @@ class Trace:
     dropped_calls: int = 0
     dropped_values: int = 0
     creations: list[tuple[Group, Site]] = field(default_factory=list)  # every new_group call, member or not
-    destroyed: set[Group] = field(default_factory=set)
+    destroyed: dict[Group, int] = field(default_factory=dict)  # and when
     left_at: Site | None = None  # where it destroyed its groups
     monitors: list[tuple[str, str]] = field(default_factory=list)  # key, and the class that watches it
     process: dict[str, Any] = field(default_factory=dict)  # host, pid, launch, started, versions, device...
@@ -230,6 +230,7 @@ class Trace:
     flags: int = 0
     moment: Moment = field(default_factory=Moment)
     whereabouts: Site | None = None  # the main thread's hook and, once it has been quiet for a while, its stack
+    last_rest: tuple[int, Stack] = (0, ())  # the latest such stack, and how many collectives came before it
     worker_stacks: list[Stack] = field(default_factory=list)
 
     @property

@@ -30,6 +30,7 @@ class Purpose(NamedTuple):
 
 JOIN = Purpose("framework", "join", "standing in for its missing steps under Join")
 GRADIENTS = Purpose("gradients", "gradients", "reducing gradients")
+SIGNAL = Purpose("framework", "signal", "handling SIGTERM")
 SCRIPT = Purpose("script", "", "in a collective of the script's own")
 UNKNOWN = Purpose("script", "unknown", "in a collective")
 
@@ -58,6 +59,9 @@ _RULES = [
 
 
 def classify(site: Site) -> Purpose:
+    # A handler runs on top of whatever it interrupted, and under that code's labels.
+    if any(frame.function == "_sigterm_notifier_fn" for frame in site.stack):
+        return SIGNAL
     if site.meeting:
         return Purpose("meeting", site.meeting, "waiting at a meeting point")
     if site.key:

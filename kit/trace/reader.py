@@ -91,8 +91,9 @@ class TraceReader:
         trace.whereabouts = Site(hook=hook)
         with contextlib.suppress(OSError, *DAMAGE):
             where = json.loads(self.path.with_suffix(layout.WHERE_SUFFIX).read_bytes())
-            if where["count"] == trace.recorded:
-                trace.whereabouts = Site(parse_stack(where["stack"]), hook)
+            count, stack = trace.last_rest = where["count"], parse_stack(where["stack"])
+            if count == trace.recorded:
+                trace.whereabouts = Site(stack, hook)
 
     def _add_ending(self, trace: Trace, stop: int | None) -> None:
         """What happened after the launcher began to stop the job is the launcher's doing, so it is left out."""
@@ -107,7 +108,7 @@ class TraceReader:
                 trace.failure, trace.calls = own, trace.calls[~afterwards]
         for group, site, time in table.destructions:
             if not stop or time <= stop:
-                trace.destroyed |= {group} if group else set(table.groups)
+                trace.destroyed = dict.fromkeys([group] if group else table.groups, time) | trace.destroyed
                 trace.left_at = site
         if not stop:
             return

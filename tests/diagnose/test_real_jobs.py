@@ -36,6 +36,8 @@ PLAIN = [
     Case("sends_too_much", "crashed", "mismatch", "rank 0 sends 8 float32 elements, but rank 1 expects 4"),
     Case("is_cleaned_up_while_silent", "crashed", "mismatch", "rank 0 sends 8 float32 elements"),
     Case("skips_a_send", "deadlock", "deadlock", "rank 0 sent 3 messages, and rank 1 is at its 4th"),
+    Case("outlasts_the_timeout", "crashed", "crash", "rank 2 was not there yet", ranks=3),
+    Case("outlasts_the_timeout_and_handles_sigterm", "crashed", "crash", "rank 1 was not there yet"),
     Case("worker_raises", "crashed", "crash", "rank 1 raised OSError: bad file"),
     Case("segfaults", "crashed", "crash", "rank 1 was killed by SIGSEGV"),
     Case("is_killed", "crashed", "crash", "rank 1 was killed by SIGKILL", cites=False),
@@ -67,6 +69,7 @@ TRAINERS = [
     Case("SyncedOnOneRank", "deadlock crashed", "", "'size' with the same", key="size"),
     Case("StopsOnOneRank", "deadlock", "deadlock", "rank 1 stopped training after epoch 0", cites=False),
     Case("RaisesOnOneRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),
+    Case("OutlastsTheTimeout", "crashed", "crash", "rank 1 was not there yet"),
     Case("RaisesOnASpawnedRank", "crashed", "crash", "rank 1 raised ValueError: no labels"),
 ]
 
@@ -101,6 +104,12 @@ def test_the_fix_cures_what_the_finding_says_and_changes_no_other_diagnosis(tmp_
         assert (run.outcome, run.findings) == ("completed", [])
     else:
         check(run, case)
+
+
+def test_a_ranks_error_is_recorded_before_the_fix_tells_its_peers(tmp_path):
+    traces = jobs.run(tmp_path, jobs.TRAINERS, "RaisesOnOneRank", fix=True)._recording.attempt.traces
+
+    assert traces[1].failure.time < traces[0].calls["end"][-1]
 
 
 def test_legal_oddities_are_no_finding(tmp_path):

@@ -222,6 +222,22 @@ def is_cleaned_up_while_silent(rank, world):
     dist.recv(torch.ones(4), 0)
 
 
+def outlasts_the_timeout(rank, world, on_sigterm=signal.SIG_DFL):
+    """The last rank is only slow. Spawn ends it once the others have given up."""
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    signal.signal(signal.SIGTERM, on_sigterm)
+    if rank == world - 1:
+        time.sleep(100)  # cite
+    try:
+        dist.all_reduce(torch.ones(1), group=group)
+    finally:
+        dist.barrier(group)
+
+
+def outlasts_the_timeout_and_handles_sigterm(rank, world):
+    outlasts_the_timeout(rank, world, lambda *_: sys.exit(143))
+
+
 def skips_a_send(rank, world):
     for step in range(4):
         if rank == 1:

@@ -3,10 +3,12 @@
 import hashlib
 import sys
 import time
+from datetime import timedelta
 
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanMetric, SumMetric
 
@@ -248,6 +250,17 @@ class RaisesOnOneRank(Base):
 class RaisesOnASpawnedRank(RaisesOnOneRank):
     def options(self):
         return {"strategy": "ddp_spawn"}
+
+
+class OutlastsTheTimeout(Base):
+    """Lightning's handler for the launcher's SIGTERM issues a broadcast of its own."""
+
+    def options(self):
+        return {"strategy": DDPStrategy(start_method="fork", timeout=timedelta(seconds=5))}
+
+    def on_train_epoch_end(self):
+        if self.global_rank == 1:
+            time.sleep(100)  # cite
 
 
 class WrittenForGpus(Base):
