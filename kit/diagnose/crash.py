@@ -73,7 +73,14 @@ def _death(trace: Trace) -> Death | None:
     # Gloo aborts on some mismatches, and NCCL's watchdog on a timeout.
     aborted = status == -signal.SIGABRT and in_collective and (not failure or failure.kind == "signal")
     own = not aborted and not (failure and failure.from_peer)
-    return Death(trace, failure, failure.time if failure else trace.pulse or trace.exit_time, own)
+    return Death(trace, failure, _time_of_death(trace, failure), own)
+
+
+def _time_of_death(trace: Trace, failure: Failure | None) -> int:
+    """Only an exception has a time of its own. The last pulse stands in, unless the probe stopped before the rank."""
+    if trace.incomplete and trace.exit_time and (not failure or failure.kind == "signal"):
+        return trace.exit_time
+    return failure.time if failure else trace.pulse or trace.exit_time
 
 
 def describe_status(status: int | None) -> str:

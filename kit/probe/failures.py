@@ -103,7 +103,6 @@ class Failures:
         recorder = self._recorder
         if self._reported:
             return
-        self._reported = fatal
         failure = stacks.describe(error, callers)
         if not self._first_seen or self._first_seen[0] != id(error):
             then = {"time": failure["time"], "hook": recorder.current_hook(), "moment": recorder.moment}
@@ -113,8 +112,9 @@ class Failures:
             self._latest = failure, recorder.writer.calls.count
             self._write(failure)
         else:
-            settings = recorder.settings
-            append_end(settings.folder, settings.launch, "failure", **failure, rank=rank_from_environment())
+            process = {"rank": rank_from_environment(), "host": socket.gethostname(), "pid": os.getpid()}
+            append_end(recorder.settings.folder, recorder.settings.launch, "failure", **failure, **process)
+        self._reported = fatal
 
     def _write(self, failure: dict[str, Any]) -> None:
         writer = self._recorder.writer

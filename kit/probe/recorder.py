@@ -104,7 +104,7 @@ class Recorder:
             callback()
         return self.writer
 
-    def give_up(self, error: BaseException) -> None:
+    def give_up(self, reason: str) -> None:
         """Stop tracing and let training go on."""
         writer, self.writer = self.writer, None
         if self.broken:
@@ -113,7 +113,7 @@ class Recorder:
         self._clear()
         if writer:
             writer.mark_incomplete()
-        self.settings.tell("fault", f"{type(error).__name__}: {error}")
+        self.settings.tell("fault", reason)
 
     def guarded(self, function: F) -> F:
         """A fault in `function` ends the trace, never the script."""
@@ -123,9 +123,10 @@ class Recorder:
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                self.give_up(error)
                 if stacks.came_from_signal_handler(error):
+                    self.give_up(f"a signal handler raised {type(error).__name__} in the middle of a record")
                     raise
+                self.give_up(f"{type(error).__name__}: {error}")
                 return None
 
         return cast(F, guard)

@@ -12,7 +12,7 @@ from ..errors import RanktraceError
 from . import flight_recorder, layout
 from .attempts import align_clocks, split_attempts
 from .model import Failure, Launch, Recording, Site, Trace
-from .reader import TraceReader, UnreadableTraceError, check_format
+from .reader import TraceReader, UnreadableTraceError, check_format, choose_failure
 from .table import DAMAGE, optional, parse_failure, parse_stack, typed
 
 # The folder itself, or nodes' folders copied into it.
@@ -164,9 +164,10 @@ def _apply_ends(
             if launch in stops and entry["time"] > stops[launch]:
                 continue
             with contextlib.suppress(*DAMAGE):
-                if entry["is"] == "failure":
+                trace = latest.get((launch, entry.get("host"), entry.get("pid")))
+                if entry["is"] == "failure" and not (trace and entry["time"] > trace.process["started"]):
                     recording.stray_failures.append(parse_failure(entry))
-                elif trace := latest.get((launch, entry["host"], entry["pid"])):
+                elif trace:
                     _apply_end(trace, entry)
 
 
@@ -177,6 +178,8 @@ def _apply_end(trace: Trace, entry: dict[str, Any]) -> None:
             trace.exit_status = optional(entry["status"], int)
     elif entry["is"] == "kill":
         trace.killed_at = trace.killed_at or entry["time"]
+    elif entry["is"] == "failure":  # Its probe had given up on the trace by then.
+        choose_failure(trace, [*filter(None, [trace.failure]), parse_failure(entry)])
     elif entry["is"] == "fatal" and not (trace.failure and trace.failure.fatal):
         trace.failure = Failure("signal", typed(entry["message"], str), parse_stack(entry["stack"]), trace.pulse)
     elif entry["is"] == "stacks" and entry["count"] == trace.recorded:

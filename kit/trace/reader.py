@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import RanktraceError
 from . import layout
-from .model import CALL_DTYPE, VALUE_DTYPE, Moment, Site, Trace
+from .model import CALL_DTYPE, VALUE_DTYPE, Failure, Moment, Site, Trace
 from .table import DAMAGE, Table, parse_stack
 
 _PULSE = layout.packer(layout.PULSE)
@@ -98,14 +98,7 @@ class TraceReader:
     def _add_ending(self, trace: Trace, stop: int | None) -> None:
         """What happened after the launcher began to stop the job is the launcher's doing, so it is left out."""
         table = self._table
-        failures = [failure for failure in table.failures if not stop or failure.time <= stop]
-        trace.failure = failures[-1] if failures else None
-        own = next((failure for failure in reversed(failures) if not failure.from_peer), None)
-        if own and own is not trace.failure:
-            # A rank on its way out may lose its peers in its clean-up. That is not why it left.
-            afterwards = trace.calls["start"] > own.time
-            if not (trace.calls["state"][afterwards] == layout.DONE).any():
-                trace.failure, trace.calls = own, trace.calls[~afterwards]
+        choose_failure(trace, [failure for failure in table.failures if not stop or failure.time <= stop])
         for group, site, time in table.destructions:
             if not stop or time <= stop:
                 trace.destroyed = dict.fromkeys([group] if group else table.groups, time) | trace.destroyed
@@ -119,6 +112,17 @@ class TraceReader:
         undone = (calls["end"] > stop) & (calls["state"] == layout.FAILED)
         calls["state"][undone], calls["end"][undone] = layout.WAITING, 0
         trace.values = trace.values[trace.values["time"] <= stop]
+
+
+def choose_failure(trace: Trace, failures: list[Failure]) -> None:
+    """Of a rank's failures, oldest first, keep the one that it ended for."""
+    trace.failure = failures[-1] if failures else None
+    own = next((failure for failure in reversed(failures) if not failure.from_peer), None)
+    if own and own is not trace.failure:
+        # A rank on its way out may lose its peers in its clean-up. That is not why it left.
+        afterwards = trace.calls["start"] > own.time
+        if not (trace.calls["state"][afterwards] == layout.DONE).any():
+            trace.failure, trace.calls = own, trace.calls[~afterwards]
 
 
 def _read_ring(path: Path, dtype: np.dtype, tail: int | None) -> _Ring:

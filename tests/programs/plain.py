@@ -323,15 +323,27 @@ def many_collectives(rank, world):
     dist.barrier() if rank else dist.all_reduce(torch.ones(1))
 
 
-def fills_the_disk(rank, world):
+def fills_the_disk(rank, world, on_ranks=(0, 1)):
     import resource
 
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))
+    if rank in on_ranks:
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))
     total = torch.ones(1)
     for _ in range(1500):
         dist.all_reduce(total, dist.ReduceOp.MAX)
     print("finished", total.item())
+
+
+def raises_after_a_peers_trace_has_stopped(rank, world):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The peer dies of its lost connection, not of spawn's clean-up.
+    fills_the_disk(rank, world, on_ranks=[0])
+    raises(rank, world)
+
+
+def raises_after_every_trace_has_stopped(rank, world):
+    fills_the_disk(rank, world)
+    raises(rank, world)
 
 
 class Squared(torch.nn.Linear):
