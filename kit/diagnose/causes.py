@@ -19,6 +19,10 @@ _EVERY_STEP = (
     "make every rank reduce gradients in the same steps, from a loss that uses every parameter: "
     "to skip a batch use 0 times their sum, and if some go unused pass find_unused_parameters=True"
 )
+_OWN_HANDLER = (
+    "Lightning's SIGTERM handler broadcasts from wherever the signal finds a rank: "
+    "replace it with signal.signal in on_train_start, by one that issues no collective"
+)
 _HELP_FOR_SKIPPED = {
     "metric": "call compute() on every rank and use its result on one, or make the metric with sync_on_compute=False",
     "checkpoint": "save the checkpoint from every rank: only one of them writes the file",
@@ -28,10 +32,13 @@ _HELP_FOR_SKIPPED = {
 
 
 def name_cause(first: Party, second: Party, extra: Collective | None) -> Cause:
+    both = f"{first.is_doing} while {second.is_doing}"
+    for party in (first, second):
+        if party.collective and party.collective.purpose == purposes.SIGNAL:
+            return Cause(both, _OWN_HANDLER, party)
     for longer, shorter in ((first, second), (second, first)):
         if cause := uneven_batches(longer, shorter):
             return cause
-    both = f"{first.is_doing} while {second.is_doing}"
     ours, theirs = first.collective, second.collective
     if ours and theirs and doing(ours) == doing(theirs):
         lines = fork_of(ours.site, theirs.site)

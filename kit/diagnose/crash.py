@@ -110,6 +110,8 @@ def failure_finding(ranks: list[int], failure: Failure | None, status: int | Non
     advice = "mend this error first; the rank's log has its whole output"
     if status == -signal.SIGKILL and not failure:
         advice = "something outside the job killed it: look for the out-of-memory killer or the scheduler's limits"
+    elif status == -signal.SIGTERM and not failure:
+        advice = "something asked it to end: look for pre-emption or the scheduler's time limit"
     return Finding(
         severity="error",
         kind="crash",

@@ -43,6 +43,7 @@ PLAIN = [
     Case("worker_raises", "crashed", "crash", "rank 1 raised OSError: bad file"),
     Case("segfaults", "crashed", "crash", "rank 1 was killed by SIGSEGV"),
     Case("is_killed", "crashed", "crash", "rank 1 was killed by SIGKILL", cites=False),
+    Case("is_preempted", "crashed", "crash", "look for pre-emption", cites=False),
     Case("stuck_worker", "stalled", "stall", "rank 0 waits for rank 1"),
     Case("holds_the_interpreter_lock", "stalled", "stall", "rank 0 waits for rank 1"),
 ]
@@ -112,6 +113,15 @@ def test_a_ranks_error_is_recorded_before_the_fix_tells_its_peers(tmp_path):
     traces = jobs.run(tmp_path, jobs.TRAINERS, "RaisesOnOneRank", fix=True)._recording.attempt.traces
 
     assert traces[1].failure.time < traces[0].calls["end"][-1]
+
+
+def test_a_hang_in_lightnings_sigterm_handler_is_named_and_the_advice_works(tmp_path):
+    hangs = jobs.run(tmp_path, jobs.TRAINERS, "GetsSigterm")
+    advised = jobs.run(tmp_path, jobs.TRAINERS, "GetsSigtermWithItsOwnHandler")
+
+    check(hangs, Case("", "deadlock", "deadlock", "rank 1 is handling SIGTERM"))
+    assert "signal.signal in on_train_start" in hangs.findings[0].help
+    assert (advised.outcome, advised.findings) == ("completed", [])
 
 
 def test_legal_oddities_are_no_finding(tmp_path):

@@ -254,11 +254,15 @@ def segfaults(rank, world):
     dist.barrier()
 
 
-def is_killed(rank, world):
+def is_killed(rank, world, number=signal.SIGKILL):
     dist.barrier()
     if rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), number)
     dist.barrier()
+
+
+def is_preempted(rank, world):
+    is_killed(rank, world, signal.SIGTERM)
 
 
 class StuckRows:

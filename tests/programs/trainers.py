@@ -1,6 +1,7 @@
 """Lightning programs, healthy and faulty: `trainers.py NAME [STRATEGY]`. A diagnosis must cite a line marked `cite`."""
 
 import hashlib
+import signal
 import sys
 import time
 from datetime import timedelta
@@ -261,6 +262,18 @@ class OutlastsTheTimeout(Base):
     def on_train_epoch_end(self):
         if self.global_rank == 1:
             time.sleep(100)  # cite
+
+
+class GetsSigterm(Base):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and batch_idx == 2:
+            signal.raise_signal(signal.SIGTERM)  # cite
+        return self.net(batch).pow(2).mean()
+
+
+class GetsSigtermWithItsOwnHandler(GetsSigterm):
+    def on_train_start(self):
+        signal.signal(signal.SIGTERM, lambda *_: None)
 
 
 class WrittenForGpus(Base):
