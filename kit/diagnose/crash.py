@@ -21,7 +21,10 @@ _GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine tha
 
 @dataclass(frozen=True)
 class Death:
-    """`own` is False if a collective failed under the rank, or a launcher killed it after another had failed."""
+    """`time` is that of the rank's exception or, without one, of its last sign of life.
+
+    `own` is False if a collective failed under the rank, or a launcher killed it after another had failed.
+    """
 
     trace: Trace
     failure: Failure | None
@@ -46,10 +49,15 @@ def deaths(attempt: Attempt) -> list[Death]:
         outlived = first_failure is not None and max(death.trace.pulse, death.trace.killed_at) > first_failure
         noticed_later = first_own is not None and death.trace.exit_time > first_own
         others.append(Death(death.trace, None, death.time, not (outlived or noticed_later)))
-    return sorted(
-        others,
-        key=lambda death: (not death.own, death.signal_number == signal.SIGTERM and not death.failure, death.time),
-    )
+    return sorted(others, key=_order_of_blame)
+
+
+def _order_of_blame(death: Death) -> tuple[bool, bool, int]:
+    trace, failure = death.trace, death.failure
+    # A rank outlives the last pulse of a probe that has stopped, by any length of time.
+    undated = trace.incomplete and (not failure or failure.kind == "signal")
+    time = max(death.time, trace.exit_time) if undated else death.time
+    return not death.own, death.signal_number == signal.SIGTERM and not failure, time
 
 
 def _death(trace: Trace) -> Death | None:
@@ -73,14 +81,7 @@ def _death(trace: Trace) -> Death | None:
     # Gloo aborts on some mismatches, and NCCL's watchdog on a timeout.
     aborted = status == -signal.SIGABRT and in_collective and (not failure or failure.kind == "signal")
     own = not aborted and not (failure and failure.from_peer)
-    return Death(trace, failure, _time_of_death(trace, failure), own)
-
-
-def _time_of_death(trace: Trace, failure: Failure | None) -> int:
-    """Only an exception has a time of its own. The last pulse stands in, unless the probe stopped before the rank."""
-    if trace.incomplete and trace.exit_time and (not failure or failure.kind == "signal"):
-        return trace.exit_time
-    return failure.time if failure else trace.pulse or trace.exit_time
+    return Death(trace, failure, failure.time if failure else trace.pulse, own)
 
 
 def describe_status(status: int | None) -> str:

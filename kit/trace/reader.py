@@ -87,6 +87,8 @@ class TraceReader:
         trace.pulse, site, trace.flags, *moment = _PULSE.unpack_from(header, layout.PULSE_OFFSET)
         if trace.pulse and moment[1] < len(layout.STAGES):
             trace.moment = Moment(*moment)
+        # Records show life too, and a rank may die before its first pulse.
+        trace.pulse = max(trace.pulse, trace.process["started"], *map(int, trace.calls["start"][-1:]))
         hook = trace.sites[site].hook if site < len(trace.sites) else ""
         trace.whereabouts = Site(hook=hook)
         with contextlib.suppress(OSError, *DAMAGE):

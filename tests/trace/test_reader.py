@@ -27,7 +27,7 @@ def write_trace(stem, count, capacity):
     writer.add("signature", op="barrier", group=0)
     writer.add("site")
     for position in range(count):
-        writer.calls.append(0, layout.DONE, 0, 0, *layout.NO_MOMENT, 1, 0, position, 0, 0)
+        writer.calls.append(0, layout.DONE, 0, 0, *layout.NO_MOMENT, 100 + position, 0, position, 0, 0)
     return TraceReader(stem.with_suffix(layout.TABLE_SUFFIX), {})
 
 
@@ -40,6 +40,11 @@ def test_a_ring_gives_its_newest_records_in_order(tmp_path, count):
     assert whole.calls["position"].tolist() == list(range(count))[-1999:]
     assert tail.calls["position"].tolist() == list(range(count))[-7:]
     assert (whole.recorded, tail.recorded, whole.incomplete) == (count, count, "")
+
+
+@pytest.mark.parametrize(("count", "last_seen"), [(0, 1), (3, 102)])
+def test_a_rank_that_dies_before_its_first_pulse_was_last_seen_at_its_last_record(tmp_path, count, last_seen):
+    assert write_trace(tmp_path / "rank", count, capacity=2000).read().pulse == last_seen
 
 
 def test_every_released_format_has_a_saved_run():
