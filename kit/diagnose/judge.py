@@ -11,7 +11,7 @@ from . import deadlock
 from .aftermath import without_aftermath
 from .audit import disputed_ways, logged_values
 from .crash import crash_finding, deaths, describe_failure, failure_finding
-from .messages import oversized_message
+from .messages import open_receives, oversized_message
 from .pairing import Pairing, pair_up
 from .silent import silent_findings
 from .stall import REPORT_AFTER_S, find_stall, stall_finding, whereabouts
@@ -120,8 +120,9 @@ def _ending(
     if failed_by_itself:
         return "crashed", crash_finding(attempt, waits, dead), dead[0].time
     for death in dead:
-        if (failed_in := waits.of(death.trace.rank)) and (oversized := oversized_message(attempt, failed_in)):
-            return "crashed", oversized, failed_in.start
+        for failed_in in filter(None, (waits.of(death.trace.rank), *open_receives(death.trace))):
+            if oversized := oversized_message(attempt, failed_in):
+                return "crashed", oversized, failed_in.start
     if waits.stuck:
         return "deadlock", *deadlock.explain(attempt, waits, None, "deadlock")
     if dead and stopped in ("", "crashed"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+
 import numpy as np
 
 from ..trace import layout
@@ -40,6 +42,14 @@ def add_message_count(finding: Finding, attempt: Attempt, blocked: Collective) -
             f"rank {last.rank} {handled}, and rank {blocked.rank} is at its {ordinal(blocked.position + 1)}"
         )
         finding.places = distinct(finding.places[:2] + places_of(last, [last.rank])[:1] + finding.places[2:])
+
+
+def open_receives(trace: Trace) -> list[Collective]:
+    """Gloo aborts from a thread of its own as the message arrives, whether or not the rank waits for it yet."""
+    if trace.exit_status != -signal.SIGABRT:
+        return []
+    outstanding = map(trace.collective, np.flatnonzero(trace.calls["state"] == layout.OUTSTANDING).tolist())
+    return [each for each in outstanding if each.op == "recv"]
 
 
 def oversized_message(attempt: Attempt, failed_in: Collective) -> Finding | None:

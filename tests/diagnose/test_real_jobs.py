@@ -36,6 +36,7 @@ PLAIN = [
     Case("raises_after_a_peers_trace_has_stopped", "crashed", "crash", "rank 1 raised KeyError: 'label'"),
     Case("raises_after_every_trace_has_stopped", "crashed", "crash", "rank 1 raised KeyError: 'label'"),
     Case("sends_too_much", "crashed", "mismatch", "rank 0 sends 8 float32 elements, but rank 1 expects 4"),
+    Case("sends_too_much_before_anyone_waits", "crashed", "mismatch", "rank 0 sends 8 float32 elements"),
     Case("is_cleaned_up_while_silent", "crashed", "mismatch", "rank 0 sends 8 float32 elements"),
     Case("skips_a_send", "deadlock", "deadlock", "rank 0 sent 3 messages, and rank 1 is at its 4th"),
     Case("outlasts_the_timeout", "crashed", "crash", "rank 2 was not there yet", ranks=3),

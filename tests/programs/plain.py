@@ -212,6 +212,12 @@ def sends_too_much(rank, world):
     dist.barrier()
 
 
+def sends_too_much_before_anyone_waits(rank, world):
+    pending = dist.isend(torch.ones(8), 1) if rank == 0 else dist.irecv(torch.ones(4), 0)  # cite
+    time.sleep(100)
+    pending.wait()
+
+
 def is_cleaned_up_while_silent(rank, world):
     """Rank 0's last sign of life is older than rank 1's abort, which it did not cause by dying."""
     if rank == 0:
