@@ -44,11 +44,13 @@ def deaths(attempt: Attempt) -> list[Death]:
     others = [death for death in found if not any(death is each for each in killed)]
     first_failure = min((death.time for death in others), default=None)
     first_own = min((death.time for death in others if death.own), default=None)
+    first_exit = min(filter(None, (death.trace.exit_time for death in found)), default=None)
     for death in killed:
         # A rank that was still alive when another failed is a victim of the launcher's clean-up.
         outlived = first_failure is not None and max(death.trace.pulse, death.trace.killed_at) > first_failure
         noticed_later = first_own is not None and death.trace.exit_time > first_own
-        others.append(Death(death.trace, None, death.time, not (outlived or noticed_later)))
+        killed_later = first_exit is not None and death.trace.killed_at > first_exit
+        others.append(Death(death.trace, None, death.time, not (outlived or noticed_later or killed_later)))
     return sorted(others, key=_order_of_blame)
 
 

@@ -1,5 +1,9 @@
 """What is, and is not, proof of a deadlock."""
 
+import signal
+
+import pytest
+
 from kit.diagnose.judge import judge
 from kit.diagnose.verdict import name_ranks
 from kit.trace import layout
@@ -56,6 +60,18 @@ def test_a_rank_whose_trace_stopped_early_did_not_die_then():
     vars(raising).update(failure=Failure("KeyError", "'label'", (), 1000, fatal=True), exit_time=1001, exit_status=1)
 
     assert judge(recording).findings[0].headline == "crash: rank 1 raised KeyError: 'label'"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_rank_that_the_launcher_kills_after_another_was_killed_is_not_the_cause(number):
+    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
+    cleaned_up, first = recording.attempt.traces.values()
+    vars(cleaned_up).update(pulse=990, killed_at=1002, exit_time=1003, exit_status=-number, flags=0)
+    vars(first).update(pulse=999, exit_time=1001, exit_status=-number, flags=0)
+
+    (finding,) = judge(recording).findings
+
+    assert (finding.ranks, finding.notes) == ([1], ["rank 0 ended only because of that"])
 
 
 def test_with_ranks_out_of_sight_a_mismatch_is_shown_but_no_deadlock_is_declared():
