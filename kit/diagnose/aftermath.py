@@ -14,7 +14,7 @@ import numpy as np
 
 from ..trace import layout, purposes
 from ..trace.model import Attempt, Site, Trace
-from .crash import Death, deaths
+from .deaths import Death, deaths
 
 _ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL)
 

@@ -1,89 +1,19 @@
-"""Finds the rank that failed first, among the peers that its failure took down."""
+"""The finding for a rank that failed: how it ended, and what the others were doing."""
 
 from __future__ import annotations
 
 import re
 import signal
-from dataclasses import dataclass
 
-import numpy as np
-
-from ..trace import layout
 from ..trace.model import UNPAIRED, Attempt, Failure, Trace
 from .audit import disputed_ways
+from .deaths import Death
 from .stall import whereabouts
 from .verdict import Finding, Mark, Side, name_ranks
 from .waits import Waits
 from .wording import USE_THE_FIX, distinct, doing, library_call, place, side_of, stack_places, verb, worth_showing
 
 _GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
-
-
-@dataclass(frozen=True)
-class Death:
-    """`time` is that of the rank's exception or, without one, of its last sign of life.
-
-    `own` is False if a collective failed under the rank, or a launcher killed it after another had failed.
-    """
-
-    trace: Trace
-    failure: Failure | None
-    time: int
-    own: bool
-
-    @property
-    def signal_number(self) -> int:
-        status = self.trace.exit_status
-        return -status if status and status < 0 else 0
-
-
-def deaths(attempt: Attempt) -> list[Death]:
-    """The ranks that ended badly, the cause first."""
-    found = [death for trace in attempt.traces.values() if (death := _death(trace))]
-    killed = [death for death in found if not death.failure and death.signal_number in (signal.SIGTERM, signal.SIGKILL)]
-    others = [death for death in found if not any(death is each for each in killed)]
-    first_failure = min((death.time for death in others), default=None)
-    first_own = min((death.time for death in others if death.own), default=None)
-    first_exit = min(filter(None, (death.trace.exit_time for death in found)), default=None)
-    for death in killed:
-        # A rank that was still alive when another failed is a victim of the launcher's clean-up.
-        outlived = first_failure is not None and max(death.trace.pulse, death.trace.killed_at) > first_failure
-        noticed_later = first_own is not None and death.trace.exit_time > first_own
-        killed_later = first_exit is not None and death.trace.killed_at > first_exit
-        others.append(Death(death.trace, None, death.time, not (outlived or noticed_later or killed_later)))
-    return sorted(others, key=_order_of_blame)
-
-
-def _order_of_blame(death: Death) -> tuple[bool, bool, int]:
-    trace, failure = death.trace, death.failure
-    # A rank outlives the last pulse of a probe that has stopped, by any length of time.
-    undated = trace.incomplete and (not failure or failure.kind == "signal")
-    time = max(death.time, trace.exit_time) if undated else death.time
-    return not death.own, death.signal_number == signal.SIGTERM and not failure, time
-
-
-def _death(trace: Trace) -> Death | None:
-    failure, status = trace.failure, trace.exit_status
-    if failure and not failure.fatal:
-        done = trace.calls["start"][trace.calls["state"] == layout.DONE]
-        carried_on = np.count_nonzero(done > failure.time) > layout.CLEAN_UP_COLLECTIVES
-        if carried_on or (failure.kind == "SystemExit" and status is not None and status < 0):
-            failure = None
-    vanished = trace.exit_time and status is None and not trace.flags & layout.EXITING
-    if failure and failure.kind == "SystemExit" and failure.message in ("0", "None"):
-        return None  # It chose to leave. What became of it afterwards is a symptom.
-    # Its status comes only once the interpreter is down, which its peers may not have to wait for.
-    exiting = failure and failure.exits and trace.flags & layout.EXITING
-    unwinding = status is None and (exiting or (trace.left_at and trace.left_at.handling))
-    if not (status or vanished or (failure and (failure.fatal or unwinding))):
-        return None
-    in_collective = bool(
-        ((trace.calls["state"] == layout.WAITING) | (trace.calls["state"] == layout.OUTSTANDING)).any()
-    )
-    # Gloo aborts on some mismatches, and NCCL's watchdog on a timeout.
-    aborted = status == -signal.SIGABRT and in_collective and (not failure or failure.kind == "signal")
-    own = not aborted and not (failure and failure.from_peer)
-    return Death(trace, failure, failure.time if failure else trace.pulse, own)
 
 
 def describe_status(status: int | None) -> str:
@@ -95,7 +25,7 @@ def describe_status(status: int | None) -> str:
 
 
 def describe_failure(failure: Failure | None, status: int | None) -> str:
-    if failure and failure.kind == "SystemExit" and status is None:
+    if failure and failure.kind == "SystemExit" and (status is None or status < 0):
         return f"called sys.exit({failure.message:.200})"
     if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
         return describe_status(status)

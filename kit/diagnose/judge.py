@@ -10,7 +10,8 @@ from ..trace.model import Attempt, Failure, Recording
 from . import deadlock
 from .aftermath import without_aftermath
 from .audit import disputed_ways, logged_values
-from .crash import crash_finding, deaths, describe_failure, failure_finding
+from .crash import crash_finding, describe_failure, failure_finding
+from .deaths import deaths
 from .messages import open_receives, oversized_message
 from .pairing import Pairing, pair_up
 from .silent import silent_findings

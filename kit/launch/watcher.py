@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ..diagnose.crash import deaths
+from ..diagnose.deaths import deaths
 from ..diagnose.judge import lasting_findings, new_findings
 from ..diagnose.pairing import pair_up
 from ..diagnose.stall import REPORT_AFTER_S, find_stall, stall_finding

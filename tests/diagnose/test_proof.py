@@ -1,13 +1,9 @@
 """What is, and is not, proof of a deadlock."""
 
-import signal
-
-import pytest
-
 from kit.diagnose.judge import judge
 from kit.diagnose.verdict import name_ranks
 from kit.trace import layout
-from kit.trace.model import Failure, Frame, Recording, Site
+from kit.trace.model import Frame, Recording, Site
 from tests.synthetic import Op, Simulation, world
 
 A, B = world(2), world(2, "1")
@@ -51,27 +47,6 @@ def test_nothing_is_proven_through_an_incomplete_trace():
     verdict = judge(recording)
 
     assert (verdict.outcome, verdict.findings, verdict.trace_complete) == ("unknown", [], False)
-
-
-def test_a_rank_whose_trace_stopped_early_did_not_die_then():
-    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
-    silent, raising = recording.attempt.traces.values()
-    vars(silent).update(incomplete="the probe stopped recording", pulse=500, exit_time=1002, exit_status=1)
-    vars(raising).update(failure=Failure("KeyError", "'label'", (), 1000, fatal=True), exit_time=1001, exit_status=1)
-
-    assert judge(recording).findings[0].headline == "crash: rank 1 raised KeyError: 'label'"
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_rank_that_the_launcher_kills_after_another_was_killed_is_not_the_cause(number):
-    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
-    cleaned_up, first = recording.attempt.traces.values()
-    vars(cleaned_up).update(pulse=990, killed_at=1002, exit_time=1003, exit_status=-number, flags=0)
-    vars(first).update(pulse=999, exit_time=1001, exit_status=-number, flags=0)
-
-    (finding,) = judge(recording).findings
-
-    assert (finding.ranks, finding.notes) == ([1], ["rank 0 ended only because of that"])
 
 
 def test_with_ranks_out_of_sight_a_mismatch_is_shown_but_no_deadlock_is_declared():
