@@ -7,21 +7,19 @@ these make a rank that was only slow look like one that left, or that was out of
 from __future__ import annotations
 
 import math
-import signal
 from dataclasses import replace
 
 import numpy as np
 
 from ..trace import layout, purposes
 from ..trace.model import Attempt, Site, Trace
-from .deaths import Death, deaths
-
-_ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL)
+from .deaths import KILLED_STATUSES, Death, deaths, is_exception
+from .waits import failed_for_good
 
 
 def without_aftermath(attempt: Attempt) -> Attempt:
     """Traces only lose their ends, so their indices still hold."""
-    dead = [death for death in deaths(attempt) if death.own or death.failure or death.signal_number == signal.SIGABRT]
+    dead = [death for death in deaths(attempt) if death.own or not death.was_killed]
     first = min(dead, key=lambda death: death.time, default=None)
     if first is None or first.own:
         return attempt
@@ -36,7 +34,7 @@ def _before_aftermath(trace: Trace, first: Death) -> Trace:
     earlier = replace(trace, calls=trace.calls[: later[0]]) if len(later) else trace
     if trace is first.trace or not _was_running(earlier, cut):
         return earlier
-    if not (len(later) or _lived_past(trace, cut) or trace.exit_status in _ENDED_FROM_OUTSIDE):
+    if not (len(later) or _lived_past(trace, cut) or trace.exit_status in KILLED_STATUSES):
         return earlier  # It ended by itself, and any signal came too late.
     whereabouts, (count, stack) = trace.whereabouts or Site(), trace.last_rest
     if len(later):
@@ -57,15 +55,13 @@ def _first_reaction(trace: Trace, first: Death) -> float:
     """When the rank first issued something in answer to the failure, or that could only have worked before it."""
     calls = trace.calls
     # An abort has no time of its own, only one by which it had been noticed.
-    raised = first.failure is not None and first.failure.kind != "signal"
-    failed_by = first.time if raised else first.trace.exit_time or math.inf
+    failed_by = first.time if is_exception(first.failure) else first.trace.exit_time or math.inf
     on_signal = np.array([site.purpose == purposes.SIGNAL for site in trace.sites], bool)[calls["site"]]
     reads = np.array([signature.op == "read" for signature in trace.signatures], bool)[calls["signature"]]
     reactions = (on_signal | reads) & (calls["start"] > failed_by)
-    if len(failed := calls["end"][calls["state"] == layout.FAILED]) and trace.failure and trace.failure.from_peer:
+    if len(failed := calls["end"][failed_for_good(trace)]) and trace.failure and trace.failure.from_peer:
         cleans_up = np.array([site.handling is not None for site in trace.sites], bool)[calls["site"]]
-        last_success = calls["start"][calls["state"] == layout.DONE].max(initial=0)
-        reactions |= cleans_up & (calls["start"] > failed[failed >= last_success].min(initial=1 << 62))
+        reactions |= cleans_up & (calls["start"] > failed.min())
     return int(calls["start"][reactions][0]) if reactions.any() else math.inf
 
 

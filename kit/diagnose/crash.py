@@ -124,7 +124,7 @@ def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: 
     # No rank had a fault of its own, so the collective timed out or lost its connection.
     paired = [] if collective.op in UNPAIRED else attempt.paired(collective.group, collective.position)
     came_after = {each.rank for each in paired if each.start > first.time and each.rank != collective.rank}
-    traced = {rank for rank, trace in attempt.traces.items() if not trace.incomplete}
+    traced = set(attempt.complete)
     late = sorted(traced & (waits.blocked[collective.rank][0].absent | came_after))
     if not late:
         finding.help = "its collective failed with no fault in these traces: look at the other nodes and the network"

@@ -11,6 +11,8 @@ from ..trace import layout
 from ..trace.model import UNPAIRED, Attempt, Failure, Trace
 from .pairing import requirement
 
+KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
+
 
 @dataclass(frozen=True)
 class Death:
@@ -25,16 +27,19 @@ class Death:
     own: bool
 
     @property
-    def signal_number(self) -> int:
-        status = self.trace.exit_status
-        return -status if status and status < 0 else 0
+    def was_killed(self) -> bool:
+        return not self.failure and self.trace.exit_status in KILLED_STATUSES
+
+
+def is_exception(failure: Failure | None) -> bool:
+    return failure is not None and failure.kind != "signal"
 
 
 def deaths(attempt: Attempt) -> list[Death]:
     """The ranks that ended badly, the cause first."""
     found = [death for trace in attempt.traces.values() if (death := _death(attempt, trace))]
-    killed = [death for death in found if not death.failure and death.signal_number in (signal.SIGTERM, signal.SIGKILL)]
-    others = [death for death in found if not any(death is each for each in killed)]
+    killed = [death for death in found if death.was_killed]
+    others = [death for death in found if not death.was_killed]
     first_failure = min((death.time for death in others), default=None)
     first_own = min((death.time for death in others if death.own), default=None)
     first_exit = min(filter(None, (death.trace.exit_time for death in found)), default=None)
@@ -50,9 +55,9 @@ def deaths(attempt: Attempt) -> list[Death]:
 def _order_of_blame(death: Death) -> tuple[bool, bool, int]:
     trace, failure = death.trace, death.failure
     # A rank outlives the last pulse of a probe that has stopped, by any length of time.
-    undated = trace.incomplete and (not failure or failure.kind == "signal")
+    undated = trace.incomplete and not is_exception(failure)
     time = max(death.time, trace.exit_time) if undated else death.time
-    return not death.own, death.signal_number == signal.SIGTERM and not failure, time
+    return not death.own, trace.exit_status == -signal.SIGTERM and not failure, time
 
 
 def _death(attempt: Attempt, trace: Trace) -> Death | None:
@@ -72,7 +77,7 @@ def _death(attempt: Attempt, trace: Trace) -> Death | None:
     unwinding = status is None and (exiting or (trace.left_at and trace.left_at.handling))
     if not (status or vanished or (failure and (failure.fatal or unwinding))):
         return None
-    aborted = status == -signal.SIGABRT and (not failure or failure.kind == "signal")
+    aborted = status == -signal.SIGABRT and not is_exception(failure)
     own = not (aborted and _backend_may_have_aborted(attempt, trace)) and not (failure and failure.from_peer)
     return Death(trace, failure, failure.time if failure else trace.pulse, own)
 
@@ -80,7 +85,7 @@ def _death(attempt: Attempt, trace: Trace) -> Death | None:
 def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
     """NCCL's watchdog aborts on a timeout. Gloo does only on a mismatch, which paired records can rule out."""
     unfinished = np.flatnonzero(np.isin(trace.calls["state"], (layout.WAITING, layout.OUTSTANDING)))
-    traced = {rank for rank, each in attempt.traces.items() if not each.incomplete}
+    traced = set(attempt.complete)
     for own in map(trace.collective, unfinished.tolist()):
         comparable = own.op not in (*UNPAIRED, "all_to_all", "unseen") and traced.issuperset(own.group.ranks)
         if own.signature.on_device or not comparable or trace.flags & layout.EXITING:

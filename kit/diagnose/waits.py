@@ -45,7 +45,7 @@ def has_ended(trace: Trace) -> bool:
 def analyse_waits(attempt: Attempt, pairing: Pairing) -> Waits:
     """A rank whose trace is missing or incomplete is taken to be running, so nothing is proven through it."""
     waits = Waits()
-    known = {rank: trace for rank, trace in attempt.traces.items() if not trace.incomplete}
+    known = attempt.complete
     fronts = {rank: _blocked_in(trace) for rank, trace in known.items()}
     arrivals = _Arrivals(attempt, fronts)
     mismatches = {(slot.group, slot.position): slot for slot in pairing.mismatches if not slot.completed}
@@ -59,15 +59,19 @@ def analyse_waits(attempt: Attempt, pairing: Pairing) -> Waits:
     return waits
 
 
+def failed_for_good(trace: Trace) -> np.ndarray:
+    """Marks the failed collectives that no successful one has followed."""
+    calls = trace.calls
+    done = np.flatnonzero(calls["state"] == layout.DONE)
+    last_success = calls["start"][done[-1]] if len(done) else 0
+    return (calls["state"] == layout.FAILED) & (calls["end"] >= last_success)
+
+
 def _blocked_in(trace: Trace) -> list[Collective]:
     """For each blocked thread, its oldest wait. A rank that died of a failed collective was waiting in that one."""
-    states = trace.calls["state"]
-    waiting = states == layout.WAITING
+    waiting = trace.calls["state"] == layout.WAITING
     if trace.failure and trace.failure.from_peer:
-        done = np.flatnonzero(states == layout.DONE)
-        failed = np.flatnonzero(states == layout.FAILED)
-        last_success = trace.calls["start"][done[-1]] if len(done) else 0
-        waiting[failed[trace.calls["end"][failed] >= last_success]] = True
+        waiting |= failed_for_good(trace)
     elif trace.flags & layout.EXITING or (trace.failure and trace.failure.fatal and trace.failure.kind != "signal"):
         return []
     indices = np.flatnonzero(waiting)

@@ -292,6 +292,11 @@ class Attempt:
     def missing(self) -> list[int]:
         return [rank for rank in range(self.world) if rank not in self.traces]
 
+    @property
+    def complete(self) -> dict[int, Trace]:
+        """The traces that do not stop early."""
+        return {rank: trace for rank, trace in self.traces.items() if not trace.incomplete}
+
     @cached_property
     def groups(self) -> list[Group]:
         return list(dict.fromkeys(group for trace in self.traces.values() for group in trace.streams))
