@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -63,6 +64,14 @@ def read_until(process, text):
         assert line, f"the job ended before printing {text!r}:\n{seen}"
         seen += line
     return seen
+
+
+def wait_until(condition, what, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.2)
+    return result
 
 
 def cited_sources(finding):

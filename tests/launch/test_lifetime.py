@@ -13,7 +13,6 @@ from kit.launch import output
 from kit.launch.options import Options
 from kit.launch.processes import is_alive
 from tests import jobs
-from tests.notebooks.support import wait_until
 
 
 def run_words(*program):
@@ -31,7 +30,7 @@ def test_ranks_that_ignore_signals_in_sessions_of_their_own_end_with_the_launche
         launcher.communicate(timeout=60)  # The guardian shares the launcher's output, so this waits for it too.
 
     assert jobs.survivors(tmp_path) == []
-    wait_until(lambda: not is_alive(guardian), "the guardian, which has closed its output, is gone", timeout=10)
+    jobs.wait_until(lambda: not is_alive(guardian), "the guardian, which has closed its output, is gone", timeout=10)
     assert launcher.returncode == (-number if number == signal.SIGKILL else 1)
     assert json.loads((tmp_path / "run" / "verdict.json").read_text())["outcome"] == "interrupted"
     run = kit.load(tmp_path / "run")

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.notebooks.support import RANKTRACE, family_in
+from tests.jobs import RANKTRACE
+from tests.notebooks.support import family_in
 
 
 @pytest.fixture

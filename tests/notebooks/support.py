@@ -3,16 +3,16 @@
 import os
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.jobs import wait_until
+
 ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = ROOT / "notebooks"
-RANKTRACE = [sys.executable, "-c", "from kit.cli import main; main()"]
 
 
 class Family:
@@ -57,14 +57,6 @@ def family_in(folder):
         for process in family.alive():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-
-
-def wait_until(condition, what, timeout=90):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.2)
-    return result
 
 
 def lab_address(family):

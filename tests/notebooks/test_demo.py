@@ -8,7 +8,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.notebooks.support import NOTEBOOKS, RANKTRACE, wait_until
+from tests.jobs import RANKTRACE, wait_until
+from tests.notebooks.support import NOTEBOOKS
 
 NAMES = [path.stem for path in sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))]
 

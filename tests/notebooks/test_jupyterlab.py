@@ -6,7 +6,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, RANKTRACE, family_in, lab_address, wait_until
+from tests.jobs import RANKTRACE, wait_until
+from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, family_in, lab_address
 
 PATIENT = {"timeout": 120_000}
 # Rank 1 is alive and outside any collective, so nothing but the user ends this job.
