@@ -35,7 +35,8 @@ def find_stall(attempt: Attempt, waits: Waits) -> Stall | None:
             seen.add(id(wait.absent))
             absent |= wait.absent
     outside = sorted(absent - waits.blocked.keys() - waits.gone)
-    awaited = [rank for rank in outside if rank in attempt.traces and not attempt.traces[rank].incomplete]
+    complete = attempt.complete
+    awaited = [rank for rank in outside if rank in complete]
     if not waiting or any(_is_preparing_data(attempt.traces[rank]) for rank in awaited):
         return None
     return Stall(waiting, awaited, sorted(set(outside) - set(awaited)))

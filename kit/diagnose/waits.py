@@ -9,6 +9,7 @@ import numpy as np
 
 from ..trace import layout
 from ..trace.model import POINT_TO_POINT, Attempt, Collective, Group, Trace
+from .deaths import is_exception
 from .messages import complementary
 from .pairing import Pairing, Slot
 
@@ -72,7 +73,7 @@ def _blocked_in(trace: Trace) -> list[Collective]:
     waiting = trace.calls["state"] == layout.WAITING
     if trace.failure and trace.failure.from_peer:
         waiting |= failed_for_good(trace)
-    elif trace.flags & layout.EXITING or (trace.failure and trace.failure.fatal and trace.failure.kind != "signal"):
+    elif trace.flags & layout.EXITING or (trace.failure and trace.failure.fatal and is_exception(trace.failure)):
         return []
     indices = np.flatnonzero(waiting)
     _, oldest = np.unique(trace.calls["thread"][indices], return_index=True)
