@@ -6,12 +6,15 @@ import sys
 import time
 from datetime import timedelta
 
-import lightning as L
-import torch
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.strategies import DDPStrategy
-from torch.utils.data import DataLoader, IterableDataset
-from torchmetrics import MeanMetric, SumMetric
+from imports import never_collected
+
+with never_collected():
+    import lightning as L
+    import torch
+    from lightning.pytorch.callbacks import EarlyStopping
+    from lightning.pytorch.strategies import DDPStrategy
+    from torch.utils.data import DataLoader, IterableDataset
+    from torchmetrics import MeanMetric, SumMetric
 
 
 class Stream(IterableDataset):
