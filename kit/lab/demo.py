@@ -13,7 +13,7 @@ from ..view.files import write_file
 from ..view.page import page
 from .installation import notebooks_folder, own_kernel, require
 from .parameters import check_demo, refuse_unknown
-from .processes import end_descendants
+from .processes import end_descendants, silence_logs_on_interrupt
 from .render import Executed, render_notebook, styles
 
 _TITLE = "ranktrace demo"
@@ -95,7 +95,7 @@ def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
     out.mkdir(parents=True, exist_ok=True)
     progress = {"leave": False, "desc": "      cells", "unit": "cell"}
     try:
-        with own_kernel() as private, end_descendants():
+        with silence_logs_on_interrupt(), own_kernel() as private, end_descendants():
             papermill.execute_notebook(
                 _literal(notebook),
                 _literal(executed),

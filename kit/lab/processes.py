@@ -1,9 +1,13 @@
-"""Makes sure that an interrupt or a failure leaves no process behind."""
+"""Makes sure that an interrupt or a failure leaves no process behind, and an interrupt no error message."""
 
 from __future__ import annotations
 
+import logging
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 import psutil
 
@@ -20,3 +24,25 @@ def end_descendants() -> Iterator[None]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(started, timeout=3)
+
+
+@contextmanager
+def silence_logs_on_interrupt() -> Iterator[None]:
+    """Ctrl-C inside the block turns logging off for good, so the program should end with it.
+
+    An interrupt abandons nbclient's tasks. They then log the kernel's shutdown as a failure, some only at exit.
+    """
+
+    def interrupt(*_: object) -> NoReturn:
+        logging.disable()
+        raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.jobs import RANKTRACE, wait_until
+from tests.jobs import wait_until
 from tests.notebooks.support import NOTEBOOKS
 
 NAMES = [path.stem for path in sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))]
@@ -77,15 +78,32 @@ def test_the_index_shows_a_hang_explained_and_fixed(demo, page, part, key):
     assert page.url.endswith(f"{NAMES[part - 1]}.html")
 
 
-def test_ctrl_c_leaves_no_process(family):
-    process = family.start(*RANKTRACE, "demo", "--out", "reports")
+# As on a busy machine: nbclient's check on the kernel, once a second, falls inside the shutdown.
+WITH_A_SLOW_SHUTDOWN = """
+import asyncio
+from jupyter_client import AsyncKernelManager
+from kit.cli import main
+
+async def slowly(manager, clean_up=AsyncKernelManager.cleanup_resources, **options):
+    await asyncio.sleep(1.5)
+    await clean_up(manager, **options)
+
+AsyncKernelManager.cleanup_resources = slowly
+main()
+"""
+
+
+def test_ctrl_c_leaves_no_process_and_reports_no_failure(family):
+    process = family.start(sys.executable, "-c", WITH_A_SLOW_SHUTDOWN, "demo", "--out", "reports")
     wait_until(lambda: len(family.alive("epoch_end.py")) >= 2, "the ranks start")
 
     os.killpg(process.pid, signal.SIGINT)
 
     assert process.wait(60) != 0
     wait_until(lambda: not family.alive(), "every process has ended", timeout=10)
-    assert "Traceback" not in (family.folder / "output.log").read_text()
+    output = (family.folder / "output.log").read_text()
+    assert "Traceback" not in output
+    assert "Kernel died" not in output
 
 
 @pytest.mark.parametrize(
