@@ -12,6 +12,7 @@ dependencies:
   - click>=8.1,<9
   - jinja2>=3.1,<4
   - matplotlib-base>=3.7,<4
+  - msgspec>=0.18,<1
   - numpy>=1.24,<3
   - psutil>=5.9,<8
   - rapidfuzz>=3,<5

@@ -29,7 +29,7 @@ from ..trace.writer import append_end
 from .processes import descendants, is_alive, kill_all
 
 _PR_SET_CHILD_SUBREAPER = 36
-_START = "import sys; sys.path[0] = sys.argv[1]; from kit.launch.guardian import main; main(int(sys.argv[2]))"
+_START = "import sys; sys.path[0] = sys.argv[1]; from kit.launch.guardian import main; main(*map(int, sys.argv[2:]))"
 
 
 class Guardian:
@@ -43,16 +43,11 @@ class Guardian:
         self._line, theirs = socket.socketpair()
         self._received = b""
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(Path(__file__).parents[2]), str(theirs.fileno())],
-                pass_fds=[theirs.fileno(), output],
-                start_new_session=True,
-            )
-        self._self = psutil.Process(self._process.pid)
+            self.process = start_guardian(theirs.fileno(), output)
         self.job: psutil.Process | None = None
         self.pid = 0
         environment = {**environment, PIPE_VARIABLE: f":{os.fstat(output).st_ino}"}
-        order = {"command": command, "cwd": str(cwd), "env": environment, "output": output, "settings": settings}
+        order = {"command": command, "cwd": str(cwd), "env": environment, "settings": settings}
         self._line.sendall(json.dumps(order).encode() + b"\n")
 
     def poll(self, wait_s: float) -> None:
@@ -82,14 +77,23 @@ class Guardian:
     def end_job(self, ranks: list[psutil.Process]) -> None:
         """`ranks` and the job's first process matter only if the guardian itself was killed."""
         known = [*ranks, *filter(None, [self.job])]
-        kill_all({*known, *descendants([self._self, *known])})
+        kill_all({*known, *descendants([self.process, *known])})
         with self._line, contextlib.suppress(OSError):
             self._line.sendall(b"done\n")
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(15)
+        with contextlib.suppress(psutil.TimeoutExpired):
+            self.process.wait(15)
 
 
-def main(descriptor: int) -> None:
+def start_guardian(line: int, output: int) -> psutil.Process:
+    command = [sys.executable, "-c", _START, str(Path(__file__).parents[2]), str(line), str(output)]
+    return psutil.Popen(command, pass_fds=[line, output], start_new_session=True)
+
+
+def start_job(command: list[str], cwd: str, environment: dict[str, str], output: int) -> Any:
+    return subprocess.Popen(command, cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True)
+
+
+def main(descriptor: int, output: int) -> None:
     launcher = os.getppid()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # A handler, since the job would inherit SIG_IGN.
@@ -106,11 +110,8 @@ def main(descriptor: int) -> None:
         with contextlib.suppress(OSError):
             line.sendall(json.dumps(message).encode() + b"\n")
 
-    output = order["output"]
     try:
-        job = subprocess.Popen(
-            order["command"], cwd=order["cwd"], env=order["env"], stdout=output, stderr=output, start_new_session=True
-        )
+        job = start_job(order["command"], order["cwd"], order["env"], output)
     except (OSError, ValueError) as error:
         tell(error=f"cannot start {order['command'][0]}: {getattr(error, 'strerror', error)}")
         return

@@ -95,6 +95,7 @@ class Job:
             guardian = Guardian(job_command(options), options.cwd, environment, output.job_pipe, settings)
         finally:
             os.close(output.job_pipe)
+        self._watcher.guardian_pid = guardian.process.pid
         outcome = "interrupted"
         try:
             outcome = self._watch(guardian)

@@ -57,6 +57,7 @@ class Watcher:
         self.progress: list[RankProgress] = []
         self.processes: dict[str, psutil.Process] = {}  # this launch's live ranks on this host, by trace
         self.is_waiting = False
+        self.guardian_pid = 0
         self._host = socket.gethostname()
         self._known: set[str] = set()
         self._still_since: dict[str, tuple[int, float]] = {}
@@ -106,7 +107,7 @@ class Watcher:
             with contextlib.suppress(psutil.Error):
                 rank = psutil.Process(process["pid"])
                 # In a container a rank has another pid than the one it knows, and that one is a stranger's.
-                if any(self._launch.id in value for value in rank.environ().values()):
+                if any(parent.pid == self.guardian_pid for parent in rank.parents()):
                     self.processes[stem] = rank
         if stem in self.processes and not is_alive(self.processes[stem]):
             pid = self.processes.pop(stem).pid

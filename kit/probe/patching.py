@@ -23,6 +23,10 @@ def wrap(owner: Any, name: str) -> Callable[[Function], None]:
             return around(original, *args, **kwargs)
 
         setattr(owner, name, wrapper)
+        # A package that was imported before the probe has its own copy of a name that it takes from a submodule.
+        package = sys.modules.get(owner.__package__ or "") if isinstance(owner, ModuleType) else None
+        if package and vars(package).get(name) is original:
+            setattr(package, name, wrapper)
 
     return replace
 

@@ -83,7 +83,7 @@ def test_the_script_keeps_its_own_sitecustomize_path_and_kit(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     plain = subprocess.run([sys.executable, "show.py"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
 
-    run = jobs.run(tmp_path, "show.py")
+    run = jobs.run(tmp_path, "show.py", forked=False)
 
     assert run.output(0) == plain.stdout
     assert plain.stdout.startswith("their kit theirs")

@@ -1,0 +1,115 @@
+"""Starts a job by forking a process that has already imported torch and Lightning, which saves seconds on each test.
+
+The launcher, the guardian, the probe and the ranks are all the real ones. Only two `exec`s are left out: the server
+forks the guardian, and the guardian forks the job's first process.
+"""
+
+import contextlib
+import gc
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+from kit.launch import guardian
+
+PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "lightning", "pytorch_lightning", "torchmetrics")
+# The script runs from this line, so that no frame of the tests' lies under it.
+_SERVE = "from tests.fork_server import serve; exec(serve())"
+
+
+class ForkServer:
+    """The tests' handle on the server. `start_guardian` takes the place of the launcher's function of that name."""
+
+    def __init__(self, python=sys.executable):
+        self._line, theirs = socket.socketpair()
+        self._line.settimeout(120)
+        with theirs:
+            command = [python, "-u", "-c", _SERVE, str(theirs.fileno())]
+            options = {"stdin": subprocess.DEVNULL, "pass_fds": [theirs.fileno()], "start_new_session": True}
+            self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **options)
+
+    def start_guardian(self, line, output):
+        socket.send_fds(self._line, [b"start"], [line, output])
+        return psutil.Process(int(self._line.recv(32)))
+
+    def stop(self):
+        self._line.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class _BecameTheJob(BaseException):
+    """Carries the script's code out of the guardian's frames, in the forked process."""
+
+
+def serve():
+    """Returns only in a job's first process, with the code of its script."""
+    gc.disable()
+    for name in PRELOADED:
+        __import__(name)
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Guardians that have ended leave no zombie.
+    with socket.socket(fileno=int(sys.argv[1])) as line:
+        while descriptors := socket.recv_fds(line, 32, 2)[1]:
+            if (pid := os.fork()) == 0:
+                break
+            line.sendall(str(pid).encode())
+            for descriptor in descriptors:
+                os.close(descriptor)
+        else:
+            os._exit(0)
+    return _be_the_guardian(*descriptors)
+
+
+def _be_the_guardian(line, output):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for descriptor in (line, output):
+        os.set_inheritable(descriptor, False)
+    start_for_real = guardian.start_job
+
+    def start_job(command, cwd, environment, output):
+        if not command[1].endswith(".py"):
+            return start_for_real(command, cwd, environment, output)
+        if pid := os.fork():
+            return SimpleNamespace(pid=pid)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), line, inheritable=False)
+        raise _BecameTheJob(_become_the_job(command, cwd, environment, output))
+
+    guardian.start_job = start_job
+    try:
+        guardian.main(line, output)
+    except _BecameTheJob as became:
+        return became.args[0]
+    os._exit(0)
+
+
+def _become_the_job(command, cwd, environment, output):
+    """What starting `python SCRIPT` would have done."""
+    os.setsid()
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.close(output)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv, script = command[1:], os.path.abspath(command[1])
+    boot, *python_path = environment["PYTHONPATH"].split(os.pathsep)
+    sys.path[:1] = [os.path.dirname(script), *python_path]
+    sys.modules["__main__"].__file__ = script
+    with contextlib.suppress(KeyError):
+        del sys.modules["sitecustomize"]
+    runpy.run_path(os.path.join(boot, "sitecustomize.py"), run_name="sitecustomize")
+    return compile(Path(script).read_bytes(), script, "exec")
