@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo lab test test-gpu benchmarks reported-versions
+.PHONY: demo lab lint test test-browser test-wheel test-nccl test-slurm test-gpu benchmarks reported-versions
 
 demo: $(VENV)/installed
 	$(BIN)/ranktrace demo --out reports
@@ -13,12 +13,43 @@ demo: $(VENV)/installed
 lab: $(VENV)/installed
 	$(BIN)/ranktrace lab
 
-# Most of a test's time is one process importing torch, so two workers fill two cores. A file's tests share fixtures.
-test: $(VENV)/installed
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/lint-imports
+
+# A worker that runs out of tests takes some of the other's.
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" --ignore tests/nccl --ignore tests/slurm
+
+# Needs Chromium.
+test-browser: $(VENV)/installed
+	$(BIN)/pytest -m "browser and not wheel" --ignore tests/nccl --ignore tests/slurm
+
+test-wheel: $(VENV)/installed
+	$(BIN)/pytest -m wheel --ignore tests/nccl --ignore tests/slurm
+
+# Needs root, and Debian's slurmd, slurmctld, slurm-client and iproute2.
+test-slurm: $(VENV)/installed
+	$(BIN)/pytest tests/slurm
+
+# torch's real NCCL process group on the stand-in GPU. Needs g++, and 6 GB for a CUDA build of torch.
+NCCL_TORCH ?= 2.14.1
+CUDA_VENV := .venv-cuda-$(NCCL_TORCH)
+STANDIN_PYTHON ?= $(CUDA_VENV)/standin/python
+
+test-nccl: $(VENV)/installed $(STANDIN_PYTHON)
+	$(STANDIN_PYTHON) -m pytest tests/gpu
+	STANDIN_PYTHON=$(abspath $(STANDIN_PYTHON)) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/nccl
+
+$(CUDA_VENV)/standin/python: $(CUDA_VENV)/installed tests/standin_gpu/build.sh $(wildcard tests/standin_gpu/src/*)
+	tests/standin_gpu/build.sh $(CUDA_VENV) $(@D)
+
+$(CUDA_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch==$(NCCL_TORCH) pytest rich tensorboard --editable .
+	touch $@
 
 # For a GPU machine's own environment: it needs only torch, Lightning and pytest.
 test-gpu:

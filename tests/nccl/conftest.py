@@ -1,0 +1,13 @@
+"""These tests run their ranks on the stand-in GPU, with the Python in STANDIN_PYTHON. `make test-nccl` sets it."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def standin_python():
+    python = os.environ.get("STANDIN_PYTHON")
+    if not python:
+        pytest.skip("needs the stand-in GPU: run `make test-nccl`")
+    return python

@@ -1,0 +1,39 @@
+"""Runs a script on the stand-in GPU. Its ranks are forked from a warm server, which saves importing torch."""
+
+import atexit
+import functools
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tests import jobs
+from tests.fork_server import ForkServer
+
+PROGRAMS = Path(__file__).parent / "programs"
+_FORK_RANKS = Path(__file__).with_name("fork_ranks.py")
+
+
+def python():
+    return os.environ["STANDIN_PYTHON"]
+
+
+@functools.cache
+def _fork_server():
+    server = ForkServer(python())
+    atexit.register(server.stop)
+    return server
+
+
+def run(folder, script, *args, ranks=2, env=None, forked=True, **options):
+    """A traced run, with the options of `kit.run`. Each rank gets the variables that torchrun sets, and `env`.
+
+    Without `forked`, torchrun itself starts the ranks, or with `ranks=None` the script does.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with mock.patch.dict(os.environ, env or {}):
+        if not forked:
+            return jobs.run(folder, script, *args, python=python(), ranks=ranks, **options)
+        # The server's Python takes the place of the tests' own.
+        with mock.patch.object(jobs, "fork_server", _fork_server), mock.patch.object(sys, "executable", python()):
+            return jobs.run(folder, _FORK_RANKS, ranks, script, *args, **options)
