@@ -21,3 +21,15 @@ def page():
             yield browser.new_page(viewport={"width": 1400, "height": 1000})
         finally:
             browser.close()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "browser: needs Chromium; run by `make test-browser`")
+    config.addinivalue_line("markers", "wheel: builds and installs the wheel; run by `make test-wheel`")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "page" in item.fixturenames:
+            item.add_marker("browser")
