@@ -3,12 +3,14 @@
 import atexit
 import functools
 import os
+import shlex
 import sys
 from pathlib import Path
 from unittest import mock
 
 from tests import jobs
 from tests.fork_server import ForkServer
+from tests.notebooks.support import family_in
 
 PROGRAMS = Path(__file__).parent / "programs"
 _FORK_RANKS = Path(__file__).with_name("fork_ranks.py")
@@ -37,3 +39,18 @@ def run(folder, script, *args, ranks=2, env=None, forked=True, **options):
         # The server's Python takes the place of the tests' own.
         with mock.patch.object(jobs, "fork_server", _fork_server), mock.patch.object(sys, "executable", python()):
             return jobs.run(folder, _FORK_RANKS, ranks, script, *args, **options)
+
+
+def run_untraced(folder, script, *args, ranks=2, env=None):
+    """The output of ranks that have nothing of ours in them. They must all succeed."""
+    return shell(folder, shlex.join(map(str, [python(), _FORK_RANKS, ranks, script, *args])), env)
+
+
+def shell(folder, commands, env=None, status=0):
+    """The output of a shell script. No process outlives it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with family_in(folder) as family:
+        family.env |= env or {}
+        done = family.run("sh", "-c", commands, timeout=jobs.DEADLINE_S)
+    assert done.returncode == status, done.stdout
+    return done.stdout

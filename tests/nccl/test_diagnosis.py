@@ -1,0 +1,114 @@
+"""Real jobs on torch's NCCL process group: healthy ones are left alone, hangs are ended, and the cause is blamed."""
+
+import re
+
+import pytest
+
+from tests import jobs
+from tests.nccl import standin
+
+HEALTHY, HANGS, CRASHES = (standin.PROGRAMS / f"{name}.py" for name in ("healthy", "hangs", "crashes"))
+# The watchdog would wait a minute for dumps before it aborts its rank.
+QUICK_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
+
+
+def cites_its_line(finding):
+    return any(source.endswith("# cite") for source in jobs.cited_sources(finding))
+
+
+def words_of(finding):
+    return "\n".join([finding.headline, *finding.notes, *(place.note for place in finding.places), finding.help])
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "result"),
+    [
+        ("ring_in_one_batch", 3, 4),
+        ("one_batch_against_two", 2, 2),
+        ("coalesced_collectives", 2, 14),
+        ("uneven_gather", 3, 12),
+        ("two_groups_async_in_either_order", 3, 15),
+        ("two_streams_in_either_order", 3, 15),
+        ("nccl_and_gloo_in_either_order", 3, 9),
+        ("one_group_with_two_backends", 2, 6),
+        ("refused_and_retried", 2, 8),
+        ("work_after_destroy", 2, 4),
+        ("a_thread_issues_the_missing_collective", 2, 4),
+        ("pairs_split_from_the_world", 4, 24),
+        ("host_far_ahead_of_a_late_rank", 2, 8),
+        ("sharded_training", 2, 6),
+    ],
+)
+def test_a_healthy_job_is_left_alone(tmp_path, name, ranks, result):
+    run = standin.run(tmp_path, HEALTHY, name, ranks=ranks)
+
+    assert (run.outcome, run.findings) == ("completed", []), run.verdict
+    assert f"result {result}\n" in run.output(0)
+
+
+@pytest.mark.parametrize(
+    "wait", ["in_item", "in_a_copy_to_the_host", "in_synchronize", "in_an_event", "in_a_full_launch_queue"]
+)
+def test_a_mismatch_is_found_wherever_the_host_comes_to_wait(tmp_path, wait):
+    run = standin.run(tmp_path, HANGS, wait, ranks=3, timeout=60)
+
+    jobs.assert_stopped_by_the_watcher(run)
+    assert (run.outcome, run.verdict.backend, run.findings[0].ranks) == ("deadlock", "nccl", [2]), run.verdict
+    assert cites_its_line(run.findings[0]), run.verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "mentions"),
+    [
+        ("one_more_batch", 2, "gradient|batches"),
+        ("last_collective_then_destroy", 2, "all_reduce"),
+        ("last_collective_then_exit", 2, "all_reduce"),
+        ("two_groups_on_one_stream", 2, "group 1"),
+        ("async_work_awaited_too_soon", 2, "group 1"),
+        ("item_between_nccl_and_gloo", 2, "barrier"),
+        ("batch_names_the_wrong_peer", 3, "rec(ei)?v|send"),
+        ("coalesced_on_one_rank_only", 2, "broadcast"),
+    ],
+)
+def test_a_deadlock_is_proven(tmp_path, name, ranks, mentions):
+    run = standin.run(tmp_path, HANGS, name, ranks=ranks, timeout=60)
+
+    jobs.assert_stopped_by_the_watcher(run)
+    assert run.outcome == "deadlock", run.verdict
+    assert cites_its_line(run.findings[0]), run.verdict
+    assert re.search(mentions, words_of(run.findings[0])), run.verdict
+
+
+def test_a_wait_for_gradients_is_a_stall_of_the_rank_that_never_came(tmp_path):
+    run = standin.run(tmp_path, HANGS, "gradients_wait_for_a_stuck_rank", patience=4, timeout=60)
+
+    jobs.assert_stopped_by_the_watcher(run)
+    assert (run.outcome, run.findings[0].kind, run.findings[0].ranks) == ("stalled", "stall", [1]), run.verdict
+    assert cites_its_line(run.findings[0]), run.verdict
+
+
+def test_the_ranks_that_the_watchdog_aborted_are_not_blamed(tmp_path):
+    run = standin.run(tmp_path, CRASHES, "never_comes", ranks=3, env=QUICK_ABORT, timeout=90)
+
+    assert (run.outcome, run.findings[0].ranks) == ("crashed", [2]), run.verdict
+    assert cites_its_line(run.findings[0]), run.verdict
+
+
+@pytest.mark.parametrize("network", [{}, {"STANDIN_GPU_NETWORK": "1"}], ids=["one machine", "network"])
+@pytest.mark.parametrize(
+    ("name", "mentions"),
+    [
+        ("bad_argument", "size"),
+        ("device_assert", "device-side assert"),
+        ("device_assert_that_the_watchdog_finds", "device-side assert"),
+        ("killed", "SIGKILL"),
+    ],
+)
+def test_a_ranks_own_fault_is_blamed_and_not_the_network(tmp_path, name, mentions, network):
+    run = standin.run(tmp_path, CRASHES, name, ranks=3, env=QUICK_ABORT | network, timeout=90)
+
+    finding = run.findings[0]
+    assert (run.outcome, finding.ranks) == ("crashed", [2]), run.verdict
+    assert re.search(mentions, words_of(finding)), run.verdict
+    assert not re.search("network|connection", words_of(finding), re.IGNORECASE), run.verdict
+    assert name not in ("bad_argument", "device_assert") or cites_its_line(finding), run.verdict
