@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from .diagnose.audit import LoggedValue, logged_values
 from .diagnose.judge import judge
-from .diagnose.verdict import Finding, Verdict
+from .frameworks.purposes import classify_stack
 from .launch.options import Options
 from .launch.progress import Progress
-from .trace.folder import read_folder
-from .trace.model import Recording
+from .model.recording import Recording
+from .sources.paths import read_folder
+from .sources.rank_output import read_output
+from .verdict.verdict import Finding, Verdict
 
 if TYPE_CHECKING:
     from .view.comparison import Comparison
@@ -50,11 +52,7 @@ class Run:
 
     def output(self, rank: int = 0) -> str:
         """What a rank printed."""
-        logs = sorted(self.folder.rglob(f"rank{rank}.log"))
-        if not logs and rank == 0:  # It never became a rank.
-            logs = sorted(self.folder.rglob("launch-????????.log"))
-        logs = [part for log in logs for part in (log.with_suffix(".earlier.log"), log) if part.exists()]
-        return "".join(log.read_text(encoding="utf-8", errors="replace") for log in logs)
+        return read_output(self.folder, rank)
 
     def timeline(self, **options: Any) -> Timeline:
         """A lane of collectives for each rank. By default it shows the stretch that matters."""
@@ -64,7 +62,7 @@ class Run:
 
     def explore(self) -> Any:
         """A widget that steps through the collectives, with every rank's stack side by side."""
-        from .view.explorer import explore
+        from .notebook.explorer import explore
 
         return explore(self)
 
@@ -86,7 +84,7 @@ class Run:
 def load(folder: PathLike) -> Run:
     """Open a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
     path = Path(folder).expanduser()
-    return Run(path, read_folder(path))
+    return Run(path, read_folder(path, classify_stack))
 
 
 def run(
@@ -123,7 +121,7 @@ def run(
     )
     if quiet:
         return execute(options)
-    from .view.live import watch
+    from .notebook.live import watch
 
     return watch(options)
 

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import click
 
 from . import api
-from .diagnose.verdict import Verdict
 from .errors import RanktraceError
 from .launch.console import Console
 from .launch.options import DEVICES, Options
+from .verdict.verdict import Verdict
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -90,7 +90,7 @@ def diagnose(folder: Path, as_json: bool, markdown: bool) -> NoReturn:
 def report(sources: tuple[Path, ...], output: Path) -> None:
     """Write one run, a before and an after, or an executed notebook as one HTML file that needs no network."""
     if len(sources) == 1 and sources[0].suffix == ".ipynb":
-        from .lab.render import render_notebook
+        from .notebook.render import render_notebook
 
         click.echo(render_notebook(sources[0], output))
     elif len(sources) <= 2:
@@ -106,10 +106,10 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.json", help="The file to write.")
 def export(folder: Path, output: Path) -> None:
     """Write a run as Chrome trace JSON, to open in Perfetto."""
-    from .trace.chrome import write_chrome_trace
-    from .trace.folder import read_folder
+    from .diagnose.diagnosis import Diagnosis
+    from .sources.perfetto import write_chrome_trace
 
-    write_chrome_trace(read_folder(folder), output)
+    write_chrome_trace(Diagnosis.of(folder).recording, output)
     click.echo(output)
 
 
@@ -119,7 +119,7 @@ def export(folder: Path, output: Path) -> None:
 @click.option("-p", "parameters", type=(str, str), multiple=True, metavar="NAME VALUE", help="A notebook parameter.")
 def demo(names: tuple[str, ...], out: Path, parameters: tuple[tuple[str, str], ...]) -> None:
     """Run the demo notebooks with papermill and render DIR/index.html. Name some, such as 01, to run only those."""
-    from .lab.demo import run_demo
+    from .notebook.demo import run_demo
 
     click.echo(f"Open {run_demo(out, names, dict(parameters))}")
 
@@ -128,7 +128,7 @@ def demo(names: tuple[str, ...], out: Path, parameters: tuple[tuple[str, str], .
 @click.argument("jupyter_args", nargs=-1, type=click.UNPROCESSED)
 def lab(jupyter_args: tuple[str, ...]) -> NoReturn:
     """Open the notebooks in JupyterLab. Outside a checkout they are first copied here, never over your edits."""
-    from .lab.server import open_lab
+    from .notebook.server import open_lab
 
     sys.exit(open_lab(jupyter_args))
 

@@ -7,13 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kit.trace import layout
-from kit.trace.model import CALL_DTYPE, Attempt, Frame, Group, Launch, Recording, Signature, Site, Trace
+from kit.format.entries import Frame, Process
+from kit.format.launch import Launch
+from kit.format.records import RankFlag, State
+from kit.model.collective import Communicator, Signature, Site
+from kit.model.recording import Attempt, Recording
+from kit.model.trace import CALL_DTYPE, Trace
+from kit.sources.one_stream import assume_one_stream
 
 
 class Op(NamedTuple):
     op: str
-    group: Group
+    communicator: Communicator
     line: int
     elements: int = 1
     key: str = ""
@@ -24,7 +29,15 @@ class Op(NamedTuple):
 
 
 def world(size, name="0", **options):
-    return Group(name, tuple(range(size)), "gloo", **options)
+    return Communicator(name, tuple(range(size)), "gloo", **options)
+
+
+def end(trace, last_seen=None, flags=None, **facts):
+    """`facts` are fields of the trace's `exit`."""
+    heartbeat = trace.heartbeat
+    heartbeat.time = heartbeat.time if last_seen is None else last_seen
+    heartbeat.flags = heartbeat.flags if flags is None else flags
+    trace.exit = dataclasses.replace(trace.exit, **facts)
 
 
 class Simulation:
@@ -48,16 +61,18 @@ class Simulation:
     def _can_finish(self, rank, row):
         op = row["op"]
         if op.peer is not None:
-            wanted = ({"send": "recv", "recv": "send"}[op.op], op.group, rank, row["position"])
+            wanted = ({"send": "recv", "recv": "send"}[op.op], op.communicator, rank, row["position"])
             theirs = self._begun(op.peer)
             return any(
-                (each["op"].op, each["op"].group, each["op"].peer, each["position"]) == wanted for each in theirs
+                (each["op"].op, each["op"].communicator, each["op"].peer, each["position"]) == wanted for each in theirs
             )
-        needed = op.group.ranks if op.root in (None, rank) else [op.root]  # A broadcast's leaves need only its root.
-        wanted = (op.op, op.elements, op.root, op.group, row["position"])
+        needed = (
+            op.communicator.ranks if op.root in (None, rank) else [op.root]
+        )  # A broadcast's leaves need only its root.
+        wanted = (op.op, op.elements, op.root, op.communicator, row["position"])
         return all(
             any(
-                (*each["op"][0:4:3], each["op"].root, each["op"].group, each["position"]) == wanted
+                (*each["op"][0:4:3], each["op"].root, each["op"].communicator, each["position"]) == wanted
                 for each in self._begun(other)
             )
             for other in needed
@@ -84,7 +99,7 @@ class Simulation:
                 self.left.add(rank)
             elif move == "issue":
                 op = self.programs[rank][len(self.rows[rank])]
-                channel = op.group if op.peer is None else (op.group, op.op, op.peer)
+                channel = op.communicator if op.peer is None else (op.communicator, op.op, op.peer)
                 self.positions[rank][channel] += 1
                 self.rows[rank].append(
                     {"op": op, "position": self.positions[rank][channel], "start": self.clock, "end": 0}
@@ -105,8 +120,9 @@ class Simulation:
 
     def _trace(self, rank):
         rows = self.rows[rank]
-        trace = Trace(rank, len(self.programs), np.zeros(len(rows), CALL_DTYPE), pulse=self.clock)
-        trace.flags = layout.EXITING if rank in self.left else 0
+        trace = Trace(Process(rank, len(self.programs)), np.zeros(len(rows), CALL_DTYPE))
+        trace.heartbeat.time = self.clock
+        trace.heartbeat.flags = RankFlag.EXITING if rank in self.left else 0
         for index, row in enumerate(rows):
             op = row["op"]
             frame = Frame("train.py", op.line, "main", f"line {op.line}", True)
@@ -116,14 +132,15 @@ class Simulation:
             dtype = "" if op.op == "barrier" else "float32"
             trace.sites.append(site)
             trace.signatures.append(
-                Signature(op.op, op.group, dtype, root=op.root, peer=op.peer, on_device=self.on_device)
+                Signature(op.op, op.communicator, dtype, root=op.root, peer=op.peer, on_device=self.on_device)
             )
-            state = layout.DONE if row["end"] else layout.WAITING if op.waits else layout.OUTSTANDING
+            state = State.DONE if row["end"] else State.WAITING if op.waits else State.OUTSTANDING
             fields = {"site": index, "signature": index, "elements": op.elements, "state": state, "epoch": -1}
             for name, value in {
                 **fields,
-                "timed": op.timed,
+                "flags": op.timed,
                 **{name: row[name] for name in row.keys() - {"op"}},
             }.items():
                 trace.calls[name][index] = value
+        assume_one_stream(trace)
         return trace

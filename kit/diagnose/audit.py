@@ -7,8 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..trace import layout
-from ..trace.model import Attempt, Frame, Key, Moment, Trace
+from ..format.entries import Frame
+from ..format.moment import STAGES, Moment
+from ..format.records import ValueKind
+from ..model.recording import Attempt
+from ..model.trace import Key, Trace
 
 _EPSILON = {"float64": 2.0**-48, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _FLOAT32_EPSILON = 2.0**-23
@@ -39,6 +42,12 @@ class LoggedValue:
         return self.reported[min(self.reported)]
 
     @property
+    def when(self) -> str:
+        loop = "" if self.stage in ("train", "") else f"{self.stage.replace('validate', 'validation')} "
+        parts = [f"epoch {self.epoch}" if self.epoch >= 0 else "", f"{loop}step {self.step}" if self.step else ""]
+        return ", ".join(filter(None, parts)) or loop.strip()
+
+    @property
     def wrong_on(self) -> list[int]:
         if self.expected is None:
             return []
@@ -62,7 +71,7 @@ class _Input(NamedTuple):
 
 
 @dataclass
-class _Slot:
+class _Tally:
     """Everything that bears on one reported value."""
 
     moment: Moment
@@ -74,6 +83,11 @@ class _Slot:
 def scope_of(moment: Moment) -> tuple[int, ...]:
     """Identifies the training epoch or the evaluation run over which epoch values accumulate."""
     return moment.run, moment.stage, moment.epoch, moment.step if moment.evaluating else 0
+
+
+def _epoch_of(moment: Moment) -> tuple[int, int]:
+    """Orders the epochs of a run. An evaluation counts with the epoch that it interrupts."""
+    return moment.run, moment.epoch
 
 
 def disputed_ways(attempt: Attempt, name: str) -> list[tuple[int, Key]]:
@@ -91,22 +105,30 @@ def disputed_ways(attempt: Attempt, name: str) -> list[tuple[int, Key]]:
 
 
 def logged_values(attempt: Attempt) -> list[LoggedValue]:
-    slots: dict[tuple, _Slot] = {}
+    tallies: dict[tuple, _Tally] = {}
     for trace in attempt.traces.values():
-        _fill(slots, trace)
+        _fill(tallies, trace)
     # Before this time some rank's ring has forgotten its inputs, and after that one some rank has stopped recording.
     known_from = max((_span(trace)[0] for trace in attempt.traces.values()), default=0)
     known_until = min((_span(trace)[1] for trace in attempt.traces.values()), default=0)
+    wrapped = {
+        rank: _epoch_of(Moment.of(trace.values[0]))
+        for rank, trace in attempt.traces.items()
+        if trace.dropped_values and len(trace.values)
+    }
     values = []
-    for (level, *_), slot in slots.items():
-        checkable = not attempt.missing and known_from <= slot.time <= known_until
-        groups: dict[tuple[int, ...] | None, dict[int, _Input]] = defaultdict(dict)
-        for rank, given in slot.inputs.items():
-            groups[given.key.ranks][rank] = given
-        for members, inputs in groups.items():
-            reported = {rank: value for rank, value in slot.reported.items() if members is None or rank in members}
+    for (level, *_), tally in tallies.items():
+        checkable = not attempt.missing and known_from <= tally.time <= known_until
+        # A rank whose ring has wrapped within this epoch may have logged the key only in the part that is gone.
+        if level == "epoch" and any(given.key.synced for given in tally.inputs.values()):
+            checkable &= all(rank in tally.inputs or first < _epoch_of(tally.moment) for rank, first in wrapped.items())
+        communicators: dict[tuple[int, ...] | None, dict[int, _Input]] = defaultdict(dict)
+        for rank, given in tally.inputs.items():
+            communicators[given.key.ranks][rank] = given
+        for members, inputs in communicators.items():
+            reported = {rank: value for rank, value in tally.reported.items() if members is None or rank in members}
             if reported:
-                values.append(_recompute(level, slot, inputs, reported, checkable))
+                values.append(_recompute(level, tally, inputs, reported, checkable))
     return sorted(values, key=lambda value: value.time)
 
 
@@ -117,7 +139,7 @@ def _span(trace: Trace) -> tuple[float, float]:
     return first, (int(times[-1]) if len(times) else 0) if trace.incomplete else math.inf
 
 
-def _fill(slots: dict[tuple, _Slot], trace: Trace) -> None:
+def _fill(tallies: dict[tuple, _Tally], trace: Trace) -> None:
     rank = trace.rank
     for kind, *rest in trace.values.tolist():
         moment = Moment(*rest[:7])
@@ -128,24 +150,24 @@ def _fill(slots: dict[tuple, _Slot], trace: Trace) -> None:
         identity = (owner, key.hook, key.name, key.loader, scope_of(moment))
         step = ("step", *identity, moment.eval_step if moment.evaluating else moment.step)
         epoch = ("epoch", *identity)
-        if kind == layout.LOGGED:
+        if kind == ValueKind.LOGGED:
             if key.on_step and not (key.metric and math.isnan(value)):
-                slot = slots.setdefault(step, _Slot(moment))
-                slot.inputs[rank] = _Input(key, value, 1.0, abs(value), 1)
-                slot.reported.pop(rank, None)
+                tally = tallies.setdefault(step, _Tally(moment))
+                tally.inputs[rank] = _Input(key, value, 1.0, abs(value), 1)
+                tally.reported.pop(rank, None)
                 if not key.synced or key.metric:
-                    slot.reported[rank], slot.time = value, max(slot.time, time)
+                    tally.reported[rank], tally.time = value, max(tally.time, time)
             if key.on_epoch:
-                slot = slots.setdefault(epoch, _Slot(moment))
-                slot.inputs[rank] = _Input(key, total, total_weight, magnitude, calls)
-                slot.reported.pop(rank, None)
-        elif kind in (layout.REPORTED_STEP, layout.REPORTED_EPOCH):
-            slot = slots.setdefault(step if kind == layout.REPORTED_STEP else epoch, _Slot(moment))
-            slot.reported[rank], slot.time = value, max(slot.time, time)
+                tally = tallies.setdefault(epoch, _Tally(moment))
+                tally.inputs[rank] = _Input(key, total, total_weight, magnitude, calls)
+                tally.reported.pop(rank, None)
+        elif kind in (ValueKind.REPORTED_STEP, ValueKind.REPORTED_EPOCH):
+            tally = tallies.setdefault(step if kind == ValueKind.REPORTED_STEP else epoch, _Tally(moment))
+            tally.reported[rank], tally.time = value, max(tally.time, time)
 
 
 def _recompute(
-    level: str, slot: _Slot, inputs: dict[int, _Input], reported: dict[int, float], checkable: bool
+    level: str, tally: _Tally, inputs: dict[int, _Input], reported: dict[int, float], checkable: bool
 ) -> LoggedValue:
     key = next(iter(inputs.values())).key
     synced = all(given.key.synced for given in inputs.values())
@@ -158,16 +180,16 @@ def _recompute(
         key=key.name,
         name=key.reported_name(level),
         level=level,
-        stage=layout.STAGES[slot.moment.stage],
-        epoch=slot.moment.epoch,
-        step=slot.moment.current_step if level == "step" else 0,
+        stage=STAGES[tally.moment.stage],
+        epoch=tally.moment.epoch,
+        step=tally.moment.current_step if level == "step" else 0,
         synced=synced,
         reduce=key.reduce,
         reported=reported,
         inputs={rank: (_reduce(key.reduce, [given])[0], given.weight) for rank, given in inputs.items()},
         expected=expected,
         tolerance=tolerance,
-        time=slot.time,
+        time=tally.time,
         line=key.line,
     )
 

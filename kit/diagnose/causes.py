@@ -1,17 +1,20 @@
-"""Puts a name to a parting: what one rank did that the other did not, what to do, and whether the fix cures it."""
+"""Puts a name to a divergence: what one rank did that the other did not, what to do, and whether the fix cures it."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ..trace import layout, purposes
-from ..trace.model import POINT_TO_POINT, Attempt, Collective, Trace
+from ..format.moment import Stage
+from ..model import purposes
+from ..model.collective import POINT_TO_POINT, Collective, Communicator
+from ..model.recording import Attempt
+from ..model.trace import Trace
+from ..verdict.verdict import name_ranks
 from .audit import disputed_ways
 from .batches import uneven_batches
-from .pairing import requirement
-from .parties import Cause, Party
-from .parting import earlier_in_program, fork_of
-from .verdict import name_ranks
+from .disagreements import requirement
+from .divergence import earlier_in_program, fork_of
+from .rank_sets import Cause, RankSet
 from .wording import USE_THE_FIX, doing, payload, reader_of
 
 _SAME_ORDER = "make every rank of the group issue the same collectives in the same order"
@@ -31,19 +34,20 @@ _HELP_FOR_SKIPPED = {
 }
 
 
-def name_cause(first: Party, second: Party, extra: Collective | None) -> Cause:
+def name_cause(first: RankSet, second: RankSet, extra: Collective | None) -> Cause:
     both = f"{first.is_doing} while {second.is_doing}"
-    for party in (first, second):
-        if party.collective and party.collective.purpose == purposes.SIGNAL:
-            return Cause(both, _OWN_HANDLER, party)
+    for rank_set in (first, second):
+        if rank_set.collective and rank_set.collective.purpose == purposes.SIGNAL:
+            return Cause(both, _OWN_HANDLER, rank_set)
     for longer, shorter in ((first, second), (second, first)):
         if cause := uneven_batches(longer, shorter):
             return cause
     ours, theirs = first.collective, second.collective
     if ours and theirs and doing(ours) == doing(theirs):
         lines = fork_of(ours.site, theirs.site)
-        if ours.group != theirs.group:
-            both = f"{first.is_doing} in group {ours.group.name} while {second.is_doing} in group {theirs.group.name}"
+        if ours.communicator != theirs.communicator:
+            here, there = _tell_apart(ours.communicator, theirs.communicator)
+            both = f"{first.is_doing} {here} while {second.is_doing} {there}"
         elif lines and lines[0].user:
             both = f"{first.is_doing} on line {lines[0].line} while {second.is_doing} on line {lines[1].line}"
     if any(each and each.op in POINT_TO_POINT for each in (ours, theirs)):
@@ -57,7 +61,13 @@ def name_cause(first: Party, second: Party, extra: Collective | None) -> Cause:
     return _skipped(culprit, culprit.collective, second if culprit is first else first, both)
 
 
-def _culprit(first: Party, second: Party, extra: Collective | None) -> Party | None:
+def _tell_apart(first: Communicator, second: Communicator) -> tuple[str, str]:
+    if first.name == second.name and first.backend != second.backend:
+        return f"on {first.backend}", f"on {second.backend}"
+    return f"in group {first.name}", f"in group {second.name}"
+
+
+def _culprit(first: RankSet, second: RankSet, extra: Collective | None) -> RankSet | None:
     ours, theirs = first.collective, second.collective
     # The backend's waits follow the loops, so it is the other rank that is out of step.
     if not ours or first.kind == "meeting":
@@ -70,11 +80,11 @@ def _culprit(first: Party, second: Party, extra: Collective | None) -> Party | N
     return None if extra is None else first if extra.rank == ours.rank else second
 
 
-def _skipped(culprit: Party, extra: Collective, other: Party, both: str) -> Cause:
+def _skipped(culprit: RankSet, extra: Collective, other: RankSet, both: str) -> Cause:
     others = name_ranks(other.ranks)
     when = f" ({extra.moment})" if str(extra.moment) else ""
-    ending = None if other.collective else other.trace.failure
-    left_in_a_hook = ending and ending.where and extra.moment.stage != layout.NO_STAGE
+    ending = None if other.collective else other.trace.exit.failure
+    left_in_a_hook = ending and ending.where and extra.moment.stage != Stage.NONE
     in_gradients = extra.purpose == purposes.GRADIENTS and not left_in_a_hook
     if in_gradients or (culprit.kind == "log" and _skipped_gradients_too(extra, other)):
         step = f" in step {extra.moment.step}" if extra.moment.step else ""
@@ -111,10 +121,10 @@ def _gradient_calls(trace: Trace) -> np.ndarray:
     return np.flatnonzero(reduces_gradients[trace.calls["site"]])
 
 
-def _skipped_gradients_too(extra: Collective, other: Party) -> bool:
+def _skipped_gradients_too(extra: Collective, other: RankSet) -> bool:
     """Whether the other rank has left this step without the gradient reduction that each of its earlier ones had."""
     moment, trace = extra.moment, other.trace
-    if moment.stage != layout.TRAIN or not moment.current_step or not other.collective:
+    if moment.stage != Stage.TRAIN or not moment.current_step or not other.collective:
         return False
     if other.moment.current_step == moment.step and other.moment.epoch == moment.epoch:
         return False
@@ -124,11 +134,11 @@ def _skipped_gradients_too(extra: Collective, other: Party) -> bool:
     return moment.step > 1 and moment.step not in steps and steps >= {max(moment.step - 2, 1), moment.step - 1}
 
 
-def _logs(party: Party, name: str) -> bool:
-    return any(key.name == name for key in party.trace.keys)
+def _logs(rank_set: RankSet, name: str) -> bool:
+    return any(key.name == name for key in rank_set.trace.keys)
 
 
-def _logging_notes(culprit: Party, extra: Collective, other: Party, when: str) -> list[str]:
+def _logging_notes(culprit: RankSet, extra: Collective, other: RankSet, when: str) -> list[str]:
     site = extra.site
     if not site.key:
         return []
@@ -141,8 +151,8 @@ def _logging_notes(culprit: Party, extra: Collective, other: Party, when: str) -
     return [f"{name_ranks(other.ranks)} did not log {site.key!r} with sync_dist=True at this point{when}"]
 
 
-def _different_arguments(first: Party, second: Party, ours: Collective, theirs: Collective) -> Cause | None:
-    if (ours.op, ours.purpose, ours.group) != (theirs.op, theirs.purpose, theirs.group):
+def _different_arguments(first: RankSet, second: RankSet, ours: Collective, theirs: Collective) -> Cause | None:
+    if (ours.op, ours.purpose, ours.communicator) != (theirs.op, theirs.purpose, theirs.communicator):
         return None
     if requirement(ours) == requirement(theirs) and ours.op != "all_to_all":
         return None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..trace.model import Attempt, Recording
-from .verdict import Verdict, name_ranks
+from ..model.recording import Attempt, Recording
+from ..verdict.verdict import Verdict, name_ranks
 from .wording import plural
 
 _BACKEND_NAMES = {"gloo": "Gloo", "nccl": "NCCL", "mpi": "MPI"}
@@ -12,13 +12,13 @@ _BACKEND_NAMES = {"gloo": "Gloo", "nccl": "NCCL", "mpi": "MPI"}
 def hardware(attempt: Attempt) -> tuple[str, str]:
     """The device and the backend that carried the collectives."""
     signatures = [each for trace in list(attempt.traces.values())[:8] for each in trace.signatures]
-    backends = " ".join({each.group.backend for each in signatures})
+    backends = " ".join({each.communicator.backend for each in signatures})
     on_device = any(each.on_device for each in signatures)
     if not signatures:
         return "", ""
     named = [name for name in _BACKEND_NAMES if name in backends]
     backend = "nccl" if on_device or named == ["nccl"] else named[0] if named else "gloo"
-    on_gpu = backend == "nccl" or any("device" in trace.process for trace in attempt.traces.values())
+    on_gpu = backend == "nccl" or any(trace.process.device for trace in attempt.traces.values())
     return "cuda" if on_gpu else "cpu", backend
 
 
@@ -30,13 +30,13 @@ def describe_world(attempt: Attempt) -> str:
 
 def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     attempt = recording.attempt
-    traces = [trace for each in recording.attempts for trace in each.traces.values()]
+    traces = recording.traces
     verdict.ranks, verdict.missing_ranks = attempt.world, attempt.missing
     verdict.device, verdict.backend = hardware(attempt)
     count = sum(trace.recorded for trace in attempt.traces.values())
     found = plural(len(verdict.findings), "finding") if verdict.findings else "no finding"
     ran = f"{describe_world(attempt)}, {plural(count, 'collective')}" if count else "no collective"
-    fixed = ", fixed logging backend" * any(launch.fix for launch in recording.launches)
+    fixed = ", fixed logging backend" if any(launch.fix for launch in recording.launches) else ""
     verdict.summary = f"{ran}{fixed}, {found}"
 
     gaps = [f"the trace is incomplete: {reason}" for reason in recording.unreadable[:5]]
@@ -50,10 +50,9 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     notes += gaps + [limit for trace in traces for limit in trace.limits]
     if not recording.from_dumps and (dropped := max((trace.dropped_calls for trace in traces), default=0)):
         notes.append(f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap")
-    if any(not launch.ended and not launch.stopped for launch in recording.launches):
-        notes.append(
-            f"{'a node of ' * (len(recording.launches) > 1)}the run has no recorded end: it may still be going"
-        )
+    if any(not launch.ended and not launch.stopped for launch in recording.latest_launches):
+        what = "a node of the run" if len(recording.latest_launches) > 1 else "the run"
+        notes.append(f"{what} has no recorded end: it may still be going")
     if (worlds := sum(each.world > 1 for each in recording.attempts)) > 1:
         notes.append(f"the ranks were started {worlds} times, and each attempt was diagnosed by itself")
     verdict.notes = list(dict.fromkeys(notes))

@@ -1,25 +1,31 @@
-"""The wait-for graph: who is blocked, on whom, and which ranks can be proven never to move again."""
+"""Who waits for whom, and which ranks can be proven never to move again.
+
+A wait belongs to a context: a host thread or a device stream. The proof starts by taking every open collective to be
+doomed, and releases each that could still finish, until none can be. It rests only on recorded dependencies, so what
+the probe could not see only ever releases.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ..trace import layout
-from ..trace.model import POINT_TO_POINT, Attempt, Collective, Group, Trace
-from .deaths import is_exception
-from .messages import complementary
-from .pairing import Pairing, Slot
+from ..format.records import NO_POSITION, CallFlag, State
+from ..model.collective import POINT_TO_POINT, Collective, Communicator
+from ..model.recording import Attempt
+from .contexts import RankContexts
+from .disagreements import Disagreements, Slot
 
 # A rank can finish one of these while some others have not begun it.
 _ROOTED = ("broadcast", "scatter", "reduce", "gather", "unseen")
+# Over all ranks. Leaving a rank's later ones out can only lose a proof.
+_MOST_QUEUED = 4096
+_ONLY_ISSUED = -1
 
 
 @dataclass(frozen=True)
 class Wait:
-    """`absent` have not reached the collective. It needs them all or, without `needs_all`, perhaps just one."""
+    """`absent` have not begun the collective. It needs them all or, without `needs_all`, perhaps just one."""
 
     collective: Collective
     absent: frozenset[int]
@@ -30,157 +36,181 @@ class Wait:
 
 @dataclass
 class Waits:
-    blocked: dict[int, list[Wait]] = field(default_factory=dict)
+    blocked: dict[int, list[Wait]] = field(default_factory=dict)  # by rank, the most telling first
     gone: set[int] = field(default_factory=set)
-    stuck: set[int] = field(default_factory=set)  # proven
-    stuck_but_for_doubt: set[int] = field(default_factory=set)
+    doomed: set[int] = field(default_factory=set)  # with a collective that cannot finish; the host may be running on
+    stuck: set[int] = field(default_factory=set)  # proven never to move again
+    doubts: dict[int, str] = field(default_factory=dict)  # ranks that would be stuck but for a doubt, theirs if any
 
     def of(self, rank: int) -> Collective | None:
         return self.blocked[rank][0].collective if rank in self.blocked else None
 
 
-def has_ended(trace: Trace) -> bool:
-    return bool(trace.exit_time or trace.flags & layout.EXITING or (trace.failure and trace.failure.fatal))
+@dataclass(frozen=True)
+class _Needs:
+    """The ranks that have not issued their part of a collective, and those whose part is queued, with its index."""
+
+    unissued: frozenset[int]
+    queued: tuple[tuple[int, int], ...] = ()
 
 
-def analyse_waits(attempt: Attempt, pairing: Pairing) -> Waits:
+def analyse_waits(attempt: Attempt, disagreements: Disagreements) -> Waits:
     """A rank whose trace is missing or incomplete is taken to be running, so nothing is proven through it."""
+    graph = _WaitGraph(attempt, disagreements)
+    doomed, hopeful = graph.doomed(heed_doubt=True), graph.doomed(heed_doubt=False)
     waits = Waits()
-    known = attempt.complete
-    fronts = {rank: _blocked_in(trace) for rank, trace in known.items()}
-    arrivals = _Arrivals(attempt, fronts)
-    mismatches = {(slot.group, slot.position): slot for slot in pairing.mismatches if not slot.completed}
-    for rank, trace in known.items():
-        if fronts[rank]:
-            waits.blocked[rank] = [_wait_in(each, trace, arrivals, mismatches) for each in fronts[rank]]
-        elif has_ended(trace):
+    for rank, contexts in graph.ranks.items():
+        if blocked_in := contexts.blocked_in(doomed[rank]):
+            waits.blocked[rank] = [graph.waits[rank, each.index] for each in blocked_in]
+        elif contexts.trace.has_ended:
             waits.gone.add(rank)
-    waits.stuck = _never_released(attempt, waits, heed_doubt=True)
-    waits.stuck_but_for_doubt = _never_released(attempt, waits, heed_doubt=False) - waits.stuck
+        if blocked_in and blocked_in[0].index in doomed[rank]:
+            waits.doomed.add(rank)
+        mismatched = {index for index in doomed[rank] if graph.waits[rank, index].mismatch}
+        if contexts.is_stuck(doomed[rank], mismatched):
+            waits.stuck.add(rank)
+        elif blocked_in and blocked_in[0].index in hopeful[rank]:
+            waits.doubts[rank] = waits.blocked[rank][0].doubt or contexts.doubt
     return waits
 
 
-def failed_for_good(trace: Trace) -> np.ndarray:
-    """Marks the failed collectives that no successful one has followed."""
-    calls = trace.calls
-    done = np.flatnonzero(calls["state"] == layout.DONE)
-    last_success = calls["start"][done[-1]] if len(done) else 0
-    return (calls["state"] == layout.FAILED) & (calls["end"] >= last_success)
-
-
-def _blocked_in(trace: Trace) -> list[Collective]:
-    """For each blocked thread, its oldest wait. A rank that died of a failed collective was waiting in that one."""
-    waiting = trace.calls["state"] == layout.WAITING
-    if trace.failure and trace.failure.from_peer:
-        waiting |= failed_for_good(trace)
-    elif trace.flags & layout.EXITING or (trace.failure and trace.failure.fatal and is_exception(trace.failure)):
-        return []
-    indices = np.flatnonzero(waiting)
-    _, oldest = np.unique(trace.calls["thread"][indices], return_index=True)
-    return [trace.collective(index) for index in indices[oldest]]
-
-
-class _Arrivals:
-    """Which ranks have reached a position. On a GPU, what is queued behind a blocked collective has not begun."""
-
-    def __init__(self, attempt: Attempt, fronts: dict[int, list[Collective]]) -> None:
+class _WaitGraph:
+    def __init__(self, attempt: Attempt, disagreements: Disagreements) -> None:
         self._attempt = attempt
-        self._horizon = {
-            rank: front[0].index
-            for rank, front in fronts.items()
-            if len(front) == 1
-            and front[0].signature.on_device
-            and not attempt.traces[rank].process.get("several_streams")
+        most = max(16, _MOST_QUEUED // max(attempt.world, 1))
+        self.ranks = {rank: RankContexts(trace, most) for rank, trace in attempt.complete.items()}
+        self._mismatches = {
+            (slot.communicator, slot.position): slot for slot in disagreements.mismatches if not slot.completed
         }
-        self._absent: dict[tuple[Group, int], frozenset[int]] = {}
+        self._departed: dict[Communicator, set[int]] = defaultdict(set)
+        for rank, trace in attempt.traces.items():
+            for communicator in trace.exit.destroyed:
+                self._departed[communicator].add(rank)
+        self._holds = {rank: each.holds(set(each.open)) for rank, each in self.ranks.items()}
+        self._shared: dict[tuple[Communicator, int, bool], tuple[_Needs, frozenset[int]]] = {}
+        self._needs: dict[tuple[int, int], _Needs] = {}
+        self.waits = {
+            (rank, index): self._wait_in(collective, contexts)
+            for rank, contexts in self.ranks.items()
+            for index, collective in contexts.open.items()
+        }
 
-    def _has_begun(self, collective: Collective) -> bool:
-        queued = collective.signature.on_device and collective.state != layout.DONE
-        return not queued or collective.index <= self._horizon.get(collective.rank, collective.index)
+    def doomed(self, heed_doubt: bool) -> dict[int, set[int]]:
+        """For each rank, the indices of the collectives that can never finish."""
+        doomed = {rank: set(contexts.open) for rank, contexts in self.ranks.items()}
+        while True:
+            remaining = self._still_doomed(doomed, heed_doubt)
+            if remaining == doomed:
+                return doomed
+            doomed = remaining
 
-    def _has_reached(self, rank: int, group: Group, position: int) -> bool:
-        trace = self._attempt.traces.get(rank)
-        if trace is None or trace.last_position(group) < position:
-            return False
-        collective = trace.at(group, position) if rank in self._horizon else None
-        return collective is None or self._has_begun(collective)
+    def _still_doomed(self, doomed: dict[int, set[int]], heed_doubt: bool) -> dict[int, set[int]]:
+        holds = {rank: each.holds(doomed[rank]) for rank, each in self.ranks.items()}
+        silent = {rank for rank, each in self.ranks.items() if not each.can_issue(doomed[rank], heed_doubt)}
+        answers: dict[tuple[int, bool], bool] = {}
 
-    def absent_from(self, group: Group, position: int) -> frozenset[int]:
-        if (group, position) not in self._absent:
-            absent = frozenset(rank for rank in group.ranks if not self._has_reached(rank, group, position))
-            self._absent[group, position] = absent
-        return self._absent[group, position]
+        def is_hopeless(rank: int, index: int) -> bool:
+            wait, needs = self.waits[rank, index], self._needs[rank, index]
+            if heed_doubt and wait.doubt:
+                return False
+            if wait.mismatch or holds[rank].is_behind(wait.collective):
+                return True
+            if not wait.needs_all and self._holds[rank].is_behind(wait.collective):
+                return False  # Once its turn comes it may finish by itself, as a small send does.
+            if (id(needs), wait.needs_all) not in answers:
+                departed = self._departed[wait.collective.communicator]
+                never = [peer in silent or peer in departed for peer in needs.unissued]
+                never += [holds[peer].is_behind(self.ranks[peer].collective(at)) for peer, at in needs.queued]
+                answers[id(needs), wait.needs_all] = any(never) if wait.needs_all else bool(never) and all(never)
+            return answers[id(needs), wait.needs_all]
 
-    def is_answered(self, own: Collective, peer: int) -> bool:
-        """Whether `peer` has posted the receive for this send, or the send for this receive."""
-        trace = self._attempt.traces.get(peer)
+        return {rank: {index for index in own if is_hopeless(rank, index)} for rank, own in doomed.items()}
+
+    def _wait_in(self, collective: Collective, contexts: RankContexts) -> Wait:
+        signature, communicator, rank = collective.signature, collective.communicator, collective.rank
+        slot, needs_all = None, False
+        if collective.op in POINT_TO_POINT:
+            needs = self._message_needs(collective)
+            absent, needs_all = _absent(needs), collective.op == "recv" and signature.peer is not None
+        elif collective.op == "read":
+            needs = _Needs(absent := frozenset(communicator.ranks) - {rank})
+        else:
+            needs, absent = self._position_needs(collective)
+            slot = self._mismatches.get((communicator, collective.position))
+            needs_all = collective.op not in _ROOTED or (
+                collective.op in ("reduce", "gather") and signature.root == rank
+            )
+            if not slot and collective.op in ("broadcast", "scatter") and signature.root in absent - {rank}:
+                absent, needs_all = frozenset({signature.root}), True
+                needs = _Needs(needs.unissued & absent, tuple(each for each in needs.queued if each[0] in absent))
+        self._needs[rank, collective.index] = needs
+        if rank in absent:
+            absent -= {rank}
+        return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace.has_ended))
+
+    def _position_needs(self, own: Collective) -> tuple[_Needs, frozenset[int]]:
+        connecting = bool(own.flags & CallFlag.CONNECTING)
+        identity = own.communicator, own.position, connecting
+        if identity not in self._shared:
+            matches, unissued, queued = self._attempt.matches, [], []
+            for rank in own.communicator.ranks:
+                if matches.last_position(rank, own.communicator) < own.position:
+                    unissued.append(rank)
+                elif own.signature.on_device and not connecting:
+                    index = matches.index_at(rank, own.communicator, own.position)
+                    if index is not None and self._is_queued(rank, index):
+                        queued.append((rank, index))
+            needs = _Needs(frozenset(unissued), tuple(queued))
+            self._shared[identity] = needs, _absent(needs)
+        return self._shared[identity]
+
+    def _message_needs(self, own: Collective) -> _Needs:
+        peers = set(own.communicator.ranks) - {own.rank} if own.signature.peer is None else {own.signature.peer}
+        unissued, queued = [], []
+        for peer in peers:
+            index = self._answer(own, peer)
+            if index is None:
+                unissued.append(peer)
+            elif index != _ONLY_ISSUED and self._is_queued(peer, index):
+                queued.append((peer, index))
+            else:
+                return _Needs(frozenset())
+        return _Needs(frozenset(unissued), tuple(queued))
+
+    def _answer(self, own: Collective, peer: int) -> int | None:
+        """The index of the receive that `peer` has posted for this send, or of its send for this receive."""
+        trace, matches = self._attempt.traces.get(peer), self._attempt.matches
         if trace is None:
-            return False
-        indices = complementary(trace, own)
+            return None
+        if own.flags & CallFlag.CONNECTING:  # Any operation that makes the peer connect too will do.
+            connects = (
+                each.communicator == own.communicator and each.op != "new_group" and each.peer in (own.rank, None)
+                for each in trace.signatures
+            )
+            return _ONLY_ISSUED if any(connects) else None
+        indices = matches.other_ends(own, peer)
         calls = trace.calls[indices]
-        # Once receives from any source are in play the two ends count differently, and only an open op tells.
-        sources = [own.signature.peer, *(trace.signatures[each].peer for each in np.unique(calls["signature"]))]
-        counted = None not in sources
-        answers = np.isin(calls["state"], (layout.OUTSTANDING, layout.WAITING, layout.FAILED))
-        if counted:
-            answers = calls["position"] >= own.position
-        return any(self._has_begun(trace.collective(index)) for index in indices[answers][:1])
+        if matches.is_counted(own.rank, own.signature):
+            answers = (calls["position"] >= own.position) & (calls["position"] != NO_POSITION)
+        else:  # The two ends count differently, and only an open operation tells.
+            answers = calls["state"] != State.DONE
+        return int(indices[answers][0]) if answers.any() else None
+
+    def _is_queued(self, rank: int, index: int) -> bool:
+        return rank in self.ranks and self._holds[rank].is_behind(self.ranks[rank].collective(index))
 
 
-def _wait_in(
-    collective: Collective, trace: Trace, arrivals: _Arrivals, mismatches: dict[tuple[Group, int], Slot]
-) -> Wait:
-    signature, group = collective.signature, collective.group
-    over = collective.state == layout.FAILED or has_ended(trace)
-    doubt = "its wait has a timeout of its own" if collective.timed and not over else ""
-    if collective.op in POINT_TO_POINT:
-        peers = {signature.peer} if signature.peer is not None else set(group.ranks) - {collective.rank}
-        answered = any(arrivals.is_answered(collective, peer) for peer in peers)
-        absent, needs_all = frozenset(() if answered else peers), False
-    elif collective.op == "read":
-        absent, needs_all = frozenset(group.ranks) - {collective.rank}, False
-    else:
-        absent, needs_all = arrivals.absent_from(group, collective.position), collective.op not in _ROOTED
-        if slot := mismatches.get((group, collective.position)):
-            timed = any(each.timed and each.state != layout.FAILED for each in slot.collectives)
-            return Wait(collective, absent, needs_all, slot, doubt or "one of the waits has a timeout" * timed)
-        if collective.op in ("broadcast", "scatter") and signature.root in absent:
-            absent, needs_all = frozenset({signature.root}), True
-        elif collective.op in ("reduce", "gather") and signature.root == collective.rank:
-            needs_all = True
-    if not over and not doubt:
-        if group.timeout:
-            doubt = f"its group has a timeout of {group.timeout:g} s, which the script may catch"
-        elif trace.flags & layout.OTHER_THREADS:
-            doubt = "another of its threads is running the script's code"
-        elif signature.on_device and trace.process.get("several_streams"):
-            doubt = "it issues collectives on several CUDA streams"
-    return Wait(collective, absent, needs_all, None, doubt)
+def _absent(needs: _Needs) -> frozenset[int]:
+    return needs.unissued | {rank for rank, _ in needs.queued}
 
 
-def _never_released(attempt: Attempt, waits: Waits, heed_doubt: bool) -> set[int]:
-    """Start from all blocked ranks, and release each whose wait could end, until none can be."""
-    stuck = set(waits.blocked)
-    departed: dict[Group, set[int]] = defaultdict(set)
-    for rank, trace in attempt.traces.items():
-        for group in trace.destroyed:
-            departed[group].add(rank)
-
-    def is_hopeless(wait: Wait, answers: dict[tuple, bool]) -> bool:
-        if heed_doubt and wait.doubt:
-            return False
-        if wait.mismatch:
-            return True
-        identity = (id(wait.absent), wait.needs_all, wait.collective.group)
-        if identity not in answers:
-            left = departed[wait.collective.group]
-            never = [rank in stuck or rank in waits.gone or rank in left for rank in wait.absent]
-            answers[identity] = any(never) if wait.needs_all else bool(never) and all(never)
-        return answers[identity]
-
-    while True:
-        answers: dict[tuple, bool] = {}
-        released = {rank for rank in stuck if not all(is_hopeless(wait, answers) for wait in waits.blocked[rank])}
-        if not released:
-            return stuck
-        stuck -= released
+def _doubt(collective: Collective, mismatch: Slot | None, has_ended: bool) -> str:
+    is_over = has_ended or collective.state == State.FAILED
+    if collective.timed and not is_over:
+        return "its wait has a timeout of its own"
+    if mismatch:
+        timed = any(each.timed and each.state != State.FAILED for each in mismatch.collectives)
+        return "one of the waits has a timeout" if timed else ""
+    if collective.communicator.timeout and not is_over:
+        return f"its group has a timeout of {collective.communicator.timeout:g} s, which the script may catch"
+    return ""

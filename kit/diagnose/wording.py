@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ..trace.model import POINT_TO_POINT, Collective, Frame, Site, Stack
-from .verdict import MAX_PLACES, Place, Side, name_ranks
+from ..format.entries import Frame, Stack
+from ..frameworks import lightning
+from ..model.collective import POINT_TO_POINT, Collective, Site
+from ..verdict.verdict import MAX_PLACES, Place, Side, name_ranks
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
 _STARTED = "started here"
@@ -31,7 +33,8 @@ def doing(collective: Collective) -> str:
     peer, tag = collective.signature.peer, collective.signature.tag
     if collective.op in POINT_TO_POINT:
         direction = "sending to" if collective.op == "send" else "receiving from"
-        return f"{direction} {'any rank' if peer is None else f'rank {peer}'}" + f" with tag {tag}" * bool(tag)
+        other_end = "any rank" if peer is None else f"rank {peer}"
+        return f"{direction} {other_end} with tag {tag}" if tag else f"{direction} {other_end}"
     if collective.purpose.kind == "script":
         return f"calling {collective.op}"
     return collective.purpose.doing
@@ -43,8 +46,8 @@ def payload(collective: Collective) -> str:
         return f"sends {list(signature.sends[:8])} and expects {list(signature.receives[:8])} {signature.dtype}"
     if not signature.dtype:
         return ""
-    gathers = collective.op == "all_gather" and not collective.elements % len(collective.group.ranks or [0])
-    count = collective.elements // len(collective.group.ranks or [0]) if gathers else collective.elements
+    gathers = collective.op == "all_gather" and not collective.elements % len(collective.communicator.ranks or [0])
+    count = collective.elements // len(collective.communicator.ranks or [0]) if gathers else collective.elements
     root = "" if signature.root is None else f" with root {signature.root}"
     return plural(count, f"{signature.dtype} element") + root
 
@@ -56,7 +59,7 @@ def reader_of(site: Site) -> str:
     for frame in reversed(site.stack):
         if frame.user:
             return "the script" if site.hook else ""
-        if "/callbacks/progress/" in frame.file:
+        if lightning.is_progress_bar(frame):
             return f"{site.callback or 'the progress bar'}, which runs on rank 0 only"
     return ""
 
@@ -90,7 +93,7 @@ def is_in_loop_itself(site: Site) -> bool:
     for frame in reversed(site.stack):
         if frame.user:
             return False
-        if frame.function == "_run" and "lightning" in frame.file:
+        if lightning.starts_the_loop(frame):
             return True
     return False
 
@@ -103,7 +106,7 @@ def places_of(collective: Collective, ranks: Iterable[int]) -> list[Place]:
     if not is_in_loop_itself(site):
         note = "read here" if site.level == "epoch" else "computed here" if site.metric else "issued here"
         stack = site.stack
-        inside = [depth for depth, frame in enumerate(stack) if frame.function == "_run" and "lightning" in frame.file]
+        inside = [depth for depth, frame in enumerate(stack) if lightning.starts_the_loop(frame)]
         callers = stack_places(stack[inside[-1] :] if inside else stack, ranks, note)
         places = callers[:1] + places + callers[1:] if site.level == "epoch" else places + callers
     return distinct(places)

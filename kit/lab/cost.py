@@ -15,10 +15,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import RanktraceError
+from ..notebook.panel import Panel
+from ..notebook.processes import end_descendants
 from ..view.display import Table
-from ..view.panel import Panel
 from .experiment import scenario_path
-from .processes import end_descendants
 
 # Colours from Okabe and Ito's palette: the hue says who logs, and the dashes say that nothing is synced.
 VARIANTS = {

@@ -8,8 +8,10 @@ from pathlib import PurePath
 
 from ..api import Run
 from ..errors import RanktraceError
-from ..trace import layout
-from ..trace.model import Collective, Frame, Trace
+from ..format.entries import Frame
+from ..format.moment import Stage
+from ..model.collective import Collective
+from ..model.trace import Trace
 from ..view.display import Table
 
 
@@ -69,7 +71,7 @@ def step_side_by_side(runs: dict[str, Run], step: int) -> Table:
 
 def _doings(trace: Trace, step: int) -> list[str]:
     calls = trace.calls
-    chosen = (calls["stage"] == layout.TRAIN) & (calls["epoch"] == 0) & (calls["step"] == step)
+    chosen = (calls["stage"] == Stage.TRAIN) & (calls["epoch"] == 0) & (calls["step"] == step)
     collectives = [trace.collective(index) for index in chosen.nonzero()[0]]
     return [
         f"{purpose.doing}: {' + '.join(collective.op for collective in alike)}"

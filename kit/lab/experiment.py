@@ -12,7 +12,7 @@ from typing import Any
 from .. import api, scenarios
 from ..api import Run
 from ..errors import RanktraceError
-from ..view.panel import Panel
+from ..notebook.panel import Panel
 from . import arithmetic
 
 # Far more than a scenario needs. It keeps a hang that cannot be proven from holding up a CI job.

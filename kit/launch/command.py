@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
-from ..probe.settings import Settings
+from ..format.settings import Settings
 from .options import Options
 
 _BOOT = Path(__file__).parents[1] / "probe" / "boot"

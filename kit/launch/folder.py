@@ -15,9 +15,10 @@ from pathlib import Path
 
 from ..diagnose.judge import judge
 from ..errors import RanktraceError
-from ..trace import layout
-from ..trace.model import Launch, Recording
-from ..trace.writer import replace_json
+from ..format import files, records
+from ..format.files import replace_json
+from ..format.launch import Launch
+from ..model.recording import Recording
 from .options import Options
 
 JOB_VARIABLE = "RANKTRACE_JOB"
@@ -49,7 +50,7 @@ def claim_folder(options: Options) -> Path:
         for number in itertools.count(1):
             folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
             if _claim(folder, job):
-                (folder / layout.TRACE_FOLDER).mkdir(exist_ok=True)
+                (folder / files.TRACE_FOLDER).mkdir(exist_ok=True)
                 return folder
             if options.out and options.exact_out:
                 break
@@ -60,17 +61,17 @@ def claim_folder(options: Options) -> Path:
 
 def _claim(folder: Path, job: str | None) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
-    marker = folder / layout.RUN_FILE
+    marker = folder / files.RUN_FILE
     if not any(folder.iterdir()):
         with contextlib.suppress(FileExistsError), open(marker, "x", encoding="utf-8") as file:
-            json.dump({"format": layout.FORMAT, "job": job}, file)
+            json.dump({"format": files.FORMAT, "job": job}, file)
             return True
     if not job or not marker.exists():
         return False
     for _ in range(20):  # Another node may be writing the marker right now.
         with contextlib.suppress(ValueError, AttributeError):
             same_job = json.loads(marker.read_bytes()).get("job") == job
-            return same_job and not (folder / layout.VERDICT_FILE).exists()
+            return same_job and not (folder / files.VERDICT_FILE).exists()
         time.sleep(0.05)
     return False
 
@@ -78,7 +79,7 @@ def _claim(folder: Path, job: str | None) -> bool:
 @contextlib.contextmanager
 def space_for_verdict(folder: Path, launch: str) -> Iterator[None]:
     """Hold some disk space while the job runs, so that the verdict fits even if the job fills the disk."""
-    ballast = folder / layout.TRACE_FOLDER / f"{launch}.reserved"
+    ballast = folder / files.TRACE_FOLDER / f"{launch}.reserved"
     with contextlib.suppress(OSError):
         ballast.write_bytes(os.urandom(_RESERVED_BYTES))  # Zeros would take no space where files are compressed.
     try:
@@ -98,19 +99,19 @@ def write_launch(folder: Path, launch: Launch) -> None:
 
 
 def write_verdict(folder: Path, recording: Recording) -> None:
-    replace_json(str(folder / layout.VERDICT_FILE), judge(recording).to_dict())
+    replace_json(str(folder / files.VERDICT_FILE), judge(recording).to_dict())
 
 
 def trim_traces(folder: Path, launch: str) -> None:
     """Give back the space that the rings had reserved. Their writers must have ended."""
-    for path in (folder / layout.TRACE_FOLDER).glob(f"{launch}-*"):
+    for path in (folder / files.TRACE_FOLDER).glob(f"{launch}-*"):
         with contextlib.suppress(OSError):
-            if path.suffix == layout.FAULTHANDLER_SUFFIX and not path.stat().st_size:
+            if path.suffix == files.FAULTHANDLER_SUFFIX and not path.stat().st_size:
                 path.unlink()
-            elif path.suffix in (layout.CALLS_SUFFIX, layout.VALUES_SUFFIX):
+            elif path.suffix in (files.CALLS_SUFFIX, files.VALUES_SUFFIX):
                 with open(path, "r+b") as file:
-                    header = file.read(layout.HEADER_SIZE)
-                    if len(header) == layout.HEADER_SIZE:
-                        size = layout.PREAMBLE.unpack_from(header)[2]
-                        (count,) = layout.COUNT.unpack_from(header, layout.COUNT_OFFSET)
-                        file.truncate(min(path.stat().st_size, layout.HEADER_SIZE + count * size))
+                    header = file.read(records.HEADER_SIZE)
+                    if len(header) == records.HEADER_SIZE:
+                        size = records.PREAMBLE.unpack_from(header)[2]
+                        (count,) = records.COUNT.unpack_from(header, records.COUNT_OFFSET)
+                        file.truncate(min(path.stat().st_size, records.HEADER_SIZE + count * size))

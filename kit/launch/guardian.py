@@ -23,9 +23,10 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
+from ..format.ends import append_end
+from ..format.entries import AbandonedEntry
+from ..format.settings import PIPE_VARIABLE, Settings
 from ..probe.failures import record_exit
-from ..probe.settings import PIPE_VARIABLE, Settings
-from ..trace.writer import append_end
 from .processes import descendants, is_alive, kill_all
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -139,7 +140,7 @@ def main(descriptor: int, output: int) -> None:
     with contextlib.suppress(OSError):
         abandoned = not line.recv(16, socket.MSG_DONTWAIT)
     if abandoned:
-        append_end(settings.folder, settings.launch, "abandoned", time=time.time_ns())
+        append_end(settings.folder, settings.launch, AbandonedEntry(time.time_ns()))
     kill_all(seen | descendants([psutil.Process()]))
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -149,9 +150,10 @@ def main(descriptor: int, output: int) -> None:
 
 
 def _finish_for_launcher(settings: Settings) -> None:
-    from ..trace.folder import read_folder
+    from ..frameworks.purposes import classify_stack
+    from ..sources.paths import read_folder
     from .folder import write_verdict
 
     shutil.rmtree(os.path.dirname(settings.socket), ignore_errors=True)
     with contextlib.suppress(RanktraceError, OSError):
-        write_verdict(Path(settings.folder), read_folder(Path(settings.folder)))
+        write_verdict(Path(settings.folder), read_folder(Path(settings.folder), classify_stack))

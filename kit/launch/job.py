@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import RanktraceError
-from ..probe.settings import Settings
-from ..trace import layout
-from ..trace.model import Launch, Recording
+from ..format import files
+from ..format.launch import Launch, Outcome, Proof
+from ..format.settings import Settings
+from ..model.recording import Recording
 from .command import check_environment, describe_hardware, job_command, job_environment
 from .folder import claim_folder, space_for_verdict, trim_traces, write_launch, write_verdict
 from .guardian import Guardian
@@ -32,7 +33,7 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # SLURM warns of a time limi
 
 
 def run_job(options: Options, show: Callable[[Progress], None], stop: threading.Event) -> tuple[Path, Recording]:
-    capacity = os.environ.get(CAP_VARIABLE, str(layout.RING_CAPACITY))
+    capacity = os.environ.get(CAP_VARIABLE, str(files.RING_CAPACITY))
     if not capacity.isdecimal() or int(capacity) < 1000:
         raise RanktraceError(f"{CAP_VARIABLE} must be a whole number of records, 1000 or more, not {capacity!r}")
     check_environment(options)
@@ -55,7 +56,7 @@ class Job:
             hardware=describe_hardware(),
             started=time.time_ns(),
         )
-        self._watcher = Watcher(folder, self._launch, options.patience, capacity)
+        self._watcher = Watcher(folder, self._launch, options, capacity)
         self._began = time.monotonic()
         self._signals: list[int] = []
 
@@ -81,7 +82,7 @@ class Job:
             try:
                 write_verdict(self.folder, recording)
             except OSError as error:
-                self._watcher.messages.append(f"{layout.VERDICT_FILE} could not be written: {error.strerror}")
+                self._watcher.messages.append(f"{files.VERDICT_FILE} could not be written: {error.strerror}")
             self._report()
         return recording
 
@@ -96,11 +97,9 @@ class Job:
         finally:
             os.close(output.job_pipe)
         self._watcher.guardian_pid = guardian.process.pid
-        outcome = "interrupted"
+        outcome: Outcome | None = Outcome.INTERRUPTED
         try:
             outcome = self._watch(guardian)
-            if outcome in ("stalled", "timeout"):
-                self._watcher.record_stacks()
         finally:
             launch.status = guardian.status
             if outcome:
@@ -110,9 +109,8 @@ class Job:
                 self._let_job_finish(guardian)
             guardian.end_job(list(self._watcher.processes.values()))
 
-    def _watch(self, guardian: Guardian) -> str:
+    def _watch(self, guardian: Guardian) -> Outcome | None:
         """The outcome for which the job must be stopped, or nothing once it has ended by itself."""
-        timeout, ended_at = self._options.timeout, None
         while True:
             guardian.poll(_POLL_S if self._watcher.is_waiting else _CALM_POLL_S)
             self._output.job_pid = guardian.pid
@@ -120,26 +118,21 @@ class Job:
                 self._signals.remove(number)
                 guardian.signal_job(number)
             if self._signals or self._stop.is_set():
-                return "interrupted"
-            outcome = self._look()
+                return Outcome.INTERRUPTED
+            proof = self._look(guardian.status)
             self._report()
-            now = time.monotonic()
-            if outcome or guardian.is_empty:
-                return outcome
-            if timeout and now - self._began > timeout:
-                return "timeout"
-            # Ranks may outlive a first process that ended well. Anything else that it left behind gets a moment.
-            if guardian.status is not None and (guardian.status or not self._watcher.processes):
-                ended_at = ended_at or now
-                if now - ended_at > _GRACE_S:
-                    return "crashed" if guardian.status else ""
+            if proof and proof.outcome is not Outcome.COMPLETED:
+                self._launch.proof = proof
+                return proof.outcome
+            if proof or guardian.is_empty:
+                return None
 
-    def _look(self) -> str:
+    def _look(self, status: int | None) -> Proof | None:
         try:
-            return self._watcher.look()
+            return self._watcher.look(time.monotonic() - self._began, status)
         except Exception as error:  # A fault in the watcher, or a folder that was removed, must not end the training.
             self._note("fault", f"the watcher failed: {type(error).__name__}: {error}")
-            return ""
+            return None
 
     def _let_job_finish(self, guardian: Guardian) -> None:
         """Pass the signal on, so that the script can save its state. A second signal cuts this short."""

@@ -9,13 +9,13 @@ import re
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from ..trace import layout, ownership
-from ..trace.model import Trace
-from ..trace.writer import append_end
+from ..format import files, ownership
+from ..format.ends import append_end
+from ..format.entries import FatalEntry, Frame, Stack, StacksEntry
+from ..model.trace import Trace
 from .processes import descendants
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -23,10 +23,10 @@ _MOST_WORKERS = 16
 
 
 def _dump_file(trace: Trace) -> Path:
-    return Path(trace.process["stem"] + layout.FAULTHANDLER_SUFFIX)
+    return Path(str(trace.path) + files.FAULTHANDLER_SUFFIX)
 
 
-def _parse(text: str, trace: Trace) -> list[list[Any]]:
+def _parse(text: str, trace: Trace) -> Stack:
     rows = []
     for escaped, line, function in reversed(_FRAME.findall(text)):
         # faulthandler writes ASCII, and escapes the rest.
@@ -34,20 +34,15 @@ def _parse(text: str, trace: Trace) -> list[list[Any]]:
             r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda code: chr(int(code[code.lastindex or 0], 16)), escaped
         )
         if not file.startswith(ownership.PACKAGE_ROOT + "probe"):
-            users = ownership.is_users(file, trace.process.get("own_roots", ()))
-            rows.append([file, int(line), function, linecache.getline(file, int(line)).strip(), users, [], []])
-    return rows
-
-
-def _record(folder: Path, trace: Trace, kind: str, **fields: Any) -> None:
-    process = trace.process
-    append_end(str(folder), process["launch"], kind, host=process["host"], pid=process["pid"], **fields)
+            users = ownership.is_users(file, trace.process.own_roots)
+            rows.append(Frame(file, int(line), function, linecache.getline(file, int(line)).strip(), users))
+    return tuple(rows)
 
 
 def record_live_stacks(folder: Path, trace: Trace, rank: psutil.Process) -> None:
     """Ask a rank's forked workers where they are, and the rank itself if its probe's thread cannot run."""
 
-    def ask(process: psutil.Process) -> list[list[Any]]:
+    def ask(process: psutil.Process) -> Stack:
         with contextlib.suppress(OSError, psutil.Error):
             os.truncate(_dump_file(trace), 0)
             process.send_signal(signal.SIGURG)
@@ -58,30 +53,34 @@ def record_live_stacks(folder: Path, trace: Trace, rank: psutil.Process) -> None
                 if text and text == before:
                     break
             return _parse(text, trace)
-        return []
+        return ()
 
     def is_fork(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error):
             return process.ppid() == rank.pid and process.environ() == rank.environ()
         return False
 
-    silent = time.time_ns() + trace.process.get("clock_shift", 0) - trace.pulse > 1e9
+    silent = time.time_ns() + trace.clock_shift - trace.heartbeat.time > 1e9
     workers = [ask(worker) for worker in list(filter(is_fork, descendants([rank])))[:_MOST_WORKERS]]
-    main = ask(rank) if silent else []
+    main = ask(rank) if silent else ()
     if main or any(workers):
-        _record(folder, trace, "stacks", count=trace.recorded, main=main, workers=workers, time=time.time_ns())
+        process = trace.process
+        stacks = StacksEntry(process.host, process.pid, time.time_ns(), trace.recorded, main, tuple(workers))
+        append_end(str(folder), process.launch, stacks)
 
 
 def record_fatal_stack(folder: Path, trace: Trace) -> None:
     """Copy what faulthandler wrote on a fatal signal into the trace, with source lines, and into the rank's log."""
     with contextlib.suppress(OSError):
         _, found, text = _dump_file(trace).read_text(errors="replace").partition("Fatal Python error: ")
-        if found and trace.exit_status != 0:
+        if found and trace.exit.status != 0:
             blocks = text.split("\n\n")
             # A signal from one of the backend's own threads has no current thread. The main thread comes last.
             stacks = [block for block in blocks if block.startswith("Current thread") and _FRAME.search(block)]
             stacks += [block for block in reversed(blocks) if _FRAME.search(block)]
-            stack = _parse(stacks[0], trace) if stacks else []
-            _record(folder, trace, "fatal", message=blocks[0].strip(), stack=stack, time=trace.process["started"])
+            stack = _parse(stacks[0], trace) if stacks else ()
+            process = trace.process
+            fatal = FatalEntry(process.host, process.pid, process.started, blocks[0].strip(), stack)
+            append_end(str(folder), process.launch, fatal)
             with open(folder / f"rank{trace.rank}.log", "a", encoding="utf-8") as log:
                 log.write(found + text)

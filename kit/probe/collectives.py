@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..trace import layout
-from . import device, torch_internals
+from . import device, layout, torch_internals
 from .recorder import Call, Channel, Recorder
 
 # No default of torch's is shorter, so a shorter timeout is one that the script chose, and may catch.

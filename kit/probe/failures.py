@@ -11,12 +11,11 @@ import time
 from types import FrameType, ModuleType
 from typing import Any
 
-from ..trace import layout
-from ..trace.writer import append_end
-from . import stacks
+from ..format.settings import rank_from_environment
+from . import layout, stacks
 from .patching import Function, wrap
 from .recorder import Recorder
-from .settings import rank_from_environment
+from .writer import append_end
 
 
 class Failures:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..trace import layout
-from . import dispatcher, torch_internals
+from . import dispatcher, layout, torch_internals
 from .collectives import Collectives, Request
 from .failures import Failures
 from .patching import Function, wrap
@@ -110,7 +109,7 @@ class Groups:
 
         torch_internals.never_inline(getattr(reducer, torch_internals.EACH_FORWARD))
         package = __name__.partition(".")[0]
-        ours = (f"{package}.probe", f"{package}.trace")
+        ours = (f"{package}.probe", f"{package}.format")
         torch_internals.hide_from_compiler(
             package, [each for name, each in sys.modules.items() if name.startswith(ours)]
         )

@@ -9,11 +9,11 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ..format.settings import Settings, rank_from_environment
 from .failures import Failures
 from .patching import ImportHooks
 from .pulse import Pulse
 from .recorder import Recorder
-from .settings import Settings, rank_from_environment
 
 if TYPE_CHECKING:
     from .lightning_internals import LightningWatcher

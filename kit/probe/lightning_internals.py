@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from ..trace import layout
-from . import stacks, torch_internals
+from . import layout, stacks, torch_internals
 from .failures import Failures
 from .loops import Loops
 from .patching import Function, wrap

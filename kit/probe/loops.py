@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..trace import layout
+from . import layout
 from .recorder import Recorder
 
 

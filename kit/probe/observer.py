@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..trace import layout
+from . import layout
 from .failures import Failures
 from .loops import Loops
 from .recorder import Call, Recorder

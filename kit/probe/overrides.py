@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..format.settings import Settings
 from . import cuda_on_cpu, lightning_internals
 from .patching import Function, wrap
-from .settings import Settings
 
 _SPAWNING = ("ddp_spawn", "ddp_fork", "ddp_notebook")
 _RANKS_FOR_ALL_GPUS = 2

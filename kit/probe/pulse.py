@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from ..trace import layout
-from ..trace.writer import TraceWriter, replace_json
-from . import stacks
+from . import layout, stacks
 from .recorder import Call, Recorder
+from .writer import TraceWriter, replace_json
 
 _PERIOD_S = 0.05
 _TICKS_A_SECOND = round(1 / _PERIOD_S)

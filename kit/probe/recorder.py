@@ -12,10 +12,9 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar, cast
 
-from ..trace import layout
-from ..trace.writer import TraceWriter
-from . import stacks
-from .settings import Settings
+from ..format.settings import Settings
+from . import layout, stacks
+from .writer import TraceWriter
 
 F = TypeVar("F", bound=Callable[..., Any])
 Anchor = tuple[FrameType | None, int]  # a frame, and a hash of the stack above it

@@ -13,7 +13,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-from ..trace import ownership
+from ..format import ownership
 from . import structure
 
 Row = tuple[str, int, str, str, bool, tuple[int, ...], tuple[int, ...]]

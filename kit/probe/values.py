@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from ..trace import layout
-from . import device, stacks, torch_internals
+from . import device, layout, stacks, torch_internals
 from .recorder import Recorder
 
 Identity = tuple[str, str, int | None]  # hook, key, dataloader

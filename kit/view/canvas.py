@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from ..trace.purposes import KINDS
+from ..model.purposes import KINDS
 from . import pairing, stretch
 from .figure import AXIS_NAMES, KEY_TO_READING
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane, Layout

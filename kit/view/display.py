@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from ..diagnose.verdict import Finding, Place, Verdict, name_ranks
+from ..verdict.verdict import Finding, Place, Verdict, name_ranks
 from .privacy import scrub
 from .templates import cell_output, render
 

@@ -12,7 +12,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..trace.purposes import KINDS
+from ..model.purposes import KINDS
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane, Layout
 from .palette import PURPOSES, Theme
 from .sketch import Sketch, fitted, text_width, wrapped

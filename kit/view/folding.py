@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..diagnose.verdict import Finding
-from ..trace.model import Attempt, Trace
+from ..model.recording import Attempt
+from ..model.trace import Trace
+from ..verdict.verdict import Finding
 from . import wording
 
 
@@ -45,7 +46,8 @@ def _behaviour(trace: Trace, numbers: dict[Hashable, int], completed: bool) -> H
     calls = trace.calls
     sites = [number((site.purpose, site.hook, site.user_frames[:1])) for site in trace.sites]
     signatures = [
-        number((each.op, len(each.group.ranks), each.dtype, _reach(trace, each.peer))) for each in trace.signatures
+        number((each.op, len(each.communicator.ranks), each.dtype, _reach(trace, each.peer)))
+        for each in trace.signatures
     ]
     fate = wording.fates(calls)
     digest = hashlib.sha256(fate.tobytes())

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnose.verdict import Finding, Verdict, name_ranks
-from ..trace import layout
-from ..trace.model import UNPAIRED, Attempt, Group, Moment, Recording, Signature, Site, Trace
+from ..format.moment import Moment
+from ..format.records import State
+from ..model.collective import UNPAIRED, Communicator, Signature, Site
+from ..model.recording import Attempt, Recording
+from ..model.trace import Trace
+from ..verdict.verdict import Finding, Verdict, name_ranks
 from . import folding, pairing, wording
 
 UNFOLDED_RANKS = 4
@@ -142,9 +145,9 @@ class Layout:
         if len(recording.attempts) > 1:
             self.notes.append(f"Attempt {recording.attempts.index(self.attempt) + 1} of {len(recording.attempts)}.")
 
-    def _lane(self, ranks: list[int], channels: dict[Hashable, int], same: dict[Group, Group]) -> Lane:
+    def _lane(self, ranks: list[int], channels: dict[Hashable, int], same: dict[Communicator, Communicator]) -> Lane:
         trace = self.attempt.traces[ranks[0]]
-        rows = np.flatnonzero(trace.calls["state"] != layout.WITHDRAWN)
+        rows = np.flatnonzero(trace.calls["state"] != State.WITHDRAWN)
         calls, fates = trace.calls[rows], wording.fates(trace.calls)
         combined, kind = np.unique(calls["site"].astype(np.int64) << 32 | calls["signature"], return_inverse=True)
         kinds = [_kind(trace.sites[both >> 32], trace.signatures[both & 0xFFFFFFFF]) for both in combined.tolist()]
@@ -215,7 +218,7 @@ class Layout:
             asked = [(each.elements, each.signature.dtype, each.signature.root) for each in (first, second)]
             names = self.kinds[lane.kind[mine[at]]].name, self.kinds[other.kind[theirs[at]]].name
             unlike = asked[0] != asked[1] or (names[0] != names[1] and lane.marks.get("parted") == mine[at])
-            differs[at] = unlike and first.group == second.group and first.op not in UNPAIRED
+            differs[at] = unlike and first.communicator == second.communicator and first.op not in UNPAIRED
         return differs
 
     def _find_absences(self) -> None:
@@ -224,13 +227,16 @@ class Layout:
                 waiter, column = lane.trace.collective(lane.rows[at]), int(lane.column[at])
                 if waiter.op in UNPAIRED or lane.fate[at] == wording.FINISHED:
                     continue
-                members = set(waiter.group.ranks)
+                members = set(waiter.communicator.ranks)
                 for other in self.lanes:
                     member = next((rank for rank in other.ranks if rank in members), None)
                     if member is None or column in other.column or column in other.absences:
                         continue
                     trace = self.attempt.traces[member]
-                    if not trace.incomplete and trace.last_position(waiter.group) < waiter.position:
+                    if (
+                        not trace.incomplete
+                        and self.attempt.matches.last_position(trace.rank, waiter.communicator) < waiter.position
+                    ):
                         other.absences.append(column)
 
     def _first_number(self) -> int:
@@ -285,5 +291,5 @@ def _span(traces: list[Trace]) -> tuple[int, int]:
     for trace in traces:
         last = max(last, int(trace.calls["start"].max(initial=0)), int(trace.calls["end"].max(initial=0)))
         if first and (wording.fates(trace.calls) == wording.UNFINISHED).any():
-            last = max(last, trace.pulse, last + (last - first) // 200)
+            last = max(last, trace.heartbeat.time, last + (last - first) // 200)
     return first, last

@@ -7,45 +7,49 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from ..trace.model import POINT_TO_POINT, UNPAIRED, Attempt, Group, Trace
+from ..model.collective import POINT_TO_POINT, UNPAIRED, Communicator
+from ..model.recording import Attempt
+from ..model.trace import Trace
 
 _CHANNEL_SHIFT = 32
 
 
-def stand_ins(attempt: Attempt, classes: list[list[int]]) -> dict[Group, Group]:
+def stand_ins(attempt: Attempt, classes: list[list[int]]) -> dict[Communicator, Communicator]:
     """Maps each group to one that plays the same part. Without it, a folded lane would pair only as its first rank."""
-    parents: dict[Group, Group] = {}
+    parents: dict[Communicator, Communicator] = {}
 
-    def root(group: Group) -> Group:
+    def root(group: Communicator) -> Communicator:
         while (parent := parents.get(group, group)) is not group and parent != group:
             group = parent
         return group
 
     for first, *rest in classes:
-        model = _groups_by_first_use(attempt.traces[first]) if rest else []
+        model = _groups_by_first_use(attempt, first) if rest else []
         for rank in rest:
-            for mine, theirs in zip(_groups_by_first_use(attempt.traces[rank]), model, strict=False):
+            for mine, theirs in zip(_groups_by_first_use(attempt, rank), model, strict=False):
                 if root(mine) != root(theirs):
                     parents[root(mine)] = root(theirs)
     for first, *_ in classes:
-        own = attempt.traces[first].streams
+        own = attempt.matches.sequences(first)
         if len({root(group) for group in own}) < len(own):
             return {}  # Overlapping groups, as in a ring: merging them would pair a rank with itself.
     return {group: root(group) for group in parents}
 
 
-def _groups_by_first_use(trace: Trace) -> list[Group]:
-    return sorted(trace.streams, key=lambda group: int(trace.streams[group][0]))
+def _groups_by_first_use(attempt: Attempt, rank: int) -> list[Communicator]:
+    return sorted(attempt.matches.sequences(rank), key=lambda group: int(attempt.matches.sequences(rank)[group][0]))
 
 
-def pair_ids(trace: Trace, rows: np.ndarray, channels: dict[Hashable, int], same: dict[Group, Group]) -> np.ndarray:
+def pair_ids(
+    trace: Trace, rows: np.ndarray, channels: dict[Hashable, int], same: dict[Communicator, Communicator]
+) -> np.ndarray:
     """A number for each of `rows` that only its counterparts on other ranks share. `channels` is kept across ranks."""
     numbers = []
     for signature in trace.signatures:
-        channel: Hashable = same.get(signature.group, signature.group)
+        channel: Hashable = same.get(signature.communicator, signature.communicator)
         if signature.op in POINT_TO_POINT and signature.peer is not None and not trace.dropped_calls:
             ends = (trace.rank, signature.peer) if signature.op == "send" else (signature.peer, trace.rank)
-            channel = (signature.group, ends, signature.tag)
+            channel = (signature.communicator, ends, signature.tag)
         elif signature.op in UNPAIRED:
             channel = trace.rank
         numbers.append(channels.setdefault(channel, len(channels)))

@@ -10,8 +10,10 @@ from itertools import groupby
 import numpy as np
 from markupsafe import Markup
 
-from ..trace import layout as trace_layout
-from ..trace.model import POINT_TO_POINT, UNPAIRED, Attempt, Collective, Frame, Stack, Trace
+from ..format.entries import Frame, Stack
+from ..model.collective import POINT_TO_POINT, UNPAIRED, Collective
+from ..model.recording import Attempt
+from ..model.trace import Trace
 from . import pairing, wording
 from .lanes import Lane, Layout
 from .palette import PURPOSES
@@ -53,13 +55,19 @@ def at_collective(attempt: Attempt, chosen: Collective) -> Markup:
         peer = chosen.signature.peer if chosen.op in POINT_TO_POINT else None
         members, found = [] if peer is None else [peer], [chosen, *_other_end(attempt, chosen)]
     else:
-        members, found = list(chosen.group.ranks), attempt.paired(chosen.group, chosen.position) or [chosen]
+        members, found = (
+            list(chosen.communicator.ranks),
+            attempt.matches.paired(chosen.communicator, chosen.position) or [chosen],
+        )
     cards = [_collective_card(attempt.traces[each.rank], each) for each in found]
     for rank in sorted(set(members) - {each.rank for each in found}):
         trace = attempt.traces.get(rank)
         if trace is None:
             cards.append(Card([rank], "left no trace"))
-        elif trace.incomplete or (trace.last_position(chosen.group) > chosen.position and chosen.op not in UNPAIRED):
+        elif trace.incomplete or (
+            attempt.matches.last_position(trace.rank, chosen.communicator) > chosen.position
+            and chosen.op not in UNPAIRED
+        ):
             cards.append(Card([rank], "its trace does not hold this collective"))
         else:
             card = _ending_card(trace)
@@ -93,7 +101,9 @@ def at_end(layout: Layout) -> Markup:
     for card, lane in zip(cards, layout.lanes, strict=True):
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
-        cards += [Card(list(lane.ranks), "a data loader worker", stack=each) for each in lane.trace.worker_stacks]
+        cards += [
+            Card(list(lane.ranks), "a data loader worker", stack=each) for each in lane.trace.heartbeat.worker_stacks
+        ]
     return _side_by_side(cards)
 
 
@@ -132,10 +142,16 @@ def _ending_card(trace: Trace) -> Card:
         card = _collective_card(trace, trace.collective(ending.row))
         card.title = ending.title + card.title[card.title.index(",") :]
         return card
-    if trace.failure and trace.failure.fatal:
-        return Card([trace.rank], ending.title, [wording.one_line(trace.failure.message, 600)], "", trace.failure.stack)
-    site = trace.whereabouts if trace.exit_status != 0 and not trace.flags & trace_layout.EXITING else None
-    where = ", ".join(filter(None, [site.hook, wording.step_label(trace.moment)])) if site else ""
+    if trace.exit.failure and trace.exit.failure.fatal:
+        return Card(
+            [trace.rank],
+            ending.title,
+            [wording.one_line(trace.exit.failure.message, 600)],
+            "",
+            trace.exit.failure.stack,
+        )
+    site = trace.heartbeat.whereabouts if trace.exit.status != 0 and not trace.is_exiting else None
+    where = ", ".join(filter(None, [site.hook, wording.step_label(trace.heartbeat.moment)])) if site else ""
     return Card([trace.rank], ending.title, [where], stack=site.stack if site else ())
 
 

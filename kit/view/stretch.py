@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import RanktraceError
-from ..trace import layout as trace_layout
-from ..trace.model import Moment
+from ..format.moment import Moment, Phase, Stage
+from ..format.records import ValueKind
 from . import wording
 from .lanes import Lane, Layout
 
@@ -109,7 +109,7 @@ def _column_of_key(layout: Layout, key: str) -> int | None:
     for lane in [] if found else layout.lanes:
         ids = [number for number, each in enumerate(lane.trace.keys) if each.name == key]
         values = lane.trace.values[np.isin(lane.trace.values["key"], ids)]
-        reported = values[values["kind"] != trace_layout.LOGGED]
+        reported = values[values["kind"] != ValueKind.LOGGED]
         for time in (reported if len(reported) else values)["time"][:1]:
             at = int(np.searchsorted(lane.start, (int(time) - layout.origin) / 1e9))
             found.append(int(lane.column[min(at, len(lane.column) - 1)]) if len(lane.column) else 0)
@@ -125,8 +125,8 @@ def _columns_at(layout: Layout, epoch: int | None, step: int | None) -> np.ndarr
         if step is not None:
             inside &= (
                 (calls["step"] == step)
-                & (calls["stage"] == trace_layout.TRAIN)
-                & (calls["phase"] & trace_layout.TRAIN_LOOP_DONE == 0)
+                & (calls["stage"] == Stage.TRAIN)
+                & (calls["phase"] & Phase.TRAIN_LOOP_DONE == 0)
             )
         if inside.any():
             first = calls[inside.argmax()]

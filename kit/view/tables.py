@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..diagnose.audit import LoggedValue
-from ..diagnose.verdict import name_ranks
-from ..trace import layout
-from ..trace.model import Recording
-from ..trace.purposes import KINDS
+from ..format.records import State
+from ..model.purposes import KINDS
+from ..model.recording import Recording
+from ..verdict.verdict import name_ranks
 from .display import Table
 from .wording import line_label
 
@@ -40,7 +40,7 @@ def _counts(recording: Recording) -> np.ndarray:
     counts = np.zeros((max(len(traces), 1), len(KINDS) + 1), np.int64)
     order = {kind: number for number, kind in enumerate(KINDS)}
     for row, trace in zip(counts, traces, strict=False):
-        sites = trace.calls["site"][trace.calls["state"] != layout.WITHDRAWN]
+        sites = trace.calls["site"][trace.calls["state"] != State.WITHDRAWN]
         kinds = np.array([order[site.purpose.kind] for site in trace.sites], np.int64)
         row[:] = [*np.bincount(kinds[sites], minlength=len(KINDS)), len(sites)]
     return counts
@@ -99,11 +99,11 @@ def setting(recording: Recording) -> Table:
     for field, name in _VERSIONS.items():
         seen: dict[str, list[int]] = {}
         for rank, trace in sorted(traces.items()):
-            if trace.process.get(field):
-                seen.setdefault(_plain(trace.process[field]), []).append(rank)
+            if getattr(trace.process, field, ""):
+                seen.setdefault(_plain(getattr(trace.process, field)), []).append(rank)
         texts = [text if len(seen) == 1 else f"{text} ({name_ranks(ranks)})" for text, ranks in seen.items()]
         rows += [[name, "; ".join(texts[:8]) + "; …" * (len(texts) > 8)]] * bool(texts)
-    backends = sorted({group.backend for group in recording.attempt.groups} - {""})
+    backends = sorted({group.backend for group in recording.attempt.matches.communicators} - {""})
     rows += [["backend", ", ".join(backends)]] * bool(backends)
     launches = recording.launches
     for field in dict.fromkeys(field for launch in launches for field in launch.hardware):

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ..diagnose.verdict import name_ranks
+from ..verdict.verdict import name_ranks
 from .privacy import scrub
 
 

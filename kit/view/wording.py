@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnose.verdict import name_ranks
-from ..trace import layout
-from ..trace.model import Collective, Frame, Moment, Signature, Site, Trace
+from ..format.entries import Frame
+from ..format.moment import Moment, Phase, Stage
+from ..format.records import State
+from ..model.collective import Collective, Signature, Site
+from ..model.trace import Trace
+from ..verdict.verdict import name_ranks
 from .privacy import scrub
 
 FINISHED, UNFINISHED, FAILED = range(3)
@@ -24,14 +27,14 @@ _SHORT_NAMES = {
     "group": "new group",
     "step": "step start",
 }
-_LOOPS = {layout.VALIDATE: "validation", layout.TEST: "testing", layout.PREDICT: "prediction"}
+_LOOPS: dict[int, str] = {Stage.VALIDATE: "validation", Stage.TEST: "testing", Stage.PREDICT: "prediction"}
 
 
 def fates(calls: np.ndarray) -> np.ndarray:
     """FINISHED, UNFINISHED or FAILED for each call. A dump's calls can be done without having an end time."""
     state = calls["state"]
-    unfinished = (state == layout.WAITING) | ((calls["end"] == 0) & (state != layout.DONE))
-    return np.where(state == layout.FAILED, FAILED, unfinished).astype(np.uint8)
+    unfinished = (state == State.WAITING) | ((calls["end"] == 0) & (state != State.DONE))
+    return np.where(state == State.FAILED, FAILED, unfinished).astype(np.uint8)
 
 
 def one_line(text: str, limit: int = 300) -> str:
@@ -74,7 +77,7 @@ def contrast(collectives: list[Collective]) -> list[str]:
         [each.op for each in collectives],
         [f"{each.elements:,} {each.signature.dtype} element{'s' * (each.elements != 1)}" for each in collectives],
         [one_line(request(each.signature)) for each in collectives],
-        [one_line(f"group {each.group.name}") for each in collectives],
+        [one_line(f"group {each.communicator.name}") for each in collectives],
         [one_line(each.where) for each in collectives],
     )
     details = next((texts for texts in differences if len(set(texts)) > 1), None)
@@ -91,16 +94,16 @@ def request(signature: Signature) -> str:
         parts.append(f"root rank {signature.root}")
     if signature.peer is not None:
         parts.append(f"{'to' if signature.op == 'send' else 'from'} rank {signature.peer}")
-    elif signature.group.ranks:
-        parts.append(f"among {name_ranks(signature.group.ranks)}")
+    elif signature.communicator.ranks:
+        parts.append(f"among {name_ranks(signature.communicator.ranks)}")
     return ", ".join(filter(None, parts))
 
 
 def step_label(moment: Moment) -> str:
     if moment.stage in _LOOPS and not moment.current_step:
-        edge = "end" if moment.phase & layout.EVAL_LOOP_DONE else "start"
+        edge = "end" if moment.phase & Phase.EVAL_LOOP_DONE else "start"
         return f"epoch {moment.epoch}, " * (moment.epoch >= 0) + f"{edge} of {_LOOPS[moment.stage]}"
-    if moment.epoch >= 0 and moment.phase & layout.TRAIN_LOOP_DONE and not moment.evaluating:
+    if moment.epoch >= 0 and moment.phase & Phase.TRAIN_LOOP_DONE and not moment.evaluating:
         return f"end of epoch {moment.epoch}"
     return str(moment)
 
@@ -116,8 +119,8 @@ class Ending(NamedTuple):
 
 def ending(trace: Trace, fate: np.ndarray, completed: bool) -> Ending:
     """`fate` is `fates(trace.calls)`, and `completed` says whether the run as a whole did."""
-    failure = trace.failure
-    if failure and (failure.fatal or trace.exit_status) and not failure.from_peer:
+    failure = trace.exit.failure
+    if failure and (failure.fatal or trace.exit.status) and not failure.from_peer:
         frame = next((frame for frame in reversed(failure.stack) if frame.user), None)
         title = "killed by a signal" if failure.kind == "signal" else f"raised {failure.kind}"
         return _ending(title, [failure.message, line_label(frame) if frame else ""], True)
@@ -126,21 +129,21 @@ def ending(trace: Trace, fate: np.ndarray, completed: bool) -> Ending:
     if trace.incomplete:
         return _ending("trace stops early", [trace.incomplete], False)
     state = trace.calls["state"]
-    waiting = np.flatnonzero(state == layout.WAITING)
+    waiting = np.flatnonzero(state == State.WAITING)
     if len(waiting):
         return _ending_in("stuck in", trace, waiting[-1])
-    if len(state) and fate[-1] == FAILED and trace.exit_status != 0:
+    if len(state) and fate[-1] == FAILED and trace.exit.status != 0:
         return _ending_in("failed in", trace, len(state) - 1)
-    if trace.exit_status == 0 or trace.flags & layout.EXITING:
+    if trace.exit.status == 0 or trace.is_exiting:
         return Ending("reached the end of the script")
-    unfinished = np.flatnonzero((fate == UNFINISHED) & (state != layout.WITHDRAWN))
+    unfinished = np.flatnonzero((fate == UNFINISHED) & (state != State.WITHDRAWN))
     if len(unfinished):
         return _ending_in("never finished", trace, unfinished[0])
-    site = trace.whereabouts
+    site = trace.heartbeat.whereabouts
     if site and (site.stack or site.hook):
         line = line_label(site.user_frames[0]) if site.user_frames else ""
-        return _ending("outside any collective", [site.hook or step_label(trace.moment), line], True)
-    return Ending(_exit_words(trace.exit_status))
+        return _ending("outside any collective", [site.hook or step_label(trace.heartbeat.moment), line], True)
+    return Ending(_exit_words(trace.exit.status))
 
 
 def _exit_words(status: int | None) -> str:

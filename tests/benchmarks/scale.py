@@ -10,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from kit.format import files, records
+from kit.format.launch import Launch
+from kit.format.moment import Stage
+from kit.format.records import State
+from kit.format.writer import TraceWriter
 from kit.launch.folder import write_launch
-from kit.trace import layout
-from kit.trace.model import CALL_DTYPE, Launch
-from kit.trace.writer import TraceWriter
+from kit.model.trace import CALL_DTYPE
 from tests.jobs import RANKTRACE
 
 SIZES = [(1024, 10_000), (256, 10_000), (1024, 2_500)]
@@ -24,14 +27,14 @@ LIBRARY_DEPTH = 30
 
 def generate(folder, ranks, collectives, faulty):
     """Each step reduces gradients and logs some keys. In the last, `faulty` skips a key and drifts into a mismatch."""
-    (folder / layout.TRACE_FOLDER).mkdir()
-    (folder / layout.RUN_FILE).write_text(json.dumps({"format": layout.FORMAT, "job": None}))
+    (folder / files.TRACE_FOLDER).mkdir()
+    (folder / files.RUN_FILE).write_text(json.dumps({"format": files.FORMAT, "job": None}))
     write_launch(
         folder, Launch(id="0", command=["ranktrace", "run", "train.py"], ended=1, stopped="deadlock", stopped_at=2**61)
     )
     period = 1 + 2 * KEYS
     for rank in range(ranks):
-        stem = str(folder / layout.TRACE_FOLDER / layout.trace_name("0", f"node{rank // 8}", rank))
+        stem = str(folder / files.TRACE_FOLDER / files.trace_name("0", f"node{rank // 8}", rank))
         process = {"rank": rank, "world": ranks, "host": f"node{rank // 8}", "pid": rank, "launch": "0", "started": 1}
         writer = TraceWriter(stem, process)
         writer.add("group", name="0", ranks=list(range(ranks)), backend="gloo", timeout=None)
@@ -57,14 +60,14 @@ def generate(folder, ranks, collectives, faulty):
             order % period % 2,
         )
         calls["elements"] = np.where(calls["site"] == 0, 1000, 1 - calls["signature"])
-        calls["run"], calls["stage"], calls["step"], calls["state"] = 1, layout.TRAIN, order // period + 1, layout.DONE
+        calls["run"], calls["stage"], calls["step"], calls["state"] = 1, Stage.TRAIN, order // period + 1, State.DONE
         calls["start"] = 10**18 + np.arange(len(order)) * 10**6 + rank
         calls["end"] = calls["start"] + 5 * 10**5
-        calls["state"][-1], calls["end"][-1] = layout.WAITING, 0
-        with open(stem + layout.CALLS_SUFFIX, "r+b") as file:
-            file.seek(layout.COUNT_OFFSET)
-            file.write(layout.COUNT.pack(len(calls)))
-            file.seek(layout.HEADER_SIZE)
+        calls["state"][-1], calls["end"][-1] = State.WAITING, 0
+        with open(stem + files.CALLS_SUFFIX, "r+b") as file:
+            file.seek(records.COUNT_OFFSET)
+            file.write(records.COUNT.pack(len(calls)))
+            file.seek(records.HEADER_SIZE)
             file.write(calls.tobytes())
 
 

@@ -4,27 +4,30 @@ import numpy as np
 import pytest
 
 from kit.diagnose.audit import logged_values
-from kit.trace import layout
-from kit.trace.model import VALUE_DTYPE, Attempt, Key, Trace
+from kit.format.entries import Process
+from kit.format.moment import Stage
+from kit.format.records import ValueKind
+from kit.model.recording import Attempt
+from kit.model.trace import VALUE_DTYPE, Key, Trace
 
-MOMENT = (1, layout.TRAIN, 0, 0, 0, 1, 0)
+MOMENT = (1, Stage.TRAIN, 0, 0, 0, 1, 0)
 
 
 def epoch_value(totals, rows, reported, calls=1, **key):
     traces = {}
     for rank, (total, weight) in enumerate(zip(totals, rows, strict=True)):
         records = [
-            (layout.LOGGED, *MOMENT, 0, calls, 1, 0.0, 0.0, total, weight, abs(total)),
-            (layout.REPORTED_EPOCH, *MOMENT, 0, 0, 2, reported, 0.0, 0.0, 0.0, 0.0),
+            (ValueKind.LOGGED, *MOMENT, 0, calls, 1, 0.0, 0.0, total, weight, abs(total)),
+            (ValueKind.REPORTED_EPOCH, *MOMENT, 0, 0, 2, reported, 0.0, 0.0, 0.0, 0.0),
         ]
         keys = [Key("loss", "training_step", on_epoch=True, synced=True, **key)]
-        traces[rank] = Trace(rank, len(totals), values=np.array(records, VALUE_DTYPE), keys=keys)
+        traces[rank] = Trace(Process(rank, len(totals)), values=np.array(records, VALUE_DTYPE), keys=keys)
     (value,) = logged_values(Attempt(traces))
     return value
 
 
 def test_no_values():
-    assert logged_values(Attempt({0: Trace(0, 1)})) == []
+    assert logged_values(Attempt({0: Trace(Process(0, 1))})) == []
 
 
 def test_an_epoch_mean_is_weighted_by_rows():

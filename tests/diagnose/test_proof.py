@@ -1,9 +1,12 @@
 """What is, and is not, proof of a deadlock."""
 
 from kit.diagnose.judge import judge
-from kit.diagnose.verdict import name_ranks
-from kit.trace import layout
-from kit.trace.model import Frame, Recording, Site
+from kit.format.entries import Frame
+from kit.format.launch import Outcome
+from kit.format.records import RankFlag
+from kit.model.collective import Site
+from kit.model.recording import Recording
+from kit.verdict.verdict import name_ranks
 from tests.synthetic import Op, Simulation, world
 
 A, B = world(2), world(2, "1")
@@ -31,8 +34,8 @@ def test_a_group_with_a_short_timeout_is_not():
 
 def test_a_cycle_that_another_thread_could_break_is_a_stall_that_says_why():
     recording = Simulation(crossed()).finish()
-    recording.attempt.traces[1].flags |= layout.OTHER_THREADS
-    recording.launches[0].stopped = "stalled"
+    recording.attempt.traces[1].heartbeat.flags |= RankFlag.OTHER_THREADS
+    recording.launches[0].stopped = Outcome.STALLED
 
     verdict = judge(recording)
 
@@ -66,7 +69,7 @@ def test_a_host_that_ran_ahead_of_its_gpu_is_blamed_for_the_first_mismatch_not_f
     programs = [[Op("all_reduce", A, 10, 4), *later], [Op("all_gather", A, 20, 4), *later[1:]]]
     recording = Simulation(programs, on_device=True).finish()
     for trace in recording.attempt.traces.values():
-        trace.whereabouts = Site((Frame("train.py", 40, "main", "loss.item()", True),))
+        trace.heartbeat.whereabouts = Site((Frame("train.py", 40, "main", "loss.item()", True),))
 
     verdict = judge(recording)
 
@@ -79,7 +82,7 @@ def test_on_several_streams_the_order_of_two_groups_proves_nothing():
     recording = Simulation(crossed(), on_device=True).finish()
     assert judge(recording).outcome == "deadlock"
 
-    recording.attempt.traces[0].process["several_streams"] = True
+    recording.attempt.traces[0].calls["stream"][1] = 7
 
     assert judge(recording).outcome == "unknown"
 

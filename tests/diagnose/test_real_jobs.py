@@ -113,7 +113,7 @@ def test_the_fix_cures_what_the_finding_says_and_changes_no_other_diagnosis(tmp_
 def test_a_ranks_error_is_recorded_before_the_fix_tells_its_peers(tmp_path):
     traces = jobs.run(tmp_path, jobs.TRAINERS, "RaisesOnOneRank", fix=True)._recording.attempt.traces
 
-    assert traces[1].failure.time < traces[0].calls["end"][-1]
+    assert traces[1].exit.failure.time < traces[0].calls["end"][-1]
 
 
 def test_a_hang_in_lightnings_sigterm_handler_is_named_and_the_advice_works(tmp_path):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kit.diagnose.judge import judge
-from kit.trace.model import Group
+from kit.model.collective import Communicator
 from tests.synthetic import Op, Simulation, world
 
 FAULT_LINE = 999
@@ -16,7 +16,9 @@ def healthy(chance):
     size = chance.randint(2, 5)
     groups = [world(size)]
     for number in (1, 2):
-        groups.append(Group(str(number), tuple(sorted(chance.sample(range(size), chance.randint(2, size)))), "gloo"))
+        groups.append(
+            Communicator(str(number), tuple(sorted(chance.sample(range(size), chance.randint(2, size)))), "gloo")
+        )
     programs = [[] for _ in range(size)]
     for line in range(10, 10 * chance.randint(6, 14), 10):
         group = chance.choice([groups[0], *groups])

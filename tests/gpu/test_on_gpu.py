@@ -18,10 +18,10 @@ import torch
 
 import kit
 from kit.diagnose.audit import logged_values
-from kit.diagnose.pairing import pair_up
+from kit.diagnose.disagreements import find_disagreements
 from kit.diagnose.waits import analyse_waits
-from kit.probe.settings import Settings
-from kit.trace.folder import FolderReader
+from kit.format.settings import Settings
+from kit.sources.run_folder import FolderReader
 
 DEADLINE_S = 180
 GPUS = torch.cuda.device_count()
@@ -77,7 +77,7 @@ def first_mismatch_of_hang(folder, *args):
     with ranks(folder, *args) as processes:
         while time.monotonic() < deadline and all(process.poll() is None for process in processes):
             recording = reader.read()
-            pairing = pair_up(recording.attempt)
+            pairing = find_disagreements(recording.attempt)
             if analyse_waits(recording.attempt, pairing).stuck == {0, 1}:
                 if importlib.util.find_spec("rapidfuzz"):
                     from kit.diagnose.judge import judge

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kit.diagnose.verdict import Finding, Verdict
 from kit.errors import RanktraceError
 from kit.lab import investigation
+from kit.verdict.verdict import Finding, Verdict
 
 CURABLE = Finding("error", "deadlock", "deadlock: curable", fixed_by_backend=True)
 INCURABLE = Finding("error", "crash", "crash: incurable")

@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 
-from kit.lab.render import render_notebook
+from kit.notebook.render import render_notebook
 
 
 def error_of(family):

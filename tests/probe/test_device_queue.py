@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kit.format.records import State
+from kit.format.settings import Settings
 from kit.probe import device
 from kit.probe.collectives import Collectives, Request
 from kit.probe.recorder import Recorder
-from kit.probe.settings import Settings
-from kit.trace import layout
-from kit.trace.folder import FolderReader
+from kit.sources.run_folder import FolderReader
 
 GPU_TENSOR = SimpleNamespace(is_cuda=True, dtype=torch.float32, shape=(4,), numel=lambda: 4, device=0)
 
@@ -44,12 +44,12 @@ def test_a_collective_is_open_until_its_stream_gets_to_it(tmp_path, cuda):
 
     issue()
     issue(SimpleNamespace(is_completed=lambda: cuda.caught_up))
-    assert trace().calls["state"].tolist() == [layout.WAITING, layout.OUTSTANDING]
+    assert trace().calls["state"].tolist() == [State.WAITING, State.OUTSTANDING]
     assert trace().signatures[0].on_device
     assert "several_streams" not in trace().process
 
     cuda.stream = "side"
     issue()
     cuda.caught_up = True
-    assert trace().calls["state"].tolist() == [layout.DONE] * 3
+    assert trace().calls["state"].tolist() == [State.DONE] * 3
     assert (trace().process["several_streams"], trace().process["device"]) == (True, "a GPU")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from kit.format.settings import Settings
 from kit.probe import cuda_on_cpu
 from kit.probe.overrides import Overrides
-from kit.probe.settings import Settings
 
 
 @pytest.mark.parametrize(

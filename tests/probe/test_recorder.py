@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
+from kit.format.settings import Settings
 from kit.probe import structure
 from kit.probe.collectives import Collectives, Request
 from kit.probe.recorder import Recorder
-from kit.probe.settings import Settings
-from kit.trace.folder import FolderReader
+from kit.sources.run_folder import FolderReader
 
 
 def test_a_fault_in_the_probe_is_swallowed(tmp_path):

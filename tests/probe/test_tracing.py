@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kit.trace import layout
+from kit.format.records import State
 from tests import jobs
 
 
@@ -30,12 +30,17 @@ def test_every_op_is_recorded_with_its_arguments_and_those_from_cpp_too(tmp_path
         *("monitored_barrier", "barrier", "send"),
     ]
     reduce = seen[1].signature
-    assert (reduce.shapes, reduce.dtype, reduce.reduce, reduce.group.ranks) == (((2, 3),), "float32", "max", (0, 1))
+    assert (reduce.shapes, reduce.dtype, reduce.reduce, reduce.communicator.ranks) == (
+        ((2, 3),),
+        "float32",
+        "max",
+        (0, 1),
+    )
     assert seen[1].site.user_frames[0].source == "dist.all_reduce(torch.ones(2, 3), dist.ReduceOp.MAX)"
     assert (seen[2].signature.root, seen[7].signature.sends, seen[10].signature.peer) == (1, (1, 2), 1)
     assert {each.purpose.name for each in seen[11:]} == {"ddp", "gradients"}
-    assert (seen[-1].elements, seen[-1].moment.step) == (3, 1)
-    assert all(each.state == layout.DONE and each.start <= each.end for each in seen)
+    assert (seen[-1].elements, seen[-1].heartbeat.moment.step) == (3, 1)
+    assert all(each.state == State.DONE and each.start <= each.end for each in seen)
 
 
 def test_tracing_labels_collectives_and_changes_no_weight(tmp_path):

@@ -7,9 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from kit.diagnose.audit import LoggedValue
-from kit.diagnose.verdict import Finding, Mark, Place, Side, Verdict
-from kit.trace import layout
-from kit.trace.model import CALL_DTYPE, Attempt, Frame, Group, Launch, Recording, Signature, Site, Trace
+from kit.format.entries import Frame, Process
+from kit.format.launch import Launch
+from kit.format.moment import Stage
+from kit.format.records import State
+from kit.model.collective import Communicator, Signature, Site
+from kit.model.recording import Attempt, Recording
+from kit.model.trace import CALL_DTYPE, Trace
+from kit.verdict.verdict import Finding, Mark, Place, Side, Verdict
 
 START = 1_700_000_000 * 10**9
 MILLISECOND = 10**6
@@ -43,24 +48,24 @@ class Job:
     """Issues collectives on some ranks of a world, a millisecond apart."""
 
     def __init__(self, world):
-        self.world = Group("0", tuple(range(world)), "gloo")
+        self.world = Communicator("0", tuple(range(world)), "gloo")
         process = {"python": "3.11.7", "torch": "2.13.0", "lightning": "2.6.6", "device": "cpu"}
-        self.traces = {rank: Trace(rank, world, process=dict(process)) for rank in range(world)}
+        self.traces = {rank: Trace(Process(rank, world, **process)) for rank in range(world)}
         self.records = {rank: [] for rank in range(world)}
         self.positions = Counter()
         self.moment = {"epoch": -1}
 
     def step(self, step, epoch=0, done=False):
-        self.moment = {"run": 1, "stage": layout.TRAIN, "epoch": epoch, "step": step, "phase": int(done)}
+        self.moment = {"run": 1, "stage": Stage.TRAIN, "epoch": epoch, "step": step, "phase": int(done)}
 
-    def issue(self, op, site, ranks=None, group=None, state=layout.DONE, took=0.6, elements=1, **signature):
+    def issue(self, op, site, ranks=None, group=None, state=State.DONE, took=0.6, elements=1, **signature):
         """Returns the row that the collective got on each rank."""
         group, rows = group or self.world, {}
         for rank in group.ranks if ranks is None else ranks:
             trace, records = self.traces[rank], self.records[rank]
             start = START + len(records) * MILLISECOND + rank * 1000
             channel = rank, group, op in ("send", "recv")
-            finished = state in (layout.DONE, layout.FAILED) and took is not None
+            finished = state in (State.DONE, State.FAILED) and took is not None
             records.append(
                 {
                     **self.moment,
@@ -91,7 +96,7 @@ class Job:
             calls = self.traces[rank].calls = np.zeros(len(records), CALL_DTYPE)
             for name in CALL_DTYPE.names:
                 calls[name] = [record.get(name, 0) for record in records]
-            self.traces[rank].pulse = START + (len(records) + 200) * MILLISECOND
+            self.traces[rank].heartbeat.time = START + (len(records) + 200) * MILLISECOND
         launch = Launch(command=["ranktrace", "run", SCRIPT], script=SCRIPT, cwd="/home/ada", hardware={"cores": 2})
         outcome = outcome or ("deadlock" if finding else "completed")
         verdict = Verdict(outcome, [finding] if finding else [], "a summary", ranks=len(self.traces), backend="gloo")
@@ -124,8 +129,8 @@ def epoch_end_hang(world=2, steps=8, key="train_loss", odd=0, source=None, **fie
     job.step(steps, done=True)
     reading = logged(key, "on_train_epoch_end", source)
     parted = job.issue("barrier", reading, [odd]) | job.issue("barrier", METRIC, others)
-    blocked = job.issue("all_reduce", reading, [odd], state=layout.WAITING)
-    blocked |= job.issue("all_gather", METRIC, others, state=layout.WAITING)
+    blocked = job.issue("all_reduce", reading, [odd], state=State.WAITING)
+    blocked |= job.issue("all_gather", METRIC, others, state=State.WAITING)
     places = [
         Place([odd], SCRIPT, 21, "logged here", reading.logged_at.source),
         Place(others, SCRIPT, 26, "computed here", COMPUTE.source),
@@ -150,7 +155,7 @@ def long_hang(world, collectives):
         calls["step"] = np.minimum(np.arange(len(rows)) // 3 + 1, steps)
         calls["start"] = START + np.arange(len(rows)) * MILLISECOND + random.integers(0, 300_000, len(rows))
         calls["end"][:-1] = calls["start"][:-1] + random.integers(50_000, 600_000, len(rows) - 1)
-        trace.pulse = int(calls["start"][-1]) + 200 * MILLISECOND
+        trace.heartbeat.time = int(calls["start"][-1]) + 200 * MILLISECOND
     for mark in run.verdict.findings[0].marks:
         mark.index += len(rows) - 5
     return run

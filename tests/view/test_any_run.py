@@ -4,18 +4,18 @@ import random
 
 import pytest
 
-from kit.diagnose.verdict import Mark
-from kit.trace import layout
-from kit.trace.chrome import write_chrome_trace
-from kit.trace.model import Failure, Group, Site
-from kit.view.explorer import explore
+from kit.format.records import State
+from kit.model.collective import Communicator, Failure, Site
+from kit.notebook.explorer import explore
+from kit.sources.perfetto import write_chrome_trace
+from kit.verdict.verdict import Mark
 from kit.view.report import write_report
 from kit.view.timeline import Timeline
 from tests.view.builder import GRADIENTS, METRIC, Job, finding, logged, own
 
 OPS = ("all_reduce", "barrier", "send", "recv", "read", "meeting", "new_group")
 SITES = (Site(), GRADIENTS, METRIC, logged("a/b"), logged("k" * 400), own(3), Site(meeting="end"))
-STATES = (*[layout.DONE] * 12, layout.WAITING, layout.OUTSTANDING, layout.FAILED, layout.WITHDRAWN)
+STATES = (*[State.DONE] * 12, State.WAITING, State.OUTSTANDING, State.FAILED, State.WITHDRAWN)
 
 
 def random_run(seed):
@@ -23,7 +23,7 @@ def random_run(seed):
     world = choose.choice([1, 2, 3, 6, 12])
     job = Job(world)
     subsets = [sorted(choose.sample(range(world), choose.randint(1, world))) for _ in range(3)]
-    groups = [job.world, *(Group(str(number), tuple(ranks)) for number, ranks in enumerate(subsets, 1))]
+    groups = [job.world, *(Communicator(str(number), tuple(ranks)) for number, ranks in enumerate(subsets, 1))]
     for step in range(choose.choice([0, 1, 5, 60])):
         op, group = choose.choice(OPS), choose.choice(groups)
         job.step(step // 4, epoch=step // 30, done=choose.random() < 0.1)
@@ -32,8 +32,10 @@ def random_run(seed):
         took = choose.choice([None, 0, 0.5, 9])
         job.issue(op, choose.choice(SITES), ranks, group, choose.choice(STATES), took, peer=peer)
     for trace in job.traces.values():
-        trace.failure = choose.choice([None, None, Failure("ValueError", "x\ny"), Failure("Error", from_peer=True)])
-        trace.whereabouts, trace.exit_status = choose.choice([None, *SITES]), choose.choice([None, 0, 1, -9])
+        trace.exit.failure = choose.choice(
+            [None, None, Failure("ValueError", "x\ny"), Failure("Error", from_peer=True)]
+        )
+        trace.heartbeat.whereabouts, trace.exit.status = choose.choice([None, *SITES]), choose.choice([None, 0, 1, -9])
         trace.incomplete, trace.dropped_calls = choose.choice([("", 0)] * 5 + [("disk full", 0), ("", 7)])
     marks = [Mark(rank, choose.randint(0, 20), role) for rank in range(world) for role in ("parted", "blocked")]
     fault = finding(marks=choose.sample(marks, choose.randint(0, len(marks))), keys=["a/b"], ranks=[world - 1])

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import mistune
 import numpy as np
 
-from kit.diagnose.verdict import Place, Verdict
+from kit.verdict.verdict import Place, Verdict
 from kit.view import display
 from kit.view.display import Table
 from tests.view.builder import SCRIPT, epoch_end_hang

@@ -2,11 +2,12 @@ import sys
 
 import pytest
 
-from kit.diagnose.verdict import Verdict
 from kit.errors import RanktraceError
-from kit.trace import layout
-from kit.trace.model import Recording, Site
-from kit.view.explorer import explore
+from kit.format.records import State
+from kit.model.collective import Site
+from kit.model.recording import Recording
+from kit.notebook.explorer import explore
+from kit.verdict.verdict import Verdict
 from tests.view.builder import FakeRun, Job, epoch_end_hang, finding, own
 
 
@@ -71,8 +72,8 @@ def test_a_message_is_shown_beside_its_other_end_or_the_rank_that_never_came():
     job = Job(2)
     job.issue("send", own(1), [0], peer=1)
     job.issue("recv", own(2), [1], peer=0)
-    blocked = job.issue("recv", own(3), [0], peer=1, state=layout.WAITING)
-    job.traces[1].whereabouts = Site(own(44).stack)
+    blocked = job.issue("recv", own(3), [0], peer=1, state=State.WAITING)
+    job.traces[1].heartbeat.whereabouts = Site(own(44).stack)
     widget = explore(job.run(finding(blocked=blocked)))
 
     assert "rank 1: never issued this collective" in stacks(widget)

@@ -2,9 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kit.diagnose.verdict import Mark, Verdict
-from kit.trace import layout as trace_layout
-from kit.trace.model import Failure, Group, Recording, Site
+from kit.format.records import State
+from kit.model.collective import Communicator, Failure, Site
+from kit.model.recording import Recording
+from kit.verdict.verdict import Mark, Verdict
 from kit.view import pairing
 from kit.view.lanes import MAX_FOLDED_LANES, Layout
 from kit.view.wording import FAILED, FINISHED, UNFINISHED
@@ -61,9 +62,9 @@ def test_barriers_from_different_lines_clash_only_where_the_ranks_part():
 def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
     job = Job(3)
     job.train(1)
-    blocked = job.issue("all_reduce", logged("loss"), [0], state=trace_layout.WAITING)
-    job.traces[1].failure = Failure("ValueError", "bad batch", own(9).stack)
-    job.traces[2].whereabouts = Site(own(12).stack, "training_step")
+    blocked = job.issue("all_reduce", logged("loss"), [0], state=State.WAITING)
+    job.traces[1].exit.failure = Failure("ValueError", "bad batch", own(9).stack)
+    job.traces[2].heartbeat.whereabouts = Site(own(12).stack, "training_step")
 
     layout = lay_out(job.run(finding(blocked=blocked)))
 
@@ -75,7 +76,7 @@ def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
 
 def test_fates_follow_the_state_where_a_dump_has_no_end_times():
     job = Job(1)
-    for state in (trace_layout.DONE, trace_layout.WITHDRAWN, trace_layout.FAILED, trace_layout.OUTSTANDING):
+    for state in (State.DONE, State.WITHDRAWN, State.FAILED, State.OUTSTANDING):
         job.issue("barrier", Site(), state=state, took=None)
 
     assert lay_out(job.run()).lanes[0].fate.tolist() == [FINISHED, FAILED, UNFINISHED]
@@ -109,8 +110,8 @@ def test_ranks_that_behave_alike_fold_unless_they_are_few():
 def test_replicas_in_different_groups_fold_and_still_pair():
     job = Job(16)
     for first in range(0, 16, 2):
-        job.issue("all_reduce", own(1), group=Group(str(first + 1), (first, first + 1)))
-    blocked = job.issue("barrier", own(2), [15], state=trace_layout.WAITING)
+        job.issue("all_reduce", own(1), group=Communicator(str(first + 1), (first, first + 1)))
+    blocked = job.issue("barrier", own(2), [15], state=State.WAITING)
 
     many, odd = lay_out(job.run(finding(blocked=blocked, ranks=[15]))).lanes
 
@@ -131,7 +132,7 @@ def test_the_odd_rank_keeps_its_lane_when_every_rank_differs():
 
 def test_subgroups_and_messages_line_up():
     job = Job(3)
-    job.issue("all_reduce", own(1), group=Group("1", (0, 2)))
+    job.issue("all_reduce", own(1), group=Communicator("1", (0, 2)))
     job.issue("send", own(2), [0], peer=1)
     job.issue("recv", own(3), [1], peer=0)
     job.issue("barrier", own(4))

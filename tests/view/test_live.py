@@ -1,7 +1,7 @@
 """The live panel's content. tests/notebooks/test_jupyterlab.py drives it in a browser."""
 
 from kit.launch.progress import Progress, RankProgress
-from kit.view.live import LivePanel
+from kit.notebook.live import LivePanel
 
 
 def shown(*progress):

@@ -1,5 +1,5 @@
 from kit.errors import RanktraceError
-from kit.view.panel import Panel
+from kit.notebook.panel import Panel
 
 
 def panel_with(rerun):

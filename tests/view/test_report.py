@@ -5,9 +5,9 @@ import zlib
 
 import pytest
 
-from kit.diagnose.verdict import Verdict
 from kit.errors import RanktraceError
-from kit.trace.model import Recording
+from kit.model.recording import Recording
+from kit.verdict.verdict import Verdict
 from kit.view import curves
 from kit.view.comparison import Comparison
 from kit.view.report import write_report
@@ -42,7 +42,7 @@ def test_nothing_private_is_in_the_page_or_in_its_packed_data(tmp_path, monkeypa
     (tmp_path / "rank1.log").write_text("saved /Users/ada/x\nSOME_VARIABLE=private\nusing private-token\n")
     run = epoch_end_hang(key="/home/ada/key", source="open('/root/private-token')", folder=tmp_path)
     run._recording.launches[0].command += ["SOME_VARIABLE=private", "/home/ada/data"]
-    run._recording.attempt.traces[0].process["environment"] = "private"
+    run._recording.attempt.traces[0].process.environment = "private"
 
     html = report(tmp_path, run)
 

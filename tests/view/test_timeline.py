@@ -3,10 +3,11 @@ import sys
 
 import pytest
 
-from kit.diagnose.verdict import Verdict
 from kit.errors import RanktraceError
-from kit.trace import layout
-from kit.trace.model import Recording, Site
+from kit.format.records import State
+from kit.model.collective import Site
+from kit.model.recording import Recording
+from kit.verdict.verdict import Verdict
 from kit.view.timeline import Timeline
 from tests.view.builder import FakeRun, Job, epoch_end_hang, finding, healthy, logged, long_hang
 
@@ -36,7 +37,7 @@ def test_the_axis_breaks_when_the_ranks_block_long_after_they_part():
     job.train(5)
     parted = job.issue("barrier", logged("a"), [0]) | job.issue("barrier", logged("b"), [1])
     job.train(40)
-    blocked = job.issue("all_reduce", logged("last"), [0], state=layout.WAITING)
+    blocked = job.issue("all_reduce", logged("last"), [0], state=State.WAITING)
 
     shown = texts(Timeline(job.run(finding(parted, blocked))))
 
@@ -111,7 +112,7 @@ def test_save_writes_each_format_whatever_the_key(tmp_path):
 
 
 def test_the_views_need_neither_torch_nor_jupyter_nor_pyplot():
-    code = "import sys, kit.view.report, kit.view.explorer, kit.trace.chrome; print(*sys.modules)"
+    code = "import sys, kit.view.report, kit.notebook.explorer, kit.trace.chrome; print(*sys.modules)"
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 

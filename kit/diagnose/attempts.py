@@ -1,0 +1,49 @@
+"""Runs the rules on one attempt."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..format.launch import Outcome
+from ..verdict.verdict import Finding
+from .evidence import Conclusion, Evidence
+from .rules import crash, crossed, deadlock, messages, metric_reset, stall, uneven_monitor, wrong_value
+
+# The first that concludes anything names the root cause.
+ENDING_RULES: tuple[Callable[[Evidence], Conclusion | None], ...] = (
+    crash.failed_before_meeting,
+    deadlock.mismatch,
+    crash.failed_by_itself,
+    messages.oversized_message,
+    deadlock.cycle,
+    crash.collective_failed,
+    stall.unproven,
+)
+# For values that are wrong although every collective completed. Each gets the time at which a louder fault began, and
+# the findings so far, whose keys it leaves to them.
+SILENT_RULES: tuple[Callable[[Evidence, float, list[Finding]], list[Finding]], ...] = (
+    crossed.crossed_values,
+    crossed.different_reductions,
+    metric_reset.discarded_updates,
+    wrong_value.wrong_values,
+    uneven_monitor.uneven_monitors,
+)
+
+
+def conclude(evidence: Evidence) -> Conclusion:
+    found = next(filter(None, (rule(evidence) for rule in ENDING_RULES)), Conclusion(None, None, math.inf))
+    if found.outcome is Outcome.DEADLOCK and found.finding and evidence.attempt.missing and not evidence.from_dumps:
+        # With nodes out of sight, the evidence is shown but the verdict is withheld.
+        headline = found.finding.headline.replace("deadlock", "mismatch", 1)
+        finding = replace(found.finding, kind="mismatch", headline=headline)
+        return Conclusion(stall.unproven_outcome(evidence.stopped), finding, found.began)
+    return found
+
+
+def silent_findings(evidence: Evidence, before: float) -> list[Finding]:
+    findings: list[Finding] = []
+    for rule in SILENT_RULES:
+        findings += rule(evidence, before, findings)
+    return findings

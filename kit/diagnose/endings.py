@@ -1,0 +1,160 @@
+"""How each rank ended: the one answer, for rules, the decider and views alike."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from ..format.entries import CLEAN_UP_COLLECTIVES
+from ..format.records import State
+from ..model.collective import UNPAIRED, Failure
+from ..model.recording import Attempt
+from ..model.trace import Trace
+from .disagreements import requirement
+
+KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
+_GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
+
+
+class Fate(Enum):
+    RUNNING = "running"  # when last seen, which for a job that was stopped is just before that
+    LEFT = "left"  # by its own choice, and with no error
+    FAILED = "failed"  # of a fault of its own
+    TAKEN_DOWN = "taken down"  # a collective failed under it, or a launcher killed it after another had failed
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`time` is that of the rank's exception or, without one, of its last sign of life."""
+
+    trace: Trace
+    fate: Fate
+    failure: Failure | None = None
+
+    @property
+    def time(self) -> int:
+        return self.failure.time if self.failure else self.trace.heartbeat.time
+
+    @property
+    def own(self) -> bool:
+        return self.fate is Fate.FAILED
+
+    @property
+    def is_death(self) -> bool:
+        return self.fate in (Fate.FAILED, Fate.TAKEN_DOWN)
+
+    @property
+    def raised(self) -> bool:
+        return self.failure is not None and self.failure.is_exception
+
+    @property
+    def was_killed(self) -> bool:
+        return self.is_death and not self.failure and self.trace.exit.status in KILLED_STATUSES
+
+    def __str__(self) -> str:
+        """Completes "rank 0 ..."."""
+        if self.is_death:
+            return describe_failure(self.failure, self.trace.exit.status)
+        return "has left" if self.fate is Fate.LEFT else "was still running"
+
+
+def endings(attempt: Attempt) -> dict[int, Ending]:
+    found = {rank: _by_itself(attempt, trace) for rank, trace in attempt.traces.items()}
+    dead = [ending for ending in found.values() if ending.is_death]
+    others = [ending for ending in dead if not ending.was_killed]
+    first_failure = min((ending.time for ending in others), default=None)
+    first_own = min((ending.time for ending in others if ending.own), default=None)
+    first_exit = min(filter(None, (ending.trace.exit.time for ending in dead)), default=None)
+    for trace in (ending.trace for ending in dead if ending.was_killed):
+        # A rank that was still alive when another failed is a victim of the launcher's clean-up.
+        outlived = first_failure is not None and max(trace.heartbeat.time, trace.exit.killed_at) > first_failure
+        noticed_later = first_own is not None and trace.exit.time > first_own
+        killed_later = first_exit is not None and trace.exit.killed_at > first_exit
+        found[trace.rank] = Ending(trace, Fate.TAKEN_DOWN if outlived or noticed_later or killed_later else Fate.FAILED)
+    return found
+
+
+def deaths(attempt: Attempt) -> list[Ending]:
+    """The ranks that ended badly, the cause first."""
+    return sorted((ending for ending in endings(attempt).values() if ending.is_death), key=_order_of_blame)
+
+
+def _order_of_blame(death: Ending) -> tuple[bool, bool, int]:
+    trace = death.trace
+    # A rank outlives the last heartbeat of a probe that has stopped, by any length of time.
+    time = max(death.time, trace.exit.time) if trace.incomplete and not death.raised else death.time
+    return not death.own, trace.exit.status == -signal.SIGTERM and not death.failure, time
+
+
+def _by_itself(attempt: Attempt, trace: Trace) -> Ending:
+    """Without regard to what the other ranks' deaths say about a kill."""
+    failure, status, left_at = _unrecovered_failure(trace), trace.exit.status, trace.exit.left_at
+    if failure and failure.kind == "SystemExit" and failure.message in ("0", "None"):
+        return Ending(trace, Fate.LEFT)  # What became of it afterwards is a symptom.
+    if not failure and _was_dismissed(trace):
+        return Ending(trace, Fate.LEFT)
+    vanished = trace.exit.time and status is None and not trace.is_exiting
+    # Its status comes only once the interpreter is down, which its peers may not have to wait for.
+    exiting = failure and failure.exits and trace.is_exiting
+    unwinding = status is None and (exiting or (left_at and left_at.handling))
+    if not (status or vanished or (failure and (failure.fatal or unwinding))):
+        return Ending(trace, Fate.LEFT if trace.has_ended else Fate.RUNNING)
+    aborted = status == -signal.SIGABRT and not (failure and failure.is_exception)
+    by_backend = (aborted and _backend_may_have_aborted(attempt, trace)) or (failure and failure.from_peer)
+    return Ending(trace, Fate.TAKEN_DOWN if by_backend else Fate.FAILED, failure)
+
+
+def _unrecovered_failure(trace: Trace) -> Failure | None:
+    failure, status = trace.exit.failure, trace.exit.status
+    if not failure or failure.fatal:
+        return failure
+    done = trace.calls["start"][trace.calls["state"] == State.DONE]
+    carried_on = np.count_nonzero(done > failure.time) > CLEAN_UP_COLLECTIVES
+    # Its peers may fail, and the launcher kill it, before it has finished exiting with a status of its own.
+    overtaken = failure.exits and trace.exit.killed_at > failure.time and (trace.exit.destroyed or trace.is_exiting)
+    signalled_instead = failure.kind == "SystemExit" and status is not None and status < 0 and not overtaken
+    return None if carried_on or signalled_instead else failure
+
+
+def _was_dismissed(trace: Trace) -> bool:
+    """Whether its end was no news to a job that succeeded, as that of a pool's worker or one with no status is."""
+    known = trace.exit
+    without_a_word = known.time and known.status is None
+    killed_by_the_job = known.killed_at and known.status in KILLED_STATUSES
+    return bool(known.job_succeeded and (without_a_word or killed_by_the_job))
+
+
+def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
+    """NCCL's watchdog aborts on a timeout. Gloo does only on a mismatch, which paired records can rule out."""
+    traced = set(attempt.complete)
+    for own in map(trace.collective, trace.unfinished().tolist()):
+        comparable = own.op not in (*UNPAIRED, "all_to_all", "unseen") and traced.issuperset(own.communicator.ranks)
+        if own.signature.on_device or not comparable or trace.is_exiting:
+            return True
+        if any(requirement(each) != requirement(own) for each in attempt.matches.counterparts(own)):
+            return True
+    return False
+
+
+def describe_status(status: int | None) -> str:
+    if status is None:
+        return "ended without a word, as after SIGKILL or os._exit"
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {next((each.name for each in signal.Signals if each == -status), f'signal {-status}')}"
+
+
+def describe_failure(failure: Failure | None, status: int | None) -> str:
+    if failure and failure.kind == "SystemExit" and (status is None or status < 0):
+        return f"called sys.exit({failure.message:.200})"
+    if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
+        return describe_status(status)
+    if failure.kind == "signal":
+        return f"died: {failure.message}"
+    message = _GLOO_SOURCE.sub("", failure.message.strip().partition("\n")[0])
+    message = message if len(message) <= 240 else message[:237] + "..."
+    return f"raised {failure.kind}: {message}" if message else f"raised {failure.kind}"

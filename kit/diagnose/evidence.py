@@ -1,0 +1,63 @@
+"""What the rules are given about one attempt. Each part is worked out once, when a rule first asks for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from ..format.launch import Outcome
+from ..model.collective import Failure
+from ..model.recording import Attempt, Recording
+from ..verdict.verdict import Finding
+from .after_failure import before_failure
+from .audit import LoggedValue, logged_values
+from .disagreements import Disagreements, find_disagreements
+from .endings import Ending, deaths
+from .waits import Waits, analyse_waits
+
+
+class Conclusion(NamedTuple):
+    """How an attempt ended, if the traces show that, and the time from which everything else is a symptom of it."""
+
+    outcome: Outcome | None
+    finding: Finding | None
+    began: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    attempt: Attempt
+    stopped: Outcome | None = None  # the outcome for which a launcher ended it
+    never_came: list[Failure] = field(default_factory=list)  # of ranks that failed before they had a trace
+    from_dumps: bool = False
+    with_fix: bool = False
+
+    @classmethod
+    def about(cls, recording: Recording, attempt: Attempt, stopped: Outcome | None = None) -> Evidence:
+        is_decisive = attempt is recording.attempt
+        never_came = [each for each in recording.stray_failures if is_decisive and each.rank in attempt.missing]
+        has_meetings = any(each.op == "meeting" for trace in attempt.traces.values() for each in trace.signatures)
+        with_fix = has_meetings or any(launch.fix for launch in recording.launches)
+        return cls(before_failure(attempt), stopped, never_came, recording.from_dumps, with_fix)
+
+    @cached_property
+    def disagreements(self) -> Disagreements:
+        return find_disagreements(self.attempt)
+
+    @cached_property
+    def waits(self) -> Waits:
+        return analyse_waits(self.attempt, self.disagreements)
+
+    @cached_property
+    def deaths(self) -> list[Ending]:
+        return deaths(self.attempt)
+
+    @cached_property
+    def values(self) -> list[LoggedValue]:
+        return logged_values(self.attempt)
+
+    @property
+    def ended_by_itself(self) -> bool:
+        """Stopping the ranks that a crash has left waiting does not count."""
+        return self.stopped in (None, Outcome.CRASHED)

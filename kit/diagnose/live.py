@@ -1,0 +1,224 @@
+"""The one place that decides whether to end a job. It is pure, so every decision can be replayed with no process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum
+
+from ..format.launch import Outcome, Proof
+from ..format.records import RankFlag, State
+from ..model.recording import Attempt, Recording
+from ..model.trace import Trace
+from ..verdict.verdict import Finding
+from .attempts import conclude
+from .evidence import Evidence
+from .rules.stall import REPORT_AFTER_S, find_stall, stall_finding
+
+# Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
+CONFIRM_S = 0.1
+# Ranks still on their way decide who the odd one out is.
+STRAGGLERS_S = 2.0
+# The trace does not show who has answered a read of the fixed backend, nor whether a send fits in NCCL's buffer.
+MAY_FINISH_ALONE_S = 5.0
+# A rank that is on its way out gets time to clean up and print its traceback.
+LAST_WORDS_S = 10.0
+# For whatever the job's first process has left behind.
+LEFTOVERS_S = 3.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the watcher sees. It answers only for worlds that have a rank of one of its `launches`."""
+
+    recording: Recording
+    launches: frozenset[str]
+    status: int | None = None  # of the job's first process, once that has ended
+    has_live_ranks: bool = True
+    patience: float | None = None
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Ranks seen stuck, each with its count of collectives and its blocked one, and their heartbeats then."""
+
+    stuck: tuple[tuple[int, int, int], ...]
+    time: float
+    heartbeats: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class History:
+    """What one decision hands to the next. Traces and attempts go by name."""
+
+    still_since: Mapping[str, tuple[tuple[int, int], float]] = field(default_factory=dict)
+    sightings: Mapping[str, Sighting] = field(default_factory=dict)
+    reported_stalls: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    leftovers_since: float | None = None
+
+
+class Action(Enum):
+    GO_ON = "go on"
+    REPORT_STALL = "report a stall"
+    STOP = "stop"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A stop whose outcome is COMPLETED only clears away what a job that ended well has left behind."""
+
+    action: Action
+    history: History
+    proof: Proof | None = None  # with STOP
+    stall: Finding | None = None  # with REPORT_STALL
+    is_waiting: bool = False  # some rank is blocked, so the next snapshot should come soon and hold whole traces
+    stall_is_over: bool = False
+
+
+def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
+    """`now` is in seconds since the job began."""
+    recording = snapshot.recording
+    attempts = [each for each in recording.attempts if each.launch_ids & snapshot.launches]
+    waiting = [each for each in attempts if any(map(_is_waiting, each.traces.values()))]
+    names = {attempt.name for attempt in waiting}
+    reported = history.reported_stalls
+    history = History(
+        {trace.name: _still_since(trace, history, now) for each in attempts for trace in each.traces.values()},
+        {name: each for name, each in history.sightings.items() if name in names},
+        {name: each for name, each in reported.items() if name in names},
+        history.leftovers_since,
+    )
+    decision = Decision(Action.GO_ON, history, is_waiting=bool(waiting), stall_is_over=not reported.keys() <= names)
+    for attempt in waiting:
+        if proof := _proven_elsewhere(snapshot, attempt):
+            return replace(decision, action=Action.STOP, proof=proof)
+        if not recording.is_tail:
+            decision = _examine(snapshot, attempt, decision, now)
+        if decision.action is not Action.GO_ON:
+            return decision
+    if snapshot.timeout and now > snapshot.timeout:
+        return replace(decision, action=Action.STOP, proof=Proof(Outcome.TIMEOUT))
+    return _clear_leftovers(snapshot, decision, now)
+
+
+def _is_waiting(trace: Trace) -> bool:
+    if trace.incomplete or trace.exit.time:
+        return False
+    if trace.has_ended:  # Its heartbeat has stopped, and the device may keep its process from exiting.
+        return not trace.exit.failure and bool(trace.on_device(trace.unfinished()).any())
+    return bool(trace.heartbeat.flags & RankFlag.BLOCKED or (trace.calls["state"] == State.WAITING).any())
+
+
+def _still_since(trace: Trace, history: History, now: float) -> tuple[tuple[int, int], float]:
+    """A device that works off its queue is moving, although its host issues nothing."""
+    progress = trace.recorded, int(trace.calls["end"][-256:].max(initial=0)) - trace.clock_shift
+    before, since = history.still_since.get(trace.name, (None, now))
+    return progress, since if before == progress else now
+
+
+def _proven_elsewhere(snapshot: Snapshot, attempt: Attempt) -> Proof | None:
+    """Another node has proven this world's deadlock, and has ended its own ranks."""
+    names = {trace.name for trace in attempt.traces.values()}
+    proofs = (each.proof for each in snapshot.recording.launches if each.stopped is Outcome.DEADLOCK)
+    return next((proof for proof in proofs if proof and proof.trace in names), None)
+
+
+def _examine(snapshot: Snapshot, attempt: Attempt, decision: Decision, now: float) -> Decision:
+    evidence, history = Evidence(attempt), decision.history
+    sightings = {name: each for name, each in history.sightings.items() if name != attempt.name}
+    if sighting := _sighting(evidence, now):
+        first = history.sightings.get(attempt.name)
+        first = sightings[attempt.name] = first if first and first.stuck == sighting.stuck else sighting
+        decision = replace(decision, history=replace(history, sightings=sightings))
+        if now - first.time < _confirmation_time(evidence):
+            return decision
+        if _has_fresh_heartbeats(attempt, first):
+            return replace(decision, action=Action.STOP, proof=_proof_of_hang(evidence, first))
+    else:
+        decision = replace(decision, history=replace(history, sightings=sightings))
+    return _examine_stall(snapshot, evidence, decision, now)
+
+
+def _sighting(evidence: Evidence, now: float) -> Sighting | None:
+    traces, waits = evidence.attempt.traces, evidence.waits
+    stuck = [rank for rank in sorted(waits.stuck) if _is_waiting(traces[rank])]
+    if not stuck or evidence.attempt.missing:
+        return None
+    if evidence.deaths and any(trace.process.may_restart for trace in traces.values()):
+        return None  # Their launcher is about to start them again.
+    blocked = ((rank, traces[rank], waits.blocked[rank][0].collective.index) for rank in stuck)
+    counts = tuple((rank, trace.recorded, trace.dropped_calls + index) for rank, trace, index in blocked)
+    return Sighting(counts, now, tuple(traces[rank].heartbeat.time - traces[rank].clock_shift for rank in stuck))
+
+
+def _confirmation_time(evidence: Evidence) -> float:
+    traces, waits, dead = evidence.attempt.traces, evidence.waits, evidence.deaths
+    exiting = any(traces[rank].has_ended and not traces[rank].exit.time for rank in waits.stuck)
+    if exiting or any(death.own and not death.trace.exit.time for death in dead):
+        return LAST_WORDS_S
+    for wait in (waits.blocked[rank][0] for rank in waits.doomed):
+        on_device = wait.collective.signature.on_device
+        if wait.collective.op == "read" or (on_device and not wait.needs_all and not wait.mismatch):
+            return MAY_FINISH_ALONE_S
+    return STRAGGLERS_S if dead or len(waits.stuck | waits.gone) < len(traces) else CONFIRM_S
+
+
+def _has_fresh_heartbeats(attempt: Attempt, first: Sighting) -> bool:
+    """A fresh heartbeat shows that the rank has looked at its other threads, and that its trace is no stale copy."""
+    for (rank, *_), then in zip(first.stuck, first.heartbeats, strict=True):
+        trace = attempt.traces[rank]
+        is_fresh = trace.heartbeat.time - trace.clock_shift != then and trace.heartbeat.flags & RankFlag.BLOCKED
+        if not (is_fresh or trace.has_ended):
+            return False
+    return True
+
+
+def _proof_of_hang(evidence: Evidence, sighting: Sighting) -> Proof:
+    attempt = evidence.attempt
+    blocked = tuple((rank, count) for rank, _, count in sighting.stuck)
+    if evidence.deaths:
+        return Proof(Outcome.CRASHED, attempt.name, blocked)
+    _, finding, began = conclude(replace(evidence, stopped=Outcome.DEADLOCK))
+    return Proof(Outcome.DEADLOCK, attempt.name, blocked, asdict(finding) if finding else None, int(began))
+
+
+def _examine_stall(snapshot: Snapshot, evidence: Evidence, decision: Decision, now: float) -> Decision:
+    attempt, waits, history = evidence.attempt, evidence.waits, decision.history
+    stall = find_stall(attempt, waits)
+    if not stall:  # Start-up and preparing data never count, not even afterwards.
+        names = [attempt.traces[rank].name for rank in waits.blocked]
+        restarted = {name: (history.still_since[name][0], now) for name in names}
+        return replace(decision, history=replace(history, still_since={**history.still_since, **restarted}))
+
+    def longest_still(ranks: list[int]) -> float:
+        return now - min(history.still_since[attempt.traces[rank].name][1] for rank in ranks)
+
+    waited = min(longest_still(ranks) for ranks in (stall.waiting, stall.awaited) if ranks)
+    if snapshot.patience is not None and waited >= snapshot.patience:
+        finding = stall_finding(attempt, waits, stall, "error")
+        traces = [attempt.traces[rank] for rank in stall.waiting]
+        blocked = tuple(
+            (each.rank, each.dropped_calls + waits.blocked[each.rank][0].collective.index) for each in traces
+        )
+        return replace(
+            decision, action=Action.STOP, proof=Proof(Outcome.STALLED, attempt.name, blocked, asdict(finding))
+        )
+    identity = stall.waiting[0], attempt.traces[stall.waiting[0]].recorded
+    if waited < REPORT_AFTER_S or history.reported_stalls.get(attempt.name) == identity:
+        return decision
+    finding = stall_finding(attempt, waits, stall, "warning")
+    finding.notes.append(f"it has lasted {waited:.0f} s, and the run goes on")
+    history = replace(history, reported_stalls={**history.reported_stalls, attempt.name: identity})
+    return replace(decision, action=Action.REPORT_STALL, history=history, stall=finding)
+
+
+def _clear_leftovers(snapshot: Snapshot, decision: Decision, now: float) -> Decision:
+    """Ranks may outlive a first process that ended well. Anything else that it left behind gets a moment."""
+    if snapshot.status is None or (snapshot.status == 0 and snapshot.has_live_ranks):
+        return decision
+    since = now if decision.history.leftovers_since is None else decision.history.leftovers_since
+    decision = replace(decision, history=replace(decision.history, leftovers_since=since))
+    if now - since <= LEFTOVERS_S:
+        return decision
+    return replace(decision, action=Action.STOP, proof=Proof(Outcome.CRASHED if snapshot.status else Outcome.COMPLETED))

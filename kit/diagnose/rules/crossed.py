@@ -1,0 +1,106 @@
+"""Findings for collectives that paired up and completed, but mixed values that do not belong together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from ...model.collective import Collective, Communicator
+from ...model.recording import Attempt
+from ...verdict.verdict import Finding, Mark, name_ranks
+from ..disagreements import Slot, value_carried
+from ..evidence import Evidence
+from ..wording import USE_THE_FIX, doing, most_telling, places_of, side_of, verb
+
+_MOST_FINDINGS = 5
+
+
+def different_reductions(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
+    return [_different_reductions(slot) for slot in evidence.disagreements.reductions[:1] if slot.time < before]
+
+
+def _classes(slot: Slot, describe: Callable[[Collective], Hashable]) -> list[list[Collective]]:
+    classes = defaultdict(list)
+    for each in slot.collectives:
+        classes[describe(each)].append(each)
+    return list(classes.values())
+
+
+def _slot_finding(kind: str, headline: str, classes: list[list[Collective]], advice: str) -> Finding:
+    shown = [(same[0], [each.rank for each in same]) for same in classes[:4]]
+    return Finding(
+        severity="error",
+        kind=kind,
+        headline=f"wrong value: {headline}",
+        places=most_telling(*(places_of(each, ranks) for each, ranks in shown)),
+        help=advice,
+        ranks=min((ranks for _, ranks in shown), key=len),
+        sides=[side_of(each, ranks) for each, ranks in shown],
+        marks=[Mark(each.rank, each.index, "parted") for same in classes for each in same],
+    )
+
+
+def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
+    """One finding for each set of keys that were mixed with one another."""
+    findings: list[tuple[set[Hashable], Finding]] = []
+    for slot in (slot for slot in evidence.disagreements.crossings if slot.time < before):
+        classes = _classes(slot, lambda each: value_carried(each.site))
+        carried = {value_carried(same[0].site) for same in classes} - {None}
+        kinds = [same[0].purpose.kind for same in classes]
+        # A rank may shadow another's metric with collectives of its own, on purpose.
+        if not slot.completed or ("log" not in kinds and set(kinds) != {"metric"}):
+            continue
+        keys = [same[0].site.key for same in classes if same[0].site.key]
+        if related := next((each for each in findings if each[0] & carried or set(keys) & set(each[1].keys)), None):
+            related[0].update(carried)
+            related[1].keys = list(dict.fromkeys(related[1].keys + keys))
+        elif len(findings) < _MOST_FINDINGS:
+            finding = _crossing(evidence.attempt, slot, classes, before)
+            finding.keys = list(dict.fromkeys(keys))
+            findings.append((carried, finding))
+    return [finding for _, finding in findings]
+
+
+def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:
+    def subject(same: list[Collective]) -> str:
+        site = same[0].site
+        name = repr(site.key) if site.key else site.attribute or site.metric or f"own {same[0].op}"
+        if site.key and all(other[0].site.key == site.key for other in classes):
+            name += f" for the {site.level}"
+        if not site.key and not site.metric and same[0].purpose.kind != "script":
+            name = f"{same[0].op} ({doing(same[0])})"
+        return f"the script's {name} on {ranks(same)}" if name.startswith("own ") else f"{name} on {ranks(same)}"
+
+    def ranks(same: list[Collective]) -> str:
+        return name_ranks(each.rank for each in same)
+
+    kinds = {same[0].purpose.kind for same in classes}
+    cured = "log" in kinds and (kinds == {"log"} or _agree_without_logging(attempt, slot.communicator, before))
+    advice = USE_THE_FIX if cured else "issue these in the same order on every rank"
+    kind = "crossed_keys" if kinds in ({"log"}, {"metric"}) else "crossed_collective"
+    finding = _slot_finding(kind, f"{subject(classes[0])} was reduced with {subject(classes[1])}", classes, advice)
+    finding.fixed_by_backend = cured
+    finding.notes.append("collectives pair up by position, not by name, so each rank got a mix of the two")
+    return finding
+
+
+def _agree_without_logging(attempt: Attempt, communicator: Communicator, before: float) -> bool:
+    """The fixed backend takes logging out of the group. That cures only if what remains pairs up."""
+    remains = set()
+    for trace in attempt.members(communicator):
+        calls = trace.calls[attempt.matches.sequence(trace.rank, communicator)]
+        logging = np.array([site.purpose.kind == "log" for site in trace.sites], bool)
+        calls = calls[~logging[calls["site"]] & (calls["start"] < before)]
+        remains.add(tuple(trace.signatures[signature].op for signature in calls["signature"].tolist()))
+    return len(remains) == 1 or any(trace.dropped_calls for trace in attempt.members(communicator))
+
+
+def _different_reductions(slot: Slot) -> Finding:
+    classes = _classes(slot, lambda each: each.signature.reduce)
+    uses = [f"{verb([each.rank for each in same], 'asks', 'ask')} for {same[0].signature.reduce}" for same in classes]
+    headline = f"in one {classes[0][0].op}, {' but '.join(uses[:2])}"
+    finding = _slot_finding("different_reductions", headline, classes, "use the same reduction on every rank")
+    finding.keys = list({each.site.key: None for each in slot.collectives if each.site.key})
+    return finding

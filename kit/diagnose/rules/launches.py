@@ -1,0 +1,62 @@
+"""Findings that come from the launchers' records, where no rank's trace shows a bad ending."""
+
+from __future__ import annotations
+
+from ...format.launch import Outcome
+from ...model.recording import Attempt, Recording
+from ...verdict.verdict import Finding, name_ranks
+from .crash import failure_finding
+from .stall import timeout_finding
+
+
+def judge_launches(recording: Recording, stopped: Outcome | None) -> tuple[Outcome, list[Finding]]:
+    attempt, launches = recording.attempt, recording.latest_launches
+    if stopped and stopped is not Outcome.CRASHED:
+        outcome = stopped if stopped in (Outcome.TIMEOUT, Outcome.INTERRUPTED) else Outcome.UNKNOWN
+        return outcome, [timeout_finding(attempt)] if stopped is Outcome.TIMEOUT else []
+    if status := next((launch.status for launch in launches if launch.status), 0):
+        failures = [(each.rank, each) for each in recording.stray_failures]
+        failures += [
+            (None, each.exit.failure)
+            for solo in recording.attempts
+            for each in solo.traces.values()
+            if each.exit.failure and each.exit.failure.fatal
+        ]
+        # A launcher's own exception only reports its children's, and has no line of the user's in it.
+        failures.sort(
+            key=lambda each: (not any(frame.user for frame in each[1].stack) and each[0] is None, each[1].time)
+        )
+        rank, failure = failures[0] if failures else (None, None)
+        return Outcome.CRASHED, [failure_finding([] if rank is None else [rank], failure, status)]
+    # A node whose own part is over does not wait to hear from the others.
+    if not all(launch.ended for launch in launches if recording.read_by in ("", launch.id)):
+        return Outcome.UNKNOWN, []
+    traced = any(not trace.process.solo for trace in attempt.traces.values())
+    asked_for_one = traced and all(launch.ranks == 1 for launch in launches)
+    if attempt.world <= 1 and not asked_for_one and not any(launch.probe_faults for launch in launches):
+        return Outcome.UNKNOWN, [_not_distributed_finding(traced)]
+    return Outcome.COMPLETED, []
+
+
+def _not_distributed_finding(had_group: bool) -> Finding:
+    evidence = "its process group had one rank" if had_group else "no traced process created a process group"
+    return Finding(
+        "warning",
+        "not_distributed",
+        f"the script never became distributed: {evidence}",
+        help="pass --ranks N, or give the Trainer more than one device",
+        notes=[]
+        if had_group
+        else ["a Python started with -I, -E or -S, or without this PYTHONPATH, runs without the probe"],
+    )
+
+
+def missing_finding(attempt: Attempt) -> Finding:
+    return Finding(
+        "warning",
+        "missing_ranks",
+        f"there is no trace of {name_ranks(attempt.missing)}, out of {attempt.world}",
+        help="if they ran on other nodes, put all the nodes' folders together and run ranktrace diagnose on them",
+        ranks=attempt.missing,
+        notes=["nothing is concluded about them"],
+    )

@@ -1,0 +1,173 @@
+"""Ranks that wait without proof of a deadlock. A stall may yet resolve, and the wording says so."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...format.entries import Stack
+from ...format.launch import Outcome
+from ...format.records import State
+from ...frameworks import lightning
+from ...model.collective import Collective
+from ...model.recording import Attempt
+from ...model.trace import Trace
+from ...verdict.verdict import Finding, Mark, Place, Side, name_ranks
+from ..evidence import Conclusion, Evidence
+from ..waits import Waits
+from ..wording import distinct, doing, library_call, most_telling, side_of, stack_places, verb, worth_showing
+
+REPORT_AFTER_S = 10.0
+
+
+@dataclass(frozen=True)
+class Stall:
+    waiting: list[int]
+    awaited: list[int]  # alive, and outside any collective
+    unseen: list[int]  # awaited too, but without a usable trace
+
+
+def unproven_outcome(stopped: Outcome | None) -> Outcome:
+    return stopped if stopped in (Outcome.STALLED, Outcome.TIMEOUT, Outcome.INTERRUPTED) else Outcome.UNKNOWN
+
+
+def unproven(evidence: Evidence) -> Conclusion | None:
+    """The job was stopped, or dumped, with no proof of anything."""
+    attempt, waits, stopped = evidence.attempt, evidence.waits, evidence.stopped
+    if evidence.ended_by_itself and not evidence.from_dumps:
+        return None
+    stall = find_stall(attempt, waits)
+    if evidence.from_dumps:
+        finding = stall_finding(attempt, waits, stall, "error") if stall else None
+        return Conclusion(Outcome.STALLED if stall else Outcome.UNKNOWN, finding, 0)
+    finding = timeout_finding(attempt) if stopped is Outcome.TIMEOUT else None
+    if stall:
+        since = min(waits.blocked[rank][0].collective.start for rank in stall.waiting)
+        waited_s = (max(trace.heartbeat.time for trace in attempt.traces.values()) - since) / 1e9
+        if stopped is Outcome.STALLED or waited_s >= (1.0 if stopped is Outcome.TIMEOUT else REPORT_AFTER_S):
+            finding = stall_finding(attempt, waits, stall, "warning" if stopped is Outcome.INTERRUPTED else "error")
+    return Conclusion(unproven_outcome(stopped), finding, values_known_until(attempt))
+
+
+def values_known_until(attempt: Attempt) -> float:
+    """A stop may catch the ranks between logging a value and hearing of the others'."""
+    times = (int(trace.values["time"][-1]) + 1 for trace in attempt.traces.values() if len(trace.values))
+    return min(times, default=math.inf)
+
+
+def timeout_finding(attempt: Attempt) -> Finding:
+    sides, places = whereabouts(attempt, [rank for rank, trace in attempt.traces.items() if not trace.has_ended])
+    headline = "timeout: the run reached its time limit with no rank waiting for another"
+    advice = "raise --timeout if the run was only slow"
+    return Finding("error", "timeout", headline, places=places, help=advice, sides=sides)
+
+
+def find_stall(attempt: Attempt, waits: Waits) -> Stall | None:
+    """Start-up and prepare_data never count."""
+    waiting, absent, seen = [], set[int](), set()
+    for rank, (wait, *_) in waits.blocked.items():
+        collective = wait.collective
+        if attempt.traces[rank].has_ended:
+            continue
+        if not wait.absent <= attempt.traces.keys() and _is_starting_up(attempt.traces[rank], collective):
+            return None
+        waiting.append(rank)
+        if id(wait.absent) not in seen:
+            seen.add(id(wait.absent))
+            absent |= wait.absent
+    outside = sorted(absent - waits.blocked.keys() - waits.gone)
+    complete = attempt.complete
+    awaited = [rank for rank in outside if rank in complete]
+    if not waiting or any(_is_preparing_data(attempt.traces[rank]) for rank in awaited):
+        return None
+    return Stall(waiting, awaited, sorted(set(outside) - set(awaited)))
+
+
+def _is_starting_up(trace: Trace, blocked: Collective) -> bool:
+    """Whether nothing but the creation of groups has finished yet, which on NCCL shows nothing of the other ranks."""
+    if trace.dropped_calls:
+        return False
+    earlier = trace.calls[: blocked.index]
+    creates = np.array([each.op == "new_group" for each in trace.signatures], bool)[earlier["signature"]]
+    return not (earlier["state"][~creates] == State.DONE).any()
+
+
+def _is_preparing_data(trace: Trace) -> bool:
+    where = trace.heartbeat.whereabouts
+    return lightning.DATA_PREPARATION in (where.hook, *(frame.function for frame in where.stack))
+
+
+def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -> Finding:
+    wait = waits.blocked[stall.waiting[0]][0]
+    waiting = verb(stall.waiting, "waits", "wait")
+    sides, places = whereabouts(attempt, stall.awaited)
+    notes = ["this is no proof of a deadlock: a slow rank looks the same"]
+    advice = "see whether that code is slow or stuck"
+    if stall.awaited:
+        which = "which are" if stall.awaited[1:] else "which is"
+        headline = f"{waiting} for {name_ranks(stall.awaited)}, {which} outside any collective"
+    elif stall.unseen:
+        headline = f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here"
+        advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
+    elif doubted := sorted(waits.doubts):
+        doubts = [(rank, waits.doubts[rank]) for rank in doubted if waits.doubts[rank]]
+        headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
+        notes = [f"this would be a deadlock, but for rank {rank}: {doubt}" for rank, doubt in doubts[:1]]
+        advice = "make every rank of a group issue the same collectives in the same order"
+    else:
+        paired = attempt.matches.counterparts(wait.collective)
+        finished = [each.rank for each in paired if each.state == State.DONE and each.op == wait.collective.op]
+        ending = verb(finished, "has", "have") if finished else "none has"
+        headline = (
+            f"{verb(stall.waiting, 'is', 'are')} {doing(wait.collective)}, which all have begun and {ending} finished"
+        )
+        notes, advice = ["a large transfer looks the same"], "look at the network and the devices"
+    alike = defaultdict(list)
+    for rank in stall.waiting:
+        collective = waits.blocked[rank][0].collective
+        alike[collective.communicator, collective.position, collective.op, collective.purpose].append(rank)
+    waiters = [side_of(waits.blocked[ranks[0]][0].collective, ranks) for ranks in list(alike.values())[:3]]
+    return Finding(
+        severity=severity,
+        kind="stall",
+        headline=f"stall: {headline}",
+        places=distinct(places[:5] + most_telling(*(side.places for side in waiters))),
+        help=advice,
+        ranks=stall.awaited or stall.unseen,
+        sides=sides + waiters,
+        notes=notes,
+        marks=[Mark(rank, waits.blocked[rank][0].collective.index, "blocked") for rank in stall.waiting],
+    )
+
+
+def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Place]]:
+    """Where ranks that are outside any collective are, and their worker processes."""
+    alike: dict[Stack, list[int]] = defaultdict(list)
+    for rank in ranks:
+        alike[attempt.traces[rank].heartbeat.whereabouts.stack].append(rank)
+    sides, places = [], []
+    for stack, same in list(alike.items())[:3]:
+        trace = attempt.traces[same[0]]
+        when = ", ".join(filter(None, (trace.heartbeat.whereabouts.hook, str(trace.heartbeat.moment))))
+        own = distinct(stack_places(stack, same, "is here"))
+        sides.append(Side(same, "running", when, library_call(stack), worth_showing(own, 6)))
+        workers = []
+        if any("/utils/data/" in frame.file for frame in stack):
+            # A forked worker's stack goes on into its parent's, which says nothing about the worker.
+            workers = distinct(
+                each
+                for worker in trace.heartbeat.worker_stacks
+                for each in stack_places(_below_worker_loop(worker), same, "a data loader worker is here")
+            )
+        if workers:
+            sides.append(Side(same, "worker", "", "a data loader worker", workers[:3]))
+        places.append(workers[:3] + own)
+    return sides, most_telling(*places)
+
+
+def _below_worker_loop(stack: Stack) -> Stack:
+    depths = [depth for depth, frame in enumerate(stack) if "/utils/data/_utils/worker" in frame.file]
+    return stack[depths[-1] :] if depths else ()

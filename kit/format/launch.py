@@ -1,0 +1,62 @@
+"""What launchers write: `run.json`, and a `launch-ID.json` each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from .files import FORMAT
+
+
+class Outcome(str, Enum):
+    COMPLETED = "completed"
+    DEADLOCK = "deadlock"
+    CRASHED = "crashed"
+    STALLED = "stalled"
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"
+    UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class RunFile:
+    format: int = FORMAT
+    job: str | None = None  # the same on all nodes of a job that has several
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Why the decider said to stop, as it stood then. The verdict repeats it."""
+
+    outcome: Outcome
+    trace: str = ""  # the name of a trace of the world that it is about
+    blocked: tuple[tuple[int, int], ...] = ()  # ranks, each with the count of its collectives before the blocked one
+    finding: dict[str, Any] | None = None  # None where the ranks' ends, which come later, tell more
+    began: int = 0  # the time from which whatever else went wrong is a symptom
+
+
+@dataclass
+class Launch:
+    """What one `ranktrace run` did. A run on several nodes has one for each, and a requeued job one for each start."""
+
+    id: str = ""
+    command: list[str] = field(default_factory=list)  # the `ranktrace run ...` that reproduces it
+    script: str = ""
+    cwd: str = ""
+    fix: bool = False
+    ranks: int | None = None
+    hardware: dict[str, Any] = field(default_factory=dict)
+    restart: int = 0  # how often the scheduler had requeued the job
+    started: int = 0
+    ended: int = 0  # 0 while it runs, or if the launcher was killed
+    status: int | None = None
+    stopped: Outcome | None = None  # the outcome for which the launcher ended the job
+    stopped_at: int = 0
+    proof: Proof | None = None  # with --no-stop there can be one although the job was not stopped
+    notes: list[str] = field(default_factory=list)  # overrides and fallbacks
+    probe_faults: list[str] = field(default_factory=list)
+    kept_findings: list[dict[str, Any]] = field(default_factory=list)  # made before the rings overwrote the evidence

@@ -1,0 +1,84 @@
+"""Writes one rank's trace so that it survives SIGKILL: rings in mapped files, and a table of JSON lines."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections import Counter
+from typing import Any
+
+from . import files, records
+from .entries import Process, encode_entry
+
+_FIRST_SIZE = 1 << 16
+_PROGRESS = records.packer(records.CALL_PROGRESS)
+_HEARTBEAT = records.packer(records.HEARTBEAT)
+
+
+class Ring:
+    """Fixed-width records in a mapped file that grows to `capacity` and then overwrites its oldest."""
+
+    def __init__(self, path: str, fields: records.Fields, capacity: int) -> None:
+        self._record = records.packer(fields)
+        self._capacity = capacity
+        self._file = open(path, "x+b", buffering=0)  # noqa: SIM115 - open for the ring's life
+        self._size = 0
+        self.count = 0
+        self._grow()
+        records.PREAMBLE.pack_into(self.memory, 0, records.MAGIC, files.FORMAT, self._record.size, capacity)
+
+    def _grow(self) -> None:
+        size = min(max(_FIRST_SIZE, 2 * self._size), records.HEADER_SIZE + self._capacity * self._record.size)
+        # Real blocks first: writing to a hole of a mapped file on a full disk kills the process with SIGBUS.
+        while self._size < size:
+            self._size += os.pwrite(self._file.fileno(), bytes(size - self._size), self._size)
+        self.memory = mmap.mmap(self._file.fileno(), size)
+
+    def append(self, *fields: Any) -> int:
+        index = self.count
+        record = self._record
+        offset = records.HEADER_SIZE + index % self._capacity * record.size
+        if offset + record.size > self._size:
+            self._grow()
+        memory = self.memory
+        record.pack_into(memory, offset, *fields)
+        self.count = index + 1
+        # A slice is one copy, whereas pack_into zeroes its target first and a live reader could see that.
+        memory[records.COUNT_OFFSET : records.FAULT_OFFSET] = records.COUNT.pack(index + 1)
+        return index
+
+    def set_progress(self, index: int, *fields: int) -> None:
+        """Replace the CALL_PROGRESS fields of a collective's record, unless the ring has overwritten it."""
+        if self.count - index <= self._capacity:
+            offset = records.HEADER_SIZE + index % self._capacity * self._record.size
+            self.memory[offset : offset + _PROGRESS.size] = _PROGRESS.pack(*fields)
+
+
+class TraceWriter:
+    """The three files of one rank. Callers serialize access."""
+
+    def __init__(self, stem: str, process: Process, capacity: int = files.RING_CAPACITY) -> None:
+        self.calls = Ring(stem + files.CALLS_SUFFIX, records.CALL, capacity)
+        self.values = Ring(stem + files.VALUES_SUFFIX, records.VALUE, capacity)
+        self._table = open(stem + files.TABLE_SUFFIX, "xb", buffering=0)  # noqa: SIM115 - open for the rank's life
+        self._entries: Counter[type] = Counter()
+        self.add(process)
+
+    def add(self, entry: Any) -> int:
+        """Append one of `entries.TABLE_ENTRIES`, and return its id."""
+        line = encode_entry(entry)
+        if self._table.write(line) != len(line):
+            raise OSError("the disk took only part of a table entry")
+        self._entries[type(entry)] += 1
+        return self._entries[type(entry)] - 1
+
+    def is_full(self, kind: type) -> bool:
+        return self._entries[kind] >= files.TABLE_LIMIT
+
+    def heartbeat(self, *fields: int) -> None:
+        start = records.HEARTBEAT_OFFSET
+        self.calls.memory[start : start + _HEARTBEAT.size] = _HEARTBEAT.pack(*fields)
+
+    def mark_incomplete(self) -> None:
+        """Needs no new disk space, so it works when nothing else does."""
+        self.calls.memory[records.FAULT_OFFSET] = 1

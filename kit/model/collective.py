@@ -1,0 +1,145 @@
+"""One collective: what it asks of which ranks, why it was issued, and how far it has got."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..format.entries import Frame, Stack
+from ..format.moment import Moment
+from ..format.records import CallFlag, State
+from .purposes import SCRIPT, SIGNAL, Purpose
+
+POINT_TO_POINT = frozenset({"send", "recv"})
+# Waits that have no counterpart at the same position on the other ranks of their communicator.
+UNPAIRED = POINT_TO_POINT | {"read"}
+
+
+@dataclass(frozen=True)
+class Communicator:
+    """A process group and one of its backends, with an order of its own. `name` is the group's; `ranks` are global."""
+
+    name: str
+    ranks: tuple[int, ...]
+    backend: str = ""
+    timeout: float | None = field(default=None, compare=False)  # in seconds, where the script chose one
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.ranks, self.backend))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a collective asks of its communicator. `root` and `peer` are global ranks."""
+
+    op: str
+    communicator: Communicator
+    dtype: str = ""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    reduce: str = ""
+    root: int | None = None
+    peer: int | None = None
+    tag: int = 0
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+    on_device: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception or a fatal signal. `from_peer` means that a collective failed under it."""
+
+    kind: str
+    message: str = ""
+    stack: Stack = ()
+    time: int = 0
+    from_peer: bool = False
+    fatal: bool = True
+    rank: int | None = None
+    where: str = ""
+    exits: bool = False  # the script went on to call sys.exit with a status other than 0
+
+    @property
+    def is_exception(self) -> bool:
+        return self.kind != "signal"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Why a collective was issued: the stack, the hook, and the key or metric behind it."""
+
+    stack: Stack = ()
+    hook: str = ""
+    key: str = ""
+    level: str = ""  # "step" or "epoch", for a key
+    logged_at: Frame | None = None
+    metric: str = ""  # the class of the metric being computed
+    attribute: str = ""  # that metric's name in the module
+    callback: str = ""
+    meeting: str = ""
+    handling: Failure | None = None
+    stack_purpose: Purpose = SCRIPT  # what the stack alone says
+
+    @cached_property
+    def purpose(self) -> Purpose:
+        # A handler runs on top of whatever it interrupted, and under that code's labels.
+        if self.stack_purpose == SIGNAL:
+            return SIGNAL
+        if self.meeting:
+            return Purpose("meeting", self.meeting, "waiting at a meeting point")
+        if self.key:
+            doing = f"computing {self.metric} for {self.key!r}" if self.metric else f"reducing {self.key!r}"
+            return Purpose("log", f"{self.key} ({self.level})", doing)
+        if self.metric:
+            return Purpose("metric", self.attribute or self.metric, f"computing {self.metric}")
+        return self.stack_purpose
+
+    @cached_property
+    def user_frames(self) -> Stack:
+        """The user's frames, innermost first."""
+        return tuple(frame for frame in reversed(self.stack) if frame.user)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One record of a trace, with its ids looked up. `kit.format.records.CALL` describes the fields."""
+
+    rank: int
+    index: int
+    signature: Signature
+    site: Site
+    moment: Moment
+    state: State
+    position: int
+    elements: int
+    start: int
+    end: int
+    flags: int
+    thread: int
+    stream: int
+    waiter: int
+    waited_after: int
+
+    @property
+    def op(self) -> str:
+        return self.signature.op
+
+    @property
+    def communicator(self) -> Communicator:
+        return self.signature.communicator
+
+    @property
+    def purpose(self) -> Purpose:
+        return self.site.purpose
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.flags & CallFlag.TIMED)
+
+    @property
+    def where(self) -> str:
+        return ", ".join(part for part in (self.site.hook, str(self.moment)) if part)

@@ -1,0 +1,36 @@
+"""What a collective can be for. `kit.frameworks` works that out from a stack when a trace is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..format.entries import Stack
+
+KINDS = {
+    "log": "logged value",
+    "metric": "metric compute",
+    "gradients": "gradients",
+    "model": "buffers and parameters",
+    "checkpoint": "checkpoint",
+    "script": "the script's own",
+    "framework": "set-up and housekeeping",
+    "meeting": "SafeLogging meeting point",
+}
+
+
+class Purpose(NamedTuple):
+    """`kind` is one of KINDS. `name` tells purposes of one kind apart. `doing` completes "rank 0 is ..."."""
+
+    kind: str
+    name: str
+    doing: str
+
+
+ClassifyStack = Callable[[Stack], Purpose]
+
+JOIN = Purpose("framework", "join", "standing in for its missing steps under Join")
+GRADIENTS = Purpose("gradients", "gradients", "reducing gradients")
+SIGNAL = Purpose("framework", "signal", "handling SIGTERM")
+SCRIPT = Purpose("script", "", "in a collective of the script's own")
+UNKNOWN = Purpose("script", "unknown", "in a collective")

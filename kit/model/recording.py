@@ -1,0 +1,76 @@
+"""A whole run: its launches, and its traces sorted into the worlds that they belonged to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..format.launch import Launch
+from .collective import Communicator, Failure
+from .matches import Matches
+from .trace import Trace
+
+
+@dataclass(eq=False)
+class Attempt:
+    """The ranks that met in one world. A run has several after a restart, a requeue or a second spawn."""
+
+    traces: dict[int, Trace]
+
+    @cached_property
+    def matches(self) -> Matches:
+        return Matches(self.traces)
+
+    @property
+    def name(self) -> str:
+        """Its first trace's."""
+        return next((trace.name for trace in self.traces.values()), "")
+
+    @property
+    def world(self) -> int:
+        return max((trace.world for trace in self.traces.values()), default=0)
+
+    @property
+    def launch_ids(self) -> set[str]:
+        return {trace.process.launch for trace in self.traces.values()}
+
+    @property
+    def missing(self) -> list[int]:
+        return [rank for rank in range(self.world) if rank not in self.traces]
+
+    @property
+    def complete(self) -> dict[int, Trace]:
+        """The traces that lack no collective."""
+        return {rank: trace for rank, trace in self.traces.items() if not trace.incomplete}
+
+    def members(self, communicator: Communicator) -> list[Trace]:
+        return [self.traces[rank] for rank in communicator.ranks if rank in self.traces]
+
+
+@dataclass(eq=False)
+class Recording:
+    """Everything in a run folder, or in a folder of Flight Recorder dumps."""
+
+    attempts: list[Attempt] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    stray_failures: list[Failure] = field(default_factory=list)  # of processes that never became a rank
+    unreadable: list[str] = field(default_factory=list)
+    from_dumps: bool = False
+    read_by: str = ""  # the launch whose launcher read it, if one did
+    is_tail: bool = False  # only each rank's latest records were read, which can prove nothing
+
+    @property
+    def attempt(self) -> Attempt:
+        """The attempt that decides the outcome: the last one that was distributed."""
+        distributed = [attempt for attempt in self.attempts if attempt.world > 1]
+        return (distributed or self.attempts or [Attempt({})])[-1]
+
+    @property
+    def latest_launches(self) -> list[Launch]:
+        """Those since the job was last requeued."""
+        restart = max((launch.restart for launch in self.launches), default=0)
+        return [launch for launch in self.launches if launch.restart == restart]
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for attempt in self.attempts for trace in attempt.traces.values()]

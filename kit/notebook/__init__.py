@@ -1,0 +1,1 @@
+"""What runs in or around a notebook: widgets, the live panel, parameters and rendering."""

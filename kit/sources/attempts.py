@@ -1,0 +1,70 @@
+"""Sorts traces into the worlds that they belonged to. A world is told from another by its rendezvous."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ..model.recording import Attempt
+from ..model.trace import Trace
+
+_INDISTINCT = "it cannot be told from another world's that ran at the same time"
+
+
+def split_attempts(traces: list[Trace], restarts: dict[str, int]) -> list[Attempt]:
+    """`restarts` says, for each launch, how often its job had been requeued."""
+    attempts = []
+    worlds: dict[tuple[int, int, str], list[Trace]] = defaultdict(list)
+    for trace in sorted(traces, key=lambda trace: trace.process.started):
+        process = trace.process
+        if process.solo:
+            attempts.append(Attempt({trace.rank: trace}))
+        else:
+            worlds[restarts.get(process.launch, 0), process.world, process.rendezvous].append(trace)
+    for alike in worlds.values():
+        attempts += _split_successive(alike)
+    return sorted(attempts, key=lambda attempt: (restarts.get(_first(attempt).process.launch, 0), _started(attempt)))
+
+
+def _split_successive(traces: list[Trace]) -> list[Attempt]:
+    """A launch's ranks are in one attempt until a rank number comes round again. Nodes' attempts are then joined."""
+    by_launch: dict[str, list[Attempt]] = defaultdict(list)
+    indistinct = False
+    for trace in traces:
+        attempts = by_launch[trace.process.launch]
+        earlier = attempts[-1].traces.get(trace.rank) if attempts else None
+        if earlier or not attempts:
+            attempts.append(Attempt({}))
+        attempts[-1].traces[trace.rank] = trace
+        indistinct |= earlier is not None and _overlap(earlier, trace)
+    if indistinct:
+        for trace in traces:
+            trace.incomplete = trace.incomplete or _INDISTINCT
+    joined: list[Attempt] = []
+    for attempts in sorted(by_launch.values(), key=len, reverse=True):
+        # Counting is safe against clock skew. Times decide only where a node missed an attempt.
+        by_count, known = len(attempts) == len(joined), list(joined)
+        for number, attempt in enumerate(attempts):
+            options = [known[number]] if by_count else known
+            if fitting := [each for each in options if each.traces.keys().isdisjoint(attempt.traces)]:
+                min(fitting, key=lambda each: abs(_started(each) - _started(attempt))).traces.update(attempt.traces)
+            else:
+                joined.append(attempt)
+    return [Attempt(dict(sorted(attempt.traces.items()))) for attempt in joined]
+
+
+def _overlap(earlier: Trace, later: Trace) -> bool:
+    """Whether two processes were the same rank at the same time."""
+    if (earlier.process.host, earlier.process.pid) == (later.process.host, later.process.pid):
+        return False
+    left = max(earlier.exit.destroyed.values(), default=0) or earlier.exit.time
+    if not left and not earlier.has_ended:
+        return not earlier.process.may_restart
+    return min(left or earlier.heartbeat.time, earlier.heartbeat.time) > later.process.started
+
+
+def _first(attempt: Attempt) -> Trace:
+    return next(iter(attempt.traces.values()))
+
+
+def _started(attempt: Attempt) -> int:
+    return _first(attempt).process.started

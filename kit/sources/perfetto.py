@@ -1,0 +1,235 @@
+"""Exports a recording as Chrome trace JSON, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import RanktraceError
+from ..format.moment import Moment
+from ..format.records import State
+from ..model.collective import POINT_TO_POINT, UNPAIRED, Signature, Site
+from ..model.recording import Attempt, Recording
+from ..model.trace import Trace
+
+Event = dict[str, Any]
+
+_STEPS_THREAD, _FIRST_CALLS_THREAD = 0, 1
+# In nanoseconds. A flow binds to the slice about it, so even a collective with no end time needs some length.
+_SHORTEST = 1000
+_UNPAIRED = -1
+
+
+def write_chrome_trace(recording: Recording, path: str | os.PathLike[str]) -> Path:
+    """Write a process for each rank, with its collectives and steps as slices, and flows between paired collectives."""
+    target = Path(path).expanduser()
+    try:
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("w", encoding="ascii") as file:
+            file.write('{"displayTimeUnit":"ms","traceEvents":[')
+            encode = json.JSONEncoder(separators=(",", ":")).encode
+            for number, event in enumerate(_events(recording)):
+                file.write((",\n" if number else "\n") + encode(event))
+            file.write("\n]}\n")
+    except OSError as error:
+        raise RanktraceError(f"cannot write {target}: {error.strerror or error}") from error
+    return target
+
+
+def _events(recording: Recording) -> Iterator[Event]:
+    starts = [trace.calls["start"] for attempt in recording.attempts for trace in attempt.traces.values()]
+    origin = min((int(start[start > 0].min()) for start in starts if start.any()), default=0)
+    pid = flows = 0
+    for number, attempt in enumerate(recording.attempts, 1):
+        tracks = []
+        until = _last_time(attempt)
+        for rank, trace in sorted(attempt.traces.items()):
+            pid += 1
+            tracks.append(_Track(trace, pid, origin, until))
+            name = f"rank {rank}" + f", attempt {number}" * (len(recording.attempts) > 1)
+            yield from tracks[-1].events(name)
+        for event in _flows(tracks, flows):
+            flows = event["id"]
+            yield event
+
+
+def _last_time(attempt: Attempt) -> int:
+    times = [0]
+    for trace in attempt.traces.values():
+        times += [
+            trace.heartbeat.time,
+            int(trace.calls["start"].max(initial=0)),
+            int(trace.calls["end"].max(initial=0)),
+        ]
+    return max(times)
+
+
+class _Track:
+    """One rank's slices. Times are nanoseconds from the recording's first collective."""
+
+    def __init__(self, trace: Trace, pid: int, origin: int, until: int) -> None:
+        self.trace, self.pid, self.origin = trace, pid, origin
+        self.rows = np.flatnonzero(trace.calls["state"] != State.WITHDRAWN)
+        calls = trace.calls[self.rows]
+        state = calls["state"]
+        self.unfinished = (state == State.WAITING) | ((calls["end"] == 0) & (state == State.OUTSTANDING))
+        self.start = np.maximum(calls["start"] - origin, 0)
+        self.end = np.maximum(np.where(self.unfinished, until, calls["end"]) - origin, self.start + _SHORTEST)
+        self.thread = _FIRST_CALLS_THREAD + _rows_without_overlap(self.start, self.end)
+
+    def events(self, name: str) -> Iterator[Event]:
+        yield self._metadata("process_name", 0, name=name)
+        yield self._metadata("process_sort_index", 0, sort_index=self.pid)
+        yield self._metadata("thread_name", self._tid(_STEPS_THREAD), name="steps")
+        for thread in np.unique(self.thread).tolist():
+            overlap = f" (overlapping, {thread})" * (thread > _FIRST_CALLS_THREAD)
+            yield self._metadata("thread_name", self._tid(thread), name="collectives" + overlap)
+        yield from self._collectives()
+        if (failure := self.trace.exit.failure) and failure.time:
+            time = max(failure.time - self.origin, 0) / 1000
+            where = {"pid": self.pid, "tid": self._tid(_STEPS_THREAD)}
+            yield {"ph": "i", "s": "p", "name": _text(failure.kind), "cat": "failure", "ts": time, **where}
+
+    def _tid(self, thread: int) -> int:
+        # Perfetto takes a thread id for one thread, whichever process names it.
+        return self.pid * 100_000 + thread
+
+    def _metadata(self, kind: str, tid: int, **args: Any) -> Event:
+        return {"ph": "M", "name": kind, "pid": self.pid, "tid": tid, "args": args}
+
+    def _slice(self, name: str, category: str, start: int, end: int, thread: int, args: dict[str, Any]) -> Event:
+        times = {"ts": start / 1000, "dur": (end - start) / 1000}
+        return {
+            "ph": "X",
+            "name": name,
+            "cat": category,
+            **times,
+            "pid": self.pid,
+            "tid": self._tid(thread),
+            "args": args,
+        }
+
+    def _collectives(self) -> Iterator[Event]:
+        calls = self.trace.calls[self.rows]
+        described: dict[tuple[int, int], tuple[str, str, dict[str, Any]]] = {}
+        facts = calls[["site", "signature", "position", "elements", "state"]].tolist()
+        starts, ends, threads = self.start.tolist(), self.end.tolist(), self.thread.tolist()
+        for at, (site, signature, position, elements, state) in enumerate(facts):
+            if (site, signature) not in described:
+                described[site, signature] = _describe(self.trace.sites[site], self.trace.signatures[signature])
+            name, category, args = described[site, signature]
+            fate = "never finished" if self.unfinished[at] else "failed" if state == State.FAILED else "done"
+            args = {**args, "position": position, "elements": elements, "state": fate}
+            name += f" ({fate})" * (fate != "done")
+            yield self._slice(name, category, starts[at], ends[at], threads[at], args)
+        yield from self._steps([str(Moment(*row)) for row in calls[list(Moment._fields)].tolist()])
+
+    def _steps(self, labels: list[str]) -> Iterator[Event]:
+        """A slice from each step's first collective to its last, cut short where the next step begins."""
+        at = free = 0
+        for label, members in groupby(labels):
+            after = at + len(list(members))
+            start, end = max(int(self.start[at]), free), int(self.end[at:after].max())
+            end = min(end, int(self.start[after])) if after < len(labels) else end
+            if label and end > start:
+                yield self._slice(label, "step", start, end, _STEPS_THREAD, {})
+                free = end
+            at = after
+
+    def pairs(self, channels: dict[Hashable, int]) -> np.ndarray:
+        """For each slice, a number that only its counterparts share, or _UNPAIRED."""
+        trace, calls = self.trace, self.trace.calls[self.rows]
+        numbers = [_channel(trace, signature, channels) for signature in trace.signatures]
+        channel, position = np.array(numbers, np.int64)[calls["signature"]], calls["position"].astype(np.int64)
+        sent: Counter[int] = Counter()
+        for at in np.flatnonzero(self.is_op(*POINT_TO_POINT)):
+            position[at] = sent[channel[at]]
+            sent[channel[at]] += 1
+        return np.where(channel < 0, _UNPAIRED, channel << 32 | position)
+
+    def is_op(self, *ops: str) -> np.ndarray:
+        found = np.array([signature.op in ops for signature in self.trace.signatures], bool)
+        return found[self.trace.calls["signature"][self.rows]]
+
+    def flow(self, phase: str, number: int, at: int, time: int) -> Event:
+        where = {"ts": time / 1000, "pid": self.pid, "tid": self._tid(int(self.thread[at]))}
+        return {"ph": phase, "id": number, "name": "paired", "cat": "pair", "bp": "e", **where}
+
+
+def _channel(trace: Trace, signature: Signature, channels: dict[Hashable, int]) -> int:
+    if signature.op not in UNPAIRED:
+        return channels.setdefault(signature.communicator, len(channels))
+    # Messages pair by count, which is unknown once the ring has dropped some.
+    if signature.op not in POINT_TO_POINT or signature.peer is None or trace.dropped_calls:
+        return _UNPAIRED
+    ends = (trace.rank, signature.peer) if signature.op == "send" else (signature.peer, trace.rank)
+    return channels.setdefault((signature.communicator, ends, signature.tag), len(channels))
+
+
+def _flows(tracks: list[_Track], number: int) -> Iterator[Event]:
+    """One flow for each set of paired collectives, through the ranks in the order they arrived, or from the sender."""
+    if not tracks:
+        return
+    channels: dict[Hashable, int] = {}
+    pair = np.concatenate([track.pairs(channels) for track in tracks])
+    owner = np.concatenate([np.full(len(track.rows), at, np.int32) for at, track in enumerate(tracks)])
+    row = np.concatenate([np.arange(len(track.rows), dtype=np.int32) for track in tracks])
+    receives = np.concatenate([track.is_op("recv") for track in tracks])
+    order = np.lexsort((np.concatenate([track.start for track in tracks]), receives, pair))
+    order = order[pair[order] != _UNPAIRED]
+    for members in np.split(order, np.flatnonzero(np.diff(pair[order])) + 1):
+        stops, time = [], 0
+        for track, at in zip((tracks[each] for each in owner[members]), row[members].tolist(), strict=True):
+            # Viewers sort by time, so the stops must rise; each must also lie inside its slice.
+            time = max(int(track.start[at]) + _SHORTEST // 4, time + 2)
+            stops.append((track, at, min(time, int(track.end[at]) - _SHORTEST // 4)))
+        stops.sort(key=lambda stop: stop[2])
+        if len(stops) > 1:
+            number += 1
+            for phase, (track, at, time) in zip("s" + "t" * (len(stops) - 2) + "f", stops, strict=True):
+                yield track.flow(phase, number, at, time)
+
+
+def _rows_without_overlap(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The lowest row that is free for each slice: those of one thread may nest but not overlap, as async ones do."""
+    rows = np.zeros(len(start), np.int32)
+    if np.all(start[1:] > end[:-1]):
+        return rows
+    free_from = np.full(len(start), -1, np.int64)
+    used = 0
+    for at in np.argsort(start, kind="stable").tolist():
+        row = rows[at] = int((free_from[: used + 1] < start[at]).argmax())
+        free_from[row], used = end[at], max(used, row + 1)
+    return rows
+
+
+def _describe(site: Site, signature: Signature) -> tuple[str, str, dict[str, Any]]:
+    """A slice's name, category and arguments. Files go by base name only, as the export may be shared."""
+    frame = site.logged_at or next(iter(site.user_frames), None)
+    args = {
+        "purpose": site.purpose.doing,
+        "key": site.key,
+        "hook": site.hook,
+        "line": f"{os.path.basename(frame.file)}:{frame.line}" if frame else "",
+        "group": f"{signature.communicator.name} ({len(signature.communicator.ranks)} ranks)",
+        "dtype": signature.dtype,
+        "shapes": " ".join(str(list(shape)) for shape in signature.shapes),
+        "root": signature.root,
+        "peer": signature.peer,
+    }
+    name = f"{signature.op} {site.key or site.metric or site.purpose.name}".removesuffix(" unknown").strip()
+    given = {field: _text(value) for field, value in args.items() if value not in ("", None)}
+    return _text(name), site.purpose.kind, given
+
+
+def _text(value: Any) -> Any:
+    """A lone surrogate is legal in a Python string, but not in the JSON that a strict parser accepts."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

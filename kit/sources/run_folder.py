@@ -1,0 +1,103 @@
+"""Reads a run folder: the launches' records, every trace, and how each process ended."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from ..errors import RanktraceError
+from ..format import files
+from ..format.entries import AbandonedEntry, End
+from ..format.launch import Launch, Outcome
+from ..model.purposes import ClassifyStack
+from ..model.recording import Recording
+from ..model.trace import Trace
+from . import format_1
+from .attempts import split_attempts
+from .clocks import align_clocks
+from .decoding import DAMAGE, parse_object, read_small
+from .ends import apply_ends, read_ends
+from .rings import UnreadableTraceError
+from .table import EntryPool
+from .trace_files import TraceReader
+
+TABLES = f"{files.TRACE_FOLDER}/*{files.TABLE_SUFFIX}"
+# Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
+MOST_CALLS, MOST_VALUES = 16_000_000, 2_000_000
+
+
+def read_launch(path: Path) -> Launch:
+    try:
+        launch = msgspec.convert(format_1.upgrade_launch(parse_object(read_small(path))), Launch)
+        if launch.id:
+            return launch
+    except DAMAGE:
+        pass
+    raise RanktraceError(f"{path} is cut off or damaged")
+
+
+class FolderReader:
+    """Remembers the tables it has parsed, so that the watcher can read a live run many times a second."""
+
+    def __init__(self, folders: list[Path], classify: ClassifyStack, own_launch: Launch | None = None) -> None:
+        self._folders = folders
+        self._own_launch = own_launch  # A launcher trusts its memory: its record may not have fitted on the disk.
+        self._readers: dict[Path, TraceReader] = {}
+        self._pool = EntryPool(classify)
+        self._ends: dict[Path, tuple[int, list[End]]] = {}
+
+    def _find(self, pattern: str) -> list[Path]:
+        return sorted({path.name: path for folder in self._folders for path in folder.glob(pattern)}.values())
+
+    def read(self, tail: int | None = None, values: bool = True) -> Recording:
+        launches = {launch.id: launch for launch in map(read_launch, self._find("launch-*.json"))}
+        if self._own_launch:
+            launches[self._own_launch.id] = self._own_launch
+        recording = Recording(
+            launches=sorted(launches.values(), key=lambda launch: launch.started),
+            read_by=self._own_launch.id if self._own_launch else "",
+            is_tail=tail is not None,
+        )
+        # Before the traces, so that a rank that has ended is never seen without its last records.
+        ends = {path.stem: self._read_ends(path) for path in self._find(f"{files.TRACE_FOLDER}/*{files.ENDS_SUFFIX}")}
+        for launch in recording.launches:
+            for end in ends.get(launch.id, ()):
+                if isinstance(end, AbandonedEntry) and not launch.stopped:
+                    launch.stopped, launch.stopped_at = Outcome.INTERRUPTED, end.time
+        stops = {launch.id: launch.stopped_at for launch in recording.launches if launch.stopped}
+        traces = self._read_traces(recording, tail, values, stops)
+        recording.stray_failures = apply_ends(traces, ends, stops)
+        succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
+        for trace in traces:
+            trace.exit.job_succeeded = trace.process.launch in succeeded
+        recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})
+        if tail is None:
+            for attempt in recording.attempts:
+                align_clocks(attempt)
+        return recording
+
+    def _read_traces(self, recording: Recording, tail: int | None, values: bool, stops: dict[str, int]) -> list[Trace]:
+        paths = self._find(TABLES)
+        most_calls, most_values = (limit // max(len(paths), 1) for limit in (MOST_CALLS, MOST_VALUES))
+        most_calls = most_calls if tail is None else min(tail, most_calls)
+        traces = []
+        for path in paths:
+            if path not in self._readers:
+                self._readers[path] = TraceReader(path, self._pool)
+            try:
+                traces.append(self._readers[path].read(most_calls, most_values if values else 0, stops))
+            except UnreadableTraceError as error:
+                recording.unreadable.append(str(error))
+        return traces
+
+    def has_news(self) -> bool:
+        """Whether a trace has appeared since the last read, or a rank's probe says that it is blocked."""
+        appeared = len(self._find(TABLES)) != len(self._readers)
+        return appeared or any(reader.is_blocked() for reader in self._readers.values())
+
+    def _read_ends(self, path: Path) -> list[End]:
+        size = path.stat().st_size
+        if path not in self._ends or self._ends[path][0] != size:
+            self._ends[path] = size, read_ends(path)
+        return self._ends[path][1]

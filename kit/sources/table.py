@@ -1,0 +1,142 @@
+"""Parses a trace's table, and looks up the ids by which its entries refer to one another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..format import entries
+from ..format.entries import Context, Frame, LimitEntry, Process
+from ..model.collective import Communicator, Failure, Signature, Site
+from ..model.purposes import ClassifyStack
+from ..model.trace import Key
+from . import format_1
+from .decoding import DAMAGE, JSON_LIMIT, check_format, failure_from, parse_object
+
+T = TypeVar("T")
+_LARGEST_TABLE = 256 << 20
+
+
+class EntryPool:
+    """Makes equal entries of different ranks one object, which keeps a thousand ranks cheap."""
+
+    def __init__(self, classify: ClassifyStack) -> None:
+        self._classify = classify
+        self._decoded: dict[tuple[bytes, int], Any] = {}
+        self._communicators: dict[int, Communicator] = {}
+        self._shared: dict[tuple[type, Any], Any] = {}
+        self._sites: dict[Site, Site] = {}
+
+    def decode(self, line: bytes, version: int, path: Path) -> Any:
+        """None for a kind that this version does not know: it is an addition that it can do without."""
+        if (line, version) not in self._decoded:
+            fields = parse_object(line)
+            number = version or msgspec.convert(fields["format"], int)
+            check_format(number, path)
+            if number == 1:
+                fields = format_1.upgrade_entry(fields)
+            kind = entries.TABLE_ENTRIES.get(fields["is"])
+            self._decoded[line, version] = msgspec.convert(fields, kind) if kind else None
+        return self._decoded[line, version]
+
+    def communicator(self, entry: entries.CommunicatorEntry) -> Communicator:
+        if id(entry) not in self._communicators:  # The pool keeps the entry alive, and hashing all its ranks is slow.
+            self._communicators[id(entry)] = Communicator(**vars(entry))
+        return self._communicators[id(entry)]
+
+    def shared(self, value: T) -> T:
+        return self._shared.setdefault((type(value), value), value)
+
+    def classified(self, site: Site) -> Site:
+        if site not in self._sites:
+            self._sites[site] = replace(site, stack_purpose=self._classify(site.stack))
+        return self._sites[site]
+
+
+class TraceTable:
+    """One trace's table, read a little further each time the file grows."""
+
+    def __init__(self, path: Path, pool: EntryPool) -> None:
+        self._path, self._pool, self._offset = path, pool, 0
+        self.damage = ""
+        self.process: Process | None = None
+        self.contexts: list[Context] = []
+        self.frames: list[Frame] = []
+        self.communicators: list[Communicator] = []
+        self.signatures: list[Signature] = []
+        self.sites: list[Site] = []
+        self.keys: list[Key] = []
+        self.creations: list[tuple[Communicator, Site]] = []
+        self.destructions: list[tuple[Communicator | None, Site, int]] = []
+        self.monitors: list[tuple[str, str]] = []
+        self.limits: list[LimitEntry] = []
+        self.failures: list[Failure] = []
+
+    def catch_up(self) -> None:
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            while not self.damage and (line := file.readline(JSON_LIMIT)):
+                if len(line) == JSON_LIMIT or self._offset > _LARGEST_TABLE:
+                    self.damage = f"its table is too large from byte {self._offset}"
+                elif not line.endswith(b"\n"):  # Half a line is still being written, or was cut off.
+                    return
+                else:
+                    self._add_line(line)
+
+    def _add_line(self, line: bytes) -> None:
+        try:
+            self._add(self._pool.decode(line, self.process.format if self.process else 0, self._path))
+        except DAMAGE:
+            self.damage = f"its table is damaged at byte {self._offset}"
+        self._offset += len(line)
+
+    def _add(self, entry: Any) -> None:
+        match entry:
+            case entries.FrameEntry():
+                self.frames.append(self._pool.shared(entry.row))
+            case entries.SiteEntry():
+                self.sites.append(self._site(entry))
+            case entries.SignatureEntry():
+                communicator = self.communicators[entry.communicator]
+                self.signatures.append(_resolved(Signature, entry, communicator=communicator))
+            case entries.KeyEntry():
+                self.keys.append(_resolved(Key, entry, line=self._frame(entry.line)))
+            case entries.CommunicatorEntry():
+                self.communicators.append(self._pool.communicator(entry))
+            case entries.CreationEntry():
+                self.creations.append((self.communicators[entry.communicator], self.sites[entry.site]))
+            case entries.DestroyedEntry():
+                destroyed = None if entry.communicator is None else self.communicators[entry.communicator]
+                self.destructions.append((destroyed, self.sites[entry.site], entry.time))
+            case entries.MonitorEntry():
+                self.monitors.append((entry.key, entry.by))
+            case entries.FailureEntry():
+                self.failures.append(failure_from(entry))
+            case LimitEntry():
+                self.limits.append(entry)
+            case Context():
+                self.contexts.append(entry)
+            case entries.FactsEntry() if self.process:
+                self.process = replace(self.process, **{name: fact for name, fact in vars(entry).items() if fact})
+            case Process():
+                if not 0 <= entry.rank < entry.world <= entries.LARGEST_WORLD:
+                    raise ValueError("no such rank")
+                self.process = entry
+
+    def _frame(self, number: int | None) -> Frame | None:
+        return None if number is None else self.frames[number]
+
+    def _site(self, entry: entries.SiteEntry) -> Site:
+        stack = tuple(self.frames[number] for number in entry.stack)
+        handling = failure_from(entry.handling) if entry.handling else None
+        site = _resolved(Site, entry, stack=stack, logged_at=self._frame(entry.logged_at), handling=handling)
+        return self._pool.classified(site)
+
+
+def _resolved(kind: Callable[..., T], entry: Any, **looked_up: Any) -> T:
+    """The model's form of an entry: the same fields, with objects in the place of ids."""
+    return kind(**(vars(entry) | looked_up))

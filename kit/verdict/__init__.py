@@ -1,0 +1,1 @@
+"""Verdicts and findings, and their text."""

@@ -1,0 +1,67 @@
+"""Which of several dead ranks is blamed, in orders of events that real jobs reach only now and then."""
+
+import signal
+
+import pytest
+
+from kit.diagnose.judge import judge
+from kit.format.records import State
+from kit.model.collective import Failure
+from tests.synthetic import Op, Simulation, end, world
+
+A = world(2)
+LOST_ITS_PEER = Failure("RuntimeError", "Connection closed by peer", (), 1000, from_peer=True, fatal=True)
+
+
+def test_a_rank_whose_trace_stopped_early_did_not_die_then():
+    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
+    silent, raising = recording.attempt.traces.values()
+    silent.incomplete = "the probe stopped recording"
+    end(silent, last_seen=500, time=1002, status=1)
+    end(raising, failure=Failure("KeyError", "'label'", (), 1000, fatal=True), time=1001, status=1)
+
+    assert judge(recording).findings[0].headline == "crash: rank 1 raised KeyError: 'label'"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_rank_that_the_launcher_kills_after_another_was_killed_is_not_the_cause(number):
+    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
+    cleaned_up, first = recording.attempt.traces.values()
+    end(cleaned_up, last_seen=990, killed_at=1002, time=1003, status=-number, flags=0)
+    end(first, last_seen=999, time=1001, status=-number, flags=0)
+
+    (finding,) = judge(recording).findings
+
+    assert (finding.ranks, finding.notes) == ([1], ["rank 0 ended only because of that"])
+
+
+def second_rank_ends(last_ops, **ending):
+    """Rank 0 loses its connection in a barrier that rank 1 never reaches."""
+    recording = Simulation([[last_ops[0], Op("barrier", A, 2)], [last_ops[1]]]).finish()
+    peer, ended = recording.attempt.traces.values()
+    end(peer, failure=LOST_ITS_PEER, time=1001, status=1)
+    end(ended, flags=0, time=1003, **ending)
+    return recording
+
+
+def test_an_exit_with_a_status_that_the_launchers_signal_overtakes_is_still_the_cause():
+    leaving = Failure("SystemExit", "2", (), 900, exits=True)
+    ending = {"failure": leaving, "destroyed": {A: 901}, "killed_at": 1002, "status": -signal.SIGTERM}
+
+    verdict = judge(second_rank_ends([Op("barrier", A, 1)] * 2, **ending))
+
+    assert (verdict.outcome, verdict.findings[0].headline) == ("crashed", "crash: rank 1 called sys.exit(2)")
+
+
+@pytest.mark.parametrize(
+    ("elements", "headline"), [(4, "crash: rank 1 was killed by SIGABRT"), (8, "mismatch: all_reduce has 4 float32")]
+)
+def test_an_abort_with_a_collective_still_open_is_gloos_only_if_the_ranks_disagree_about_it(elements, headline):
+    last_ops = [Op("all_reduce", A, 1, 4), Op("all_reduce", A, 1, elements)]
+    recording = second_rank_ends(last_ops, status=-signal.SIGABRT)
+    recording.attempt.traces[1].calls["state"][-1] = State.OUTSTANDING
+
+    verdict = judge(recording)
+
+    assert verdict.outcome == "crashed"
+    assert verdict.findings[0].headline.startswith(headline)

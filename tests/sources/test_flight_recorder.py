@@ -1,0 +1,187 @@
+"""Gloo's dumps are real. NCCL's are written here, in the shape that torch's source gives them."""
+
+import json
+import os
+import pickle
+import random
+import shutil
+import sys
+
+import pytest
+
+import kit
+from kit.sources import plain_data
+from tests import jobs
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dumps")
+    # Untraced, or the hang would be ended before its timeout. The launcher still sets the deadline and reaps.
+    run = jobs.run(folder, command=["env", "-u", "RANKTRACE_PROBE", sys.executable, jobs.PROGRAMS / "dumps.py"])
+    assert run._recording.launches[0].status == 0, run.output()
+    return folder
+
+
+@pytest.mark.parametrize("form", ["pickle", "json"])
+@pytest.mark.parametrize("stage", ["during", "after"])
+def test_a_hang_is_explained_from_wrapped_rings(dumps, stage, form):
+    verdict = kit.load(dumps / stage / form).verdict
+
+    (finding,) = verdict.findings
+    assert (verdict.outcome, verdict.backend, finding.ranks) == ("deadlock", "gloo", [2])
+    assert "wrapped" in " ".join(verdict.notes)
+    if form == "pickle":
+        assert jobs.cited_sources(finding)[0].endswith("# cite")
+
+
+def test_dumps_of_a_healthy_job_have_no_finding(dumps):
+    verdict = kit.load(dumps / "healthy" / "pickle").verdict
+
+    assert (verdict.outcome, verdict.findings) == ("unknown", [])
+
+
+def unretire(source, folder, ranks, index):
+    """What a dump shows when Gloo's thread has lost the processor between waking the caller and retiring the op."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    for rank in ranks:
+        path = folder / f"nccl_trace_rank_{rank}"
+        dump = pickle.loads(path.read_bytes())
+        [entry for entry in dump["entries"] if entry["process_group"][0] == "0"][index]["retired"] = False
+        path.write_bytes(pickle.dumps(dump, 2))
+    return kit.load(folder).verdict
+
+
+@pytest.mark.parametrize(("ranks", "index"), [([1], -2), ([1], -1), ([0, 1, 2], -1)])
+def test_an_op_that_gloo_retires_late_is_no_stall(dumps, tmp_path, ranks, index):
+    verdict = unretire(dumps / "healthy" / "pickle", tmp_path, ranks, index)
+
+    assert (verdict.outcome, verdict.findings) == ("unknown", [])
+    assert index != -1 or "taken to have finished" in " ".join(verdict.notes)
+
+
+def test_nor_does_it_hide_the_hang_behind_it(dumps, tmp_path):
+    verdict = unretire(dumps / "during" / "pickle", tmp_path, [0, 1, 2], -4)
+
+    assert (verdict.outcome, verdict.findings[0].ranks) == ("deadlock", [2])
+
+
+def test_a_missing_rank_is_named_and_not_blamed(dumps, tmp_path):
+    shutil.copytree(dumps / "during" / "pickle", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "nccl_trace_rank_1").unlink()
+
+    verdict = kit.load(tmp_path).verdict
+
+    assert (verdict.outcome, verdict.missing_ranks) == ("deadlock", [1])
+    assert [side.ranks for side in verdict.findings[0].sides] == [[0], [2]]
+
+
+def write_nccl(folder, *ranks):
+    for rank, ops in enumerate(ranks):
+        entries = [
+            {
+                "process_group": ["0", "default_pg"],
+                "pg_id": 0,
+                "collective_seq_id": sum(" " not in name for name, _ in ops[: number + 1]),
+                "p2p_seq_id": sum(" " in name for name, _ in ops[: number + 1]),
+                "profiling_name": f"nccl:{name}",
+                "time_created_ns": 1000 + number,
+                **{f"{side}_sizes": [[4]] for side in ("input", "output")},
+                **{f"{side}_dtypes": ["Float"] for side in ("input", "output")},
+                "state": state,
+                "retired": state == "completed",
+                "is_p2p": " " in name,
+            }
+            for number, (name, state) in enumerate(ops)
+        ]
+        config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(len(ranks))))}}
+        dump = {"version": "2.10", "pg_config": config, "entries": entries}
+        (folder / f"comm_lib_trace_rank_{rank}").write_bytes(pickle.dumps(dump, 2))
+
+
+DONE, QUEUED = ("all_reduce", "completed"), ("all_reduce", "scheduled")
+
+
+def test_nccl_hosts_that_ran_ahead_of_a_mismatch(tmp_path):
+    write_nccl(tmp_path, [DONE, QUEUED, QUEUED], [DONE, ("_all_gather_base", "started"), QUEUED], [DONE, QUEUED])
+
+    verdict = kit.load(tmp_path).verdict
+
+    assert (verdict.outcome, verdict.backend, verdict.findings[0].ranks) == ("deadlock", "nccl", [1])
+    assert "rank 1 is calling all_gather" in verdict.findings[0].headline
+
+
+def test_an_nccl_rank_that_never_came_is_a_stall(tmp_path):
+    write_nccl(tmp_path, [DONE, QUEUED], [DONE], [DONE, QUEUED])
+
+    verdict = kit.load(tmp_path).verdict
+
+    assert (verdict.outcome, verdict.findings[0].ranks) == ("stalled", [1])
+
+
+def test_an_nccl_op_that_only_some_ranks_finished_is_a_stall_that_says_so(tmp_path):
+    write_nccl(tmp_path, [DONE, DONE], [DONE, ("all_reduce", "started")])
+
+    assert kit.load(tmp_path).findings[0].headline.endswith("which all have begun and rank 0 has finished")
+
+
+def test_nccl_ranks_that_both_receive(tmp_path):
+    sent, received = ("send 0->1", "completed"), ("recv 1<-0", "completed")
+    write_nccl(tmp_path, [sent, ("recv 0<-1", "started")], [received, ("recv 1<-0", "started")])
+
+    assert "rank 0 is receiving from rank 1 while" in kit.load(tmp_path).findings[0].headline
+
+
+class Code:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (pickle.dumps({"entries": [Code()]}), "more than plain data"),
+        (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "nested more than"),
+        (b"\x80\x02})Ns.", "container as a key"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "damaged"),
+        (b"[" * 100_000, "nested more than"),
+        (b"[" * 40 + b"]" * 40, "nested more than"),
+        (pickle.dumps({"version": "2.10", "entries": []})[:-9], "cut off"),
+        (json.dumps({"version": "3.0", "entries": []}).encode(), "newer"),
+        (json.dumps({"version": "2.10", "entries": [7]}).encode(), "not a Flight Recorder dump"),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_is_no_dump_is_refused_and_runs_nothing(tmp_path, monkeypatch, content, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rank_0").write_bytes(content)
+
+    with pytest.raises(kit.RanktraceError, match=cause):
+        kit.load(tmp_path)
+
+    assert os.listdir(tmp_path) == ["rank_0"]
+
+
+def test_a_file_past_the_size_limit_is_refused(tmp_path):
+    with open(tmp_path / "rank_0", "wb") as file:
+        file.write(b"\x80\x02")
+        file.truncate(plain_data.MAX_BYTES + 1)
+
+    with pytest.raises(kit.RanktraceError, match="larger than 64 MiB"):
+        kit.load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["pickle", "json"])
+def test_no_damage_gives_a_traceback(dumps, tmp_path, form):
+    shutil.copytree(dumps / "during" / form, tmp_path, dirs_exist_ok=True)
+    path = min(tmp_path.iterdir())
+    content, opened = path.read_bytes(), 0
+    for seed in range(100):
+        chance = random.Random(seed)
+        at = chance.randrange(len(content))
+        path.write_bytes(content[:at] + chance.choice([b"9", b"\x00", b"\xff", b"K", b"-"]) + content[at + 1 :])
+        try:
+            opened += bool(kit.load(tmp_path).verdict.summary)
+        except kit.RanktraceError as error:
+            assert "\n" not in str(error)
+    assert opened > 50
