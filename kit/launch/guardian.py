@@ -23,10 +23,9 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
-from ..format.ends import append_end
+from ..format.ends import append_end, record_exit
 from ..format.entries import AbandonedEntry
 from ..format.settings import PIPE_VARIABLE, Settings
-from ..probe.failures import record_exit
 from .processes import descendants, is_alive, kill_all
 
 _PR_SET_CHILD_SUBREAPER = 36

@@ -16,12 +16,12 @@ from ..diagnose.kept import lasting_findings, new_findings, saved_finding
 from ..diagnose.live import Action, Decision, History, Snapshot, decide
 from ..diagnose.summary import describe_world
 from ..diagnose.wording import doing
+from ..format.ends import record_exit
 from ..format.launch import Launch, Outcome, Proof
 from ..format.records import RankFlag, State
 from ..frameworks.purposes import classify_stack
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
-from ..probe.failures import record_exit
 from ..sources.run_folder import MOST_VALUES, FolderReader
 from . import stack_dumps
 from .folder import write_launch
