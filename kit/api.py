@@ -5,19 +5,15 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .diagnose.audit import LoggedValue, logged_values
-from .diagnose.judge import judge
-from .frameworks.purposes import classify_stack
+from .diagnose.audit import LoggedValue
+from .diagnose.diagnosis import Diagnosis
+from .errors import RanktraceError
 from .launch.options import Options
 from .launch.progress import Progress
-from .model.recording import Recording
-from .sources.paths import read_folder
-from .sources.rank_output import read_output
-from .verdict.verdict import Finding, Verdict
+from .verdict.verdict import Finding, Verdict, run_html
 
 if TYPE_CHECKING:
     from .view.comparison import Comparison
@@ -29,13 +25,13 @@ PathLike = str | os.PathLike[str]
 class Run:
     """A finished run. Get one from `kit.run` or `kit.load`."""
 
-    def __init__(self, folder: Path, recording: Recording) -> None:
-        self.folder = folder
-        self._recording = recording
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.folder = diagnosis.folder
+        self._diagnosis, self._recording = diagnosis, diagnosis.recording
 
-    @cached_property
+    @property
     def verdict(self) -> Verdict:
-        return judge(self._recording)
+        return self._diagnosis.verdict
 
     @property
     def outcome(self) -> str:
@@ -45,46 +41,45 @@ class Run:
     def findings(self) -> list[Finding]:
         return self.verdict.findings
 
-    @cached_property
+    @property
     def values(self) -> list[LoggedValue]:
         """Every value that Lightning reported, beside the one that plain arithmetic gives, oldest first."""
-        return [value for attempt in self._recording.attempts for value in logged_values(attempt)]
+        return self._diagnosis.values
 
     def output(self, rank: int = 0) -> str:
         """What a rank printed."""
-        return read_output(self.folder, rank)
+        return self._diagnosis.output(rank)
 
     def timeline(self, **options: Any) -> Timeline:
-        """A lane of collectives for each rank. By default it shows the stretch that matters."""
+        """A lane of collectives for each rank. By default it shows the part that matters."""
         from .view.timeline import Timeline
 
-        return Timeline(self, **options)
+        if isinstance(options.get("around"), Run):
+            options["around"] = options["around"]._diagnosis
+        return Timeline(self._diagnosis, **options)
 
     def explore(self) -> Any:
         """A widget that steps through the collectives, with every rank's stack side by side."""
         from .notebook.explorer import explore
 
-        return explore(self)
+        return explore(self._diagnosis)
 
     def report(self, path: PathLike) -> Path:
         """Write the run as one HTML file that makes no network request."""
         from .view.report import write_report
 
-        return write_report([self], Path(path))
+        return write_report([self._diagnosis], Path(path))
 
     def __repr__(self) -> str:
         return f"Run in {self.folder}\n\n{self.verdict}"
 
     def _repr_html_(self) -> str:
-        from .view import display
-
-        return display.run_html(self)
+        return run_html(self.verdict, self.folder)
 
 
 def load(folder: PathLike) -> Run:
     """Open a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
-    path = Path(folder).expanduser()
-    return Run(path, read_folder(path, classify_stack))
+    return Run(Diagnosis.of(folder))
 
 
 def run(
@@ -123,7 +118,7 @@ def run(
         return execute(options)
     from .notebook.live import watch
 
-    return watch(options)
+    return Run(watch(options))
 
 
 def execute(
@@ -132,11 +127,14 @@ def execute(
     """Run to the end, calling `show` about ten times a second. Setting `stop`, from any thread, interrupts the run."""
     from .launch.job import run_job
 
-    return Run(*run_job(options, show or (lambda progress: None), stop or threading.Event()))
+    return Run(Diagnosis(*run_job(options, show or (lambda progress: None), stop or threading.Event())))
 
 
 def compare(before: Run, after: Run) -> Comparison:
     """Two runs side by side: verdicts, timelines, collective counts, and each logged value's curve."""
     from .view.comparison import Comparison
 
-    return Comparison(before, after)
+    for each in (before, after):
+        if not isinstance(each, Run):
+            raise RanktraceError(f"compare needs two runs from kit.run or kit.load, not a {type(each).__name__}")
+    return Comparison(before._diagnosis, after._diagnosis)

@@ -96,7 +96,7 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
     elif len(sources) <= 2:
         from .view.report import write_report
 
-        click.echo(write_report([api.load(source) for source in sources], output))
+        click.echo(write_report([api.load(source)._diagnosis for source in sources], output))
     else:
         raise RanktraceError(f"a report shows one run or two, not {len(sources)}")
 

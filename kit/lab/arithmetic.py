@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..api import Run
 from ..errors import RanktraceError
-from ..view.display import Table
+from ..view.table import Table
 
 _PREFIX = "RECORD "
 

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import RanktraceError
-from ..notebook.panel import Panel
 from ..notebook.processes import end_descendants
-from ..view.display import Table
+from ..notebook.rerun_panel import RerunPanel
+from ..view.table import Table
 from .experiment import scenario_path
 
 # Colours from Okabe and Ito's palette: the hue says who logs, and the dashes say that nothing is synced.
@@ -103,11 +103,11 @@ def measure(settings: SimpleNamespace) -> Cost:
     return Cost(json.loads(results.read_text()))
 
 
-def panel(settings: SimpleNamespace) -> Panel:
+def panel(settings: SimpleNamespace) -> RerunPanel:
     """Only the ranks can change: every measurement already has `sync_dist` and the fix both on and off."""
 
     def rerun(ranks: int) -> Cost:
         print(f"Measuring on {ranks} ranks...", flush=True)
         return measure(SimpleNamespace(**{**vars(settings), "ranks": ranks}))
 
-    return Panel(rerun, lambda cost: [cost.table(), cost.plot()], settings.ranks, {})
+    return RerunPanel(rerun, lambda cost: [cost.table(), cost.plot()], settings.ranks, {})

@@ -7,12 +7,13 @@ from itertools import groupby, zip_longest
 from pathlib import PurePath
 
 from ..api import Run
+from ..diagnose.evidence import Evidence
 from ..errors import RanktraceError
 from ..format.entries import Frame
 from ..format.moment import Stage
 from ..model.collective import Collective
 from ..model.trace import Trace
-from ..view.display import Table
+from ..view.table import Table
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,14 @@ class CallPath:
 
 
 def call_path(run: Run, rank: int) -> CallPath:
-    """The calls behind a rank's last collective, which in a deadlock is the one that it is blocked in."""
-    trace = run._recording.attempt.traces.get(rank)
+    """The calls behind the collective that a rank is blocked in or, if there is none, behind its last."""
+    recording = run._diagnosis.recording
+    # Not its last one: with NCCL the host runs ahead, and issues more.
+    blocked_in = Evidence.about(recording, recording.attempt).waits.of(rank)
+    trace = recording.attempt.traces.get(rank)
     if trace is None or not len(trace.calls):
         raise RanktraceError(f"rank {rank} issued no collective in {run.folder}")
-    last = trace.collective(len(trace.calls) - 1)
+    last = blocked_in or trace.collective(len(trace.calls) - 1)
     stack = last.site.stack
     start = max((depth for depth, frame in enumerate(stack) if frame.user), default=0)
     # Decorators' frames only lengthen the path.
@@ -54,14 +58,14 @@ def call_path(run: Run, rank: int) -> CallPath:
 
 def logging_collectives(run: Run) -> int:
     """How many collectives the ranks issued to reduce logged values."""
-    traces = run._recording.attempt.traces.values()
+    traces = run._diagnosis.recording.attempt.traces.values()
     return sum(trace.sites[site].purpose.kind == "log" for trace in traces for site in trace.calls["site"])
 
 
 def step_side_by_side(runs: dict[str, Run], step: int) -> Table:
     """A column for ranks 0 and 1 of each run, and a row for each thing that they did in a step of epoch 0."""
     columns = {
-        f"{name}, rank {rank}": _doings(run._recording.attempt.traces[rank], step)
+        f"{name}, rank {rank}": _doings(run._diagnosis.recording.attempt.traces[rank], step)
         for name, run in runs.items()
         for rank in (0, 1)
     }

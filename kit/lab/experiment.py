@@ -12,7 +12,7 @@ from typing import Any
 from .. import api, scenarios
 from ..api import Run
 from ..errors import RanktraceError
-from ..notebook.panel import Panel
+from ..notebook.rerun_panel import RerunPanel
 from . import arithmetic
 
 # Far more than a scenario needs. It keeps a hang that cannot be proven from holding up a CI job.
@@ -66,9 +66,9 @@ class Experiment:
         """What the logger got, beside what plain arithmetic makes of each rank's raw inputs."""
         return arithmetic.check(run, self._scenario.formula)
 
-    def panel(self) -> Panel:
+    def panel(self) -> RerunPanel:
         switches = dict.fromkeys(("progress_bar", "sync_dist", *self._scenario.switches), True) | {"fix": False}
-        return Panel(lambda **chosen: self._run("panel", **chosen), self._describe, self._settings.ranks, switches)
+        return RerunPanel(lambda **chosen: self._run("panel", **chosen), self._describe, self._settings.ranks, switches)
 
     def _describe(self, run: Run) -> list[Any]:
         shown: list[Any] = [run.verdict, run.timeline()]

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from .. import api
 from ..api import Run
 from ..errors import RanktraceError
-from ..view import tables
-from ..view.display import Table
+from ..verdict.privacy import printable
+from ..view import run_tables
 from ..view.report import write_report
+from ..view.table import Table
 from .experiment import scenario_path, script_arguments
 
 
@@ -40,19 +41,19 @@ def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
 
 def audit(run: Run) -> list[Table]:
     """Each key's values beside the recomputed ones, and then any that are wrong."""
-    return tables.audit(run.values) or [Table([], [], "This run holds no logged values.")]
+    return run_tables.audit(run.values) or [Table([], [], "This run holds no logged values.")]
 
 
 def write_findings(run: Run, fixed: Run | None, out: Path) -> Path:
     """Write `out/report.html`: the run, and beside it the rerun if there was one."""
-    return write_report([run, fixed] if fixed else [run], out / "report.html")
+    return write_report([each._diagnosis for each in (run, fixed) if each], out / "report.html")
 
 
 def gate(run: Run, report: Path) -> None:
     """Raise unless the run completed with no finding. A rerun with the fix does not count: it is not the user's job."""
     if run.findings or run.outcome != "completed":
         cause = run.findings[0].headline if run.findings else f"{run.outcome}: {run.verdict.summary}"
-        raise RanktraceError(f"fail_on_finding: {cause} (see {report})")
+        raise RanktraceError(f"fail_on_finding: {printable(cause)} (see {report})")
 
 
 def _run(settings: SimpleNamespace, name: str, fix: bool) -> Run:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from ..api import Run
-from ..view import tables
-from ..view.display import Table, verdict_markup
-from ..view.privacy import scrub_command
+from ..verdict.privacy import scrub_command
+from ..verdict.verdict import verdict_markup
+from ..view import run_tables
+from ..view.table import Table
 from ..view.templates import cell_output
 from .arithmetic import Check
 
@@ -36,6 +37,8 @@ class Fixed:
 
 def provenance(run: Run) -> Table:
     """The run's versions and hardware, and the command that reproduces it."""
-    commands = dict.fromkeys(scrub_command(launch.command) for launch in run._recording.launches if launch.command)
-    rows = [*tables.setting(run._recording).rows, *(["command", command] for command in commands)]
+    commands = dict.fromkeys(
+        scrub_command(launch.command) for launch in run._diagnosis.recording.launches if launch.command
+    )
+    rows = [*run_tables.setting(run._diagnosis.recording).rows, *(["command", command] for command in commands)]
     return Table([], rows, "" if rows else "None of these was recorded.")

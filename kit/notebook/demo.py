@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -12,9 +13,10 @@ from ..errors import RanktraceError
 from ..view.files import write_file
 from ..view.page import page
 from .installation import notebooks_folder, own_kernel, require
+from .notebook_file import read_limited
 from .parameters import check_demo, refuse_unknown
 from .processes import end_descendants, silence_logs_on_interrupt
-from .render import Executed, render_notebook, styles
+from .render import ExecutedNotebook, render_notebook, styles
 
 _TITLE = "ranktrace demo"
 _INTRODUCTION = """<p class="nb-text">In distributed training each process, or <b>rank</b>, must issue the same
@@ -29,7 +31,7 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
     Each notebook gets those of `parameters` that it has. One that fails is still rendered, and the rest still run.
     """
     require("papermill", "nbconvert", "ipykernel", "ipywidgets")
-    out = Path(out).expanduser().absolute()
+    out = Path(os.path.expanduser(out)).absolute()
     plan = _plan(_chosen(names), dict(parameters or {}), out)
     failures = []
     for number, (notebook, given) in enumerate(plan.items(), 1):
@@ -50,7 +52,7 @@ def write_index(executed: Sequence[Path], index: Path) -> Path:
     """A page with each notebook's own summary, and a link to the rest of it."""
     contents, sections = [], []
     for number, path in enumerate(executed, 1):
-        notebook = Executed(path)
+        notebook = ExecutedNotebook(path)
         title = escape(notebook.title)
         contents.append(f'<li><a href="#part-{number}">{title}</a></li>')
         sections.append(
@@ -117,7 +119,7 @@ def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
 
 def _keep_if_edited(target: Path) -> None:
     """`ranktrace lab` leaves notebooks of the same names for the user to edit. papermill marks those that it wrote."""
-    if target.is_file() and b'"papermill"' not in target.read_bytes():
+    if target.is_file() and b'"papermill"' not in read_limited(target):
         raise RanktraceError(f"{target} is not from an earlier demo and would be overwritten: choose another folder")
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
 
-if TYPE_CHECKING:
-    from ..api import Run
 
-
-def explore(run: Run) -> Any:
+def explore(diagnosis: Diagnosis) -> Any:
     """Step through the collectives, filtered by rank, purpose or key, with every rank's stack side by side."""
     try:
         import ipywidgets  # noqa: F401
@@ -19,4 +17,4 @@ def explore(run: Run) -> Any:
         raise RanktraceError(message) from error
     from .explorer_widget import Explorer
 
-    return Explorer(run)
+    return Explorer(diagnosis)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 from markupsafe import Markup
 
+from ..diagnose.diagnosis import Diagnosis
 from ..format.records import State
 from ..model.collective import UNPAIRED, Collective
 from ..model.purposes import KINDS
 from ..model.trace import Trace
 from ..view import stacks, wording
-from ..view.lanes import Layout
+from ..view.layout import Layout
 from ..view.templates import cell_output, render
-
-if TYPE_CHECKING:
-    from ..api import Run
 
 # The list shows this many collectives on each side of the selected one: a run can have far too many to send.
 _NEIGHBOURS = 3
@@ -25,13 +23,13 @@ _ALL = ""  # Not None, which to a Dropdown means that nothing is selected.
 
 
 class Explorer(widgets.VBox):
-    def __init__(self, run: Run) -> None:
-        self._lanes = Layout(run._recording, run.verdict)
-        self._attempt = self._lanes.attempt
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self._timeline = Layout(diagnosis)
+        self._attempt = self._timeline.attempt
         self._ranks = self._rows = np.zeros(0, np.int64)  # of the collectives that pass the filters
         self._updating = False
         sites = [site for trace in self._attempt.traces.values() for site in trace.sites]
-        purposes = {kind.purpose for kind in self._lanes.kinds}
+        purposes = {kind.purpose for kind in self._timeline.kinds}
         keys = sorted({site.key for site in sites if site.key})
         self._rank = _filter("Rank", [(str(rank), rank) for rank in sorted(self._attempt.traces)], "150px")
         self._purpose = _filter("Purpose", [(KINDS[kind], kind) for kind in KINDS if kind in purposes], "280px")
@@ -39,7 +37,7 @@ class Explorer(widgets.VBox):
         self._previous = widgets.Button(description="Previous", icon="chevron-left", layout={"width": "110px"})
         self._next = widgets.Button(description="Next", icon="chevron-right", layout={"width": "110px"})
         self._jump = widgets.Button(description="Jump to the divergence", layout={"width": "190px"})
-        self._jump.disabled = self._lanes.divergence is None
+        self._jump.disabled = self._timeline.divergence is None
         self._slider = widgets.IntSlider(1, min=1, max=1, readout=False, layout={"flex": "1 1 160px"})
         self._count = widgets.Label()
         self._list = widgets.Select(rows=2 * _NEIGHBOURS + 1, layout={"width": "auto"})
@@ -63,12 +61,12 @@ class Explorer(widgets.VBox):
         return {**super()._repr_mimebundle_(**kwargs), "text/html": self._still(), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        return f"Explorer of {self._lanes.width:,} collectives. It needs a running notebook."
+        return f"Explorer of {self._timeline.width:,} collectives. It needs a running notebook."
 
     def _still(self) -> str:
-        if body := stacks.at_divergence(self._lanes):
+        if body := stacks.at_divergence(self._timeline):
             caption = "Each rank's stack where the ranks part"
-        elif body := stacks.at_end(self._lanes):
+        elif body := stacks.at_end(self._timeline):
             caption = "Where each rank was in the end"
         elif len(self._rows):
             caption, body = "Each rank's stack at one collective", self._stacks_at(self._slider.value - 1)
@@ -89,8 +87,8 @@ class Explorer(widgets.VBox):
             self._ranks = np.full(len(self._rows), trace.rank)
             return
         found = [np.zeros((4, 0), np.int64)]
-        for lane in self._lanes.lanes:
-            table = np.stack([lane.pair, lane.column, np.full(len(lane.rows), lane.trace.rank), lane.rows])
+        for lane in self._timeline.lanes:
+            table = np.stack([lane.match, lane.column, np.full(len(lane.rows), lane.trace.rank), lane.rows])
             found.append(table[:, self._passes(lane.trace, lane.rows)])
         pairs, columns, ranks, rows = np.concatenate(found, axis=1)
         _, once = np.unique(pairs, return_index=True)
@@ -110,17 +108,12 @@ class Explorer(widgets.VBox):
         self._updating = False
         self._apply_filters()
         marks = [(role != "parted", lane.column[at], lane.trace.rank, lane.rows[at])
-                 for lane in self._lanes.lanes for role, at in lane.marks.items()]  # fmt: skip
+                 for lane in self._timeline.lanes for role, at in lane.marks.items()]  # fmt: skip
         self._select(self._nearest(self._attempt.traces[min(marks)[2]].collective(min(marks)[3])) if marks else 0)
 
     def _nearest(self, collective: Collective) -> int:
         """The place in the filtered list of a collective, of its counterpart, or else of the nearest in time."""
-        paired = (
-            []
-            if collective.op in UNPAIRED
-            else self._attempt.matches.paired(collective.communicator, collective.position)
-        )
-        rows = {each.rank: each.index for each in [*paired, collective]}
+        rows = {each.rank: each.index for each in self._attempt.matches.counterparts(collective)}
         distances = np.zeros(len(self._rows), np.int64)
         for rank in np.unique(self._ranks).tolist():
             own = self._ranks == rank
@@ -132,15 +125,15 @@ class Explorer(widgets.VBox):
         return self._attempt.traces[int(self._ranks[place])].collective(self._rows[place])
 
     def _stacks_at(self, place: int) -> Markup:
-        return stacks.at_collective(self._attempt, self._collective(place))
+        return stacks.at_collective(self._timeline, self._collective(place))
 
     def _summary(self, place: int) -> str:
         each = self._collective(place)
-        paired = [] if each.op in UNPAIRED else self._attempt.matches.paired(each.communicator, each.position)
+        paired = self._attempt.matches.counterparts(each)
         calls = dict.fromkeys(f"{one.op}, {wording.doing(one.site, one.op)}" for one in [each, *paired])
         where = wording.step_label(each.moment)
         number = "" if each.op in UNPAIRED else f"#{each.position:,} "
-        return wording.one_line(f"{number}{where}{': ' * bool(where)}{' | '.join(calls)}")
+        return wording.one_line(number + ": ".join(filter(None, [where, " | ".join(calls)])))
 
     def _select(self, place: int | None) -> None:
         if self._updating or place is None:

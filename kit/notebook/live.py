@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,36 +10,37 @@ from contextlib import closing, contextmanager
 from html import escape
 from typing import Any
 
-from ..api import Run, execute
+from ..diagnose.diagnosis import Diagnosis
+from ..launch.job import run_job
 from ..launch.options import Options
 from ..launch.progress import Progress, RankProgress
+from ..verdict.privacy import printable
 
 _MAX_RANKS = 16
 _OUTPUT_LINES = 6
 _KEPT_CHARACTERS = 20_000
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def watch(options: Options) -> Run:
+def watch(options: Options) -> Diagnosis:
     """Run with the display that suits this process. Stop returns the run so far; an interrupt is raised again."""
-    kernel, stop = _kernel(), _Stop()
+    kernel, stop = _kernel(), _StopButtonEvent()
     if kernel is None:
         from ..launch.console import Console
 
         with closing(Console()) as console:
-            run = execute(options, console)
+            run = Diagnosis(*run_job(options, console, stop))
     elif _is_attended(kernel) and importlib.util.find_spec("ipywidgets"):
         with _displayed(LivePanel(options.name, stop.press), kernel) as panel:
-            run = execute(options, panel.show, stop)
+            run = Diagnosis(*run_job(options, panel.show, stop))
     else:
-        run = execute(options, lambda progress: _print_all(progress.messages))
-    if not stop.pressed and any(launch.stopped == "interrupted" for launch in run._recording.launches):
+        run = Diagnosis(*run_job(options, lambda progress: _print_all(progress.messages), stop))
+    if not stop.pressed and any(launch.stopped == "interrupted" for launch in run.recording.launches):
         print(f"Interrupted. The ranks have ended, and the run so far is in {run.folder}")
         raise KeyboardInterrupt
     return run
 
 
-class _Stop(threading.Event):
+class _StopButtonEvent(threading.Event):
     """Remembers whether it was the button that set it."""
 
     pressed = False
@@ -100,18 +100,18 @@ def _row(tag: str, *cells: object) -> str:
 
 
 def _text_block(text: str, style: str) -> str:
-    return f'<pre style="line-height:1.4;margin:.5em 0;{style}">{escape(text)}</pre>' if text else ""
+    return f'<pre style="line-height:1.4;margin:.5em 0;{style}">{escape(printable(text))}</pre>' if text else ""
 
 
 def _latest_lines(output: str) -> str:
     """The last lines as a terminal would leave them: a progress bar redraws its line after a carriage return."""
-    lines = (line.rstrip().rpartition("\r")[2] for line in _TERMINAL_CODES.sub("", output).split("\n"))
+    lines = (printable(line.rstrip().rpartition("\r")[2]) for line in output.split("\n"))
     return "\n".join([line[:200] for line in lines if line][-_OUTPUT_LINES:])
 
 
 def _print_all(messages: list[str]) -> None:
     for message in messages:
-        print(message, flush=True)
+        print(printable(message), flush=True)
 
 
 def _kernel() -> Any:

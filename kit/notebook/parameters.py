@@ -65,7 +65,7 @@ def _path(value: Any) -> Path:
     # papermill turns a name such as 2024 into a number.
     if not (isinstance(value, str | os.PathLike) or type(value) is int) or value == "":
         raise ValueError("a path")
-    return Path(str(value)).expanduser()
+    return Path(os.path.expanduser(str(value)))
 
 
 def _existing_folder(value: Any) -> Path:

@@ -6,6 +6,7 @@ nbconvert's own pages load scripts from CDNs and show widgets as empty boxes, so
 from __future__ import annotations
 
 import base64
+import os
 import re
 from functools import cache
 from html import escape
@@ -13,14 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError
-from ..view.display import Table
+from ..verdict.privacy import printable, scrub, scrub_command, scrub_output
 from ..view.files import write_file
 from ..view.page import page
-from ..view.privacy import scrub, scrub_command, scrub_output
+from ..view.table import Table
 from .installation import require
+from .notebook_file import read_notebook
 from .parameters import words
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_RICH_OUTPUTS = ("display_data", "execute_result")
 _STYLE = """
 .nb-text > :is(p, ul, ol, table), p.nb-text { max-width: 56em; }
 .nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
@@ -35,22 +38,23 @@ pre.nb-printed, pre.nb-error { white-space: pre-wrap; overflow-wrap: anywhere; }
 
 def render_notebook(executed: Path, html: Path) -> Path:
     """Write `html`: the verdict and the timeline first, then the notebook as it ran."""
-    notebook = Executed(Path(executed))
-    if Path(html).resolve() == Path(executed).resolve():
+    executed, html = (Path(os.path.expanduser(path)) for path in (executed, html))
+    notebook = ExecutedNotebook(executed)
+    if os.path.realpath(html) == os.path.realpath(executed):
         raise RanktraceError(f"{html} is the notebook itself: choose another file for the page")
     opening = notebook.summary()
     body = [styles(), f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
     return write_file(html, page(notebook.title, "\n".join([*body, notebook.body()])).encode())
 
 
-class Executed:
+class ExecutedNotebook:
     """The parts of an executed notebook, as HTML."""
 
     def __init__(self, path: Path) -> None:
         require("nbconvert", "nbformat")
-        self._notebook = _read(path)
+        self._notebook = read_notebook(path)
         self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
-        if not any(cell.get("execution_count") or cell.get("outputs") for cell in self._cells):
+        if not any(cell.get("execution_count") or _outputs(cell) for cell in self._cells):
             raise RanktraceError(f"{path} has not been executed: run it with papermill or in JupyterLab first")
         first = self._cells[0]
         heading = re.match(r"# (.+)\n*", first.source) if first.cell_type == "markdown" else None
@@ -60,10 +64,10 @@ class Executed:
 
     def summary(self) -> str:
         """Any error, then what the cells tagged "summary" show, or else the first verdict and the first timeline."""
-        outputs = [output for cell in self._cells for output in cell.get("outputs", [])]
+        outputs = [output for cell in self._cells for output in _outputs(cell)]
         errors = [output for output in outputs if output.output_type == "error"]
-        tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in cell.get("outputs", [])]
-        shown = [_output(output) for output in tagged if "data" in output]
+        tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in _outputs(cell)]
+        shown = [_output(output) for output in tagged if output.output_type in _RICH_OUTPUTS]
         if not shown:
             verdict, timeline = (_first_with(f'class="{name}"', outputs) for name in ("rt-verdict", "rt-timeline"))
             shown = [verdict] if verdict == timeline else [verdict, timeline]
@@ -76,12 +80,13 @@ class Executed:
     def _cell(self, cell: Any) -> str:
         if cell.cell_type == "markdown":
             return _markdown(cell.source, cell.get("attachments"))
-        given = self._notebook.metadata.get("papermill", {}).get("parameters")
-        if given and _has_tag(cell, "injected-parameters"):
+        papermill = self._notebook.metadata.get("papermill")  # nbformat's schema says nothing about it.
+        given = papermill.get("parameters") if isinstance(papermill, dict) else None
+        if given and isinstance(given, dict) and _has_tag(cell, "injected-parameters"):
             rows = [[name, _parameter_text(name, value)] for name, value in given.items()]
             return Table([], rows, "Parameters given to this run")._repr_html_()
         source = _code(cell.source) if cell.source.strip() else ""
-        return source + "".join(map(_output, cell.get("outputs", [])))
+        return source + "".join(map(_output, _outputs(cell)))
 
 
 @cache
@@ -97,15 +102,8 @@ def styles() -> str:
     return f"<style>{_STYLE}{themes}</style>"
 
 
-def _read(path: Path) -> Any:
-    import nbformat
-
-    try:
-        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
-    except OSError as error:
-        raise RanktraceError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, AttributeError, TypeError, KeyError, nbformat.ValidationError) as error:
-        raise RanktraceError(f"{path} is not a notebook, or is cut short") from error
+def _outputs(cell: Any) -> list[Any]:
+    return cell.outputs if cell.cell_type == "code" else []
 
 
 def _has_tag(cell: Any, tag: str) -> bool:
@@ -113,7 +111,8 @@ def _has_tag(cell: Any, tag: str) -> bool:
 
 
 def _first_with(marker: str, outputs: list[Any]) -> str:
-    return next((_output(output) for output in outputs if marker in output.get("data", {}).get("text/html", "")), "")
+    rich = (output for output in outputs if output.output_type in _RICH_OUTPUTS)
+    return next((_output(output) for output in rich if marker in output.data.get("text/html", "")), "")
 
 
 def _parameter_text(name: str, value: Any) -> str:
@@ -124,10 +123,13 @@ def _parameter_text(name: str, value: Any) -> str:
 
 
 def _markdown(text: str, attachments: Any = None) -> str:
-    from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+    from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 
     renderer = IPythonRenderer(escape=False, attachments=attachments or {}, exclude_anchor_links=True)
-    return f'<div class="nb-text">{MarkdownWithMath(renderer=renderer).render(scrub(text))}</div>'
+    try:
+        return f'<div class="nb-text">{printable(MarkdownWithMath(renderer=renderer).render(scrub(text)))}</div>'
+    except (InvalidNotebook, IndexError):  # An image's attachment is missing, or empty.
+        return _printed(text)
 
 
 def _code(source: str) -> str:
@@ -154,6 +156,6 @@ def _output(output: Any) -> str:
         return _markdown(data["text/markdown"])
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
-            encoded = base64.b64encode(scrub(data[kind]).encode()).decode() if "svg" in kind else data[kind]
+            encoded = base64.b64encode(scrub(data[kind]).encode()).decode() if "svg" in kind else printable(data[kind])
             return f'<div class="nb-output"><img alt="A figure" src="data:{kind};base64,{escape(encoded)}"></div>'
     return "" if _WIDGET in data else _printed(data.get("text/plain", ""))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ def folder_to_open(folder: Path) -> Path:
     for notebook in sorted(notebooks_folder().glob("*.ipynb")):
         target = folder / notebook.name
         if os.path.lexists(target):
-            if not target.is_file() or target.read_bytes() != notebook.read_bytes():
+            if not target.is_file() or not filecmp.cmp(target, notebook, shallow=False):
                 print(f"Keeping your {target.name}. Delete it to get a fresh copy.")
             continue
         try:

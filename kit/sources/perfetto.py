@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ import numpy as np
 from ..errors import RanktraceError
 from ..format.moment import Moment
 from ..format.records import State
-from ..model.collective import POINT_TO_POINT, UNPAIRED, Signature, Site
+from ..model.collective import Signature, Site
+from ..model.matches import UNMATCHED, Matches
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
 
@@ -24,12 +24,11 @@ Event = dict[str, Any]
 _STEPS_THREAD, _FIRST_CALLS_THREAD = 0, 1
 # In nanoseconds. A flow binds to the slice about it, so even a collective with no end time needs some length.
 _SHORTEST = 1000
-_UNPAIRED = -1
 
 
 def write_chrome_trace(recording: Recording, path: str | os.PathLike[str]) -> Path:
     """Write a process for each rank, with its collectives and steps as slices, and flows between paired collectives."""
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))
     try:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,9 +53,9 @@ def _events(recording: Recording) -> Iterator[Event]:
         for rank, trace in sorted(attempt.traces.items()):
             pid += 1
             tracks.append(_Track(trace, pid, origin, until))
-            name = f"rank {rank}" + f", attempt {number}" * (len(recording.attempts) > 1)
+            name = f"rank {rank}, attempt {number}" if len(recording.attempts) > 1 else f"rank {rank}"
             yield from tracks[-1].events(name)
-        for event in _flows(tracks, flows):
+        for event in _flows(attempt.matches, tracks, flows):
             flows = event["id"]
             yield event
 
@@ -79,8 +78,7 @@ class _Track:
         self.trace, self.pid, self.origin = trace, pid, origin
         self.rows = np.flatnonzero(trace.calls["state"] != State.WITHDRAWN)
         calls = trace.calls[self.rows]
-        state = calls["state"]
-        self.unfinished = (state == State.WAITING) | ((calls["end"] == 0) & (state == State.OUTSTANDING))
+        self.unfinished = np.isin(self.rows, trace.unfinished())
         self.start = np.maximum(calls["start"] - origin, 0)
         self.end = np.maximum(np.where(self.unfinished, until, calls["end"]) - origin, self.start + _SHORTEST)
         self.thread = _FIRST_CALLS_THREAD + _rows_without_overlap(self.start, self.end)
@@ -90,7 +88,7 @@ class _Track:
         yield self._metadata("process_sort_index", 0, sort_index=self.pid)
         yield self._metadata("thread_name", self._tid(_STEPS_THREAD), name="steps")
         for thread in np.unique(self.thread).tolist():
-            overlap = f" (overlapping, {thread})" * (thread > _FIRST_CALLS_THREAD)
+            overlap = f" (overlapping, {thread})" if thread > _FIRST_CALLS_THREAD else ""
             yield self._metadata("thread_name", self._tid(thread), name="collectives" + overlap)
         yield from self._collectives()
         if (failure := self.trace.exit.failure) and failure.time:
@@ -126,9 +124,10 @@ class _Track:
             if (site, signature) not in described:
                 described[site, signature] = _describe(self.trace.sites[site], self.trace.signatures[signature])
             name, category, args = described[site, signature]
-            fate = "never finished" if self.unfinished[at] else "failed" if state == State.FAILED else "done"
-            args = {**args, "position": position, "elements": elements, "state": fate}
-            name += f" ({fate})" * (fate != "done")
+            completion = "never finished" if self.unfinished[at] else "failed" if state == State.FAILED else "done"
+            args = {**args, "position": position, "elements": elements, "state": completion}
+            if completion != "done":
+                name += f" ({completion})"
             yield self._slice(name, category, starts[at], ends[at], threads[at], args)
         yield from self._steps([str(Moment(*row)) for row in calls[list(Moment._fields)].tolist()])
 
@@ -144,17 +143,6 @@ class _Track:
                 free = end
             at = after
 
-    def pairs(self, channels: dict[Hashable, int]) -> np.ndarray:
-        """For each slice, a number that only its counterparts share, or _UNPAIRED."""
-        trace, calls = self.trace, self.trace.calls[self.rows]
-        numbers = [_channel(trace, signature, channels) for signature in trace.signatures]
-        channel, position = np.array(numbers, np.int64)[calls["signature"]], calls["position"].astype(np.int64)
-        sent: Counter[int] = Counter()
-        for at in np.flatnonzero(self.is_op(*POINT_TO_POINT)):
-            position[at] = sent[channel[at]]
-            sent[channel[at]] += 1
-        return np.where(channel < 0, _UNPAIRED, channel << 32 | position)
-
     def is_op(self, *ops: str) -> np.ndarray:
         found = np.array([signature.op in ops for signature in self.trace.signatures], bool)
         return found[self.trace.calls["signature"][self.rows]]
@@ -164,27 +152,16 @@ class _Track:
         return {"ph": phase, "id": number, "name": "paired", "cat": "pair", "bp": "e", **where}
 
 
-def _channel(trace: Trace, signature: Signature, channels: dict[Hashable, int]) -> int:
-    if signature.op not in UNPAIRED:
-        return channels.setdefault(signature.communicator, len(channels))
-    # Messages pair by count, which is unknown once the ring has dropped some.
-    if signature.op not in POINT_TO_POINT or signature.peer is None or trace.dropped_calls:
-        return _UNPAIRED
-    ends = (trace.rank, signature.peer) if signature.op == "send" else (signature.peer, trace.rank)
-    return channels.setdefault((signature.communicator, ends, signature.tag), len(channels))
-
-
-def _flows(tracks: list[_Track], number: int) -> Iterator[Event]:
+def _flows(matches: Matches, tracks: list[_Track], number: int) -> Iterator[Event]:
     """One flow for each set of paired collectives, through the ranks in the order they arrived, or from the sender."""
     if not tracks:
         return
-    channels: dict[Hashable, int] = {}
-    pair = np.concatenate([track.pairs(channels) for track in tracks])
+    pair = np.concatenate([matches.ids(track.trace.rank)[track.rows] for track in tracks])
     owner = np.concatenate([np.full(len(track.rows), at, np.int32) for at, track in enumerate(tracks)])
     row = np.concatenate([np.arange(len(track.rows), dtype=np.int32) for track in tracks])
     receives = np.concatenate([track.is_op("recv") for track in tracks])
     order = np.lexsort((np.concatenate([track.start for track in tracks]), receives, pair))
-    order = order[pair[order] != _UNPAIRED]
+    order = order[pair[order] != UNMATCHED]
     for members in np.split(order, np.flatnonzero(np.diff(pair[order])) + 1):
         stops, time = [], 0
         for track, at in zip((tracks[each] for each in owner[members]), row[members].tolist(), strict=True):

@@ -1,16 +1,26 @@
-"""Verdicts and findings: the data of `verdict.json`, and its plain-text form."""
+"""Verdicts and findings: the data of `verdict.json`, and its forms as text, Markdown and HTML."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from markupsafe import Markup
+
+from .privacy import printable, scrub
+from .rank_names import name_ranks
+from .templates import Templates
 
 # That of verdict.json, which has nothing to do with the run folder's.
 VERDICT_FORMAT = 1
 MAX_PLACES = 6
+TEMPLATES = Templates(__package__, "verdict.css")
+
+Severity = Literal["error", "warning"]
+Role = Literal["parted", "blocked"]
 
 
 @dataclass
@@ -45,7 +55,7 @@ class Mark:
 
     rank: int
     index: int
-    role: str
+    role: Role
 
 
 @dataclass(repr=False)
@@ -65,11 +75,11 @@ class Finding:
     marks: list[Mark] = field(default_factory=list)
     attempt: int = 0
 
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Finding:
-        sides = [Side(**{**side, "places": [Place(**place) for place in side["places"]]}) for side in data["sides"]]
-        places, marks = [Place(**place) for place in data["places"]], [Mark(**mark) for mark in data["marks"]]
-        return cls(**{**data, "sides": sides, "places": places, "marks": marks})
+    @property
+    def other_places(self) -> list[Place]:
+        """The places that none of its sides shows."""
+        shown = {(place.file, place.line) for side in self.sides for place in side.places}
+        return [place for place in self.places if (place.file, place.line) not in shown]
 
     def __str__(self) -> str:
         names = [name_ranks(side.ranks) for side in self.sides]
@@ -81,14 +91,12 @@ class Finding:
             evidence.append(f"  {name:{name_width}}  {side.op:{op_width}}  {rest}".rstrip())
             evidence += [f"  {'':{name_width}}  {place.label}  {place.source}".rstrip() for place in side.places]
         advice = [f"  note: {note}" for note in self.notes] + ([f"  help: {self.help}"] if self.help else [])
-        return "\n\n".join("\n".join(block) for block in ([self.headline], evidence, advice) if block)
+        return "\n\n".join(_lines(*block) for block in ([self.headline], evidence, advice) if block)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from ..view import display
-
-        return display.finding_html(self)
+        return TEMPLATES.cell_output(TEMPLATES.render("verdict.html", "finding", self))
 
 
 @dataclass(repr=False)
@@ -117,35 +125,45 @@ class Verdict:
         return json.dumps(self.to_dict(), indent=2)
 
     def to_markdown(self) -> str:
-        """The verdict, ready to paste into a bug report."""
-        from ..view import display
-
-        return display.verdict_markdown(self)
+        """The verdict for a bug report. What came from the run sits in code blocks, where Markdown leaves it alone."""
+        blocks = [f"### ranktrace verdict: {self.outcome}"]
+        for number, finding in enumerate(self.findings, 1):
+            others = [
+                f"  {name_ranks(place.ranks)}  {place.label}  {place.source}  ({place.note})".removesuffix("  ()")
+                for place in finding.other_places
+            ]
+            blocks.append(f"**Finding {number}** ({finding.severity})")
+            blocks.append(_fenced(f"{finding}\n\n{_lines(*others)}" if others else str(finding)))
+        if closing := _lines(*filter(None, [self.summary]), *(f"note: {note}" for note in self.notes)):
+            blocks += ["**Run**", _fenced(closing)]
+        return "\n\n".join(blocks) + "\n"
 
     def __str__(self) -> str:
-        closing = "\n".join([f"{self.outcome}: {self.summary}", *(f"  note: {note}" for note in self.notes)])
+        closing = _lines(f"{self.outcome}: {self.summary}", *(f"  note: {note}" for note in self.notes))
         return "\n\n".join([*map(str, self.findings), closing])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from ..view import display
-
-        return display.verdict_html(self)
+        return TEMPLATES.cell_output(verdict_markup(self))
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 3", or "ranks 0-2, 5"."""
-    ordered = sorted(set(ranks))
-    if not ordered:
-        return "the script"
-    spans: list[list[int]] = []
-    for rank in ordered:
-        if spans and rank == spans[-1][1] + 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    texts = [str(low) if low == high else f"{low}{', ' if high == low + 1 else '-'}{high}" for low, high in spans]
-    if len(texts) > 6:
-        texts = [*texts[:5], f"... ({len(ordered)} in all)"]
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(texts)}"
+def verdict_markup(verdict: Verdict) -> Markup:
+    """Without styles, for a page or an output that has them."""
+    return TEMPLATES.render("verdict.html", "verdict", verdict)
+
+
+def run_html(verdict: Verdict, folder: os.PathLike[str]) -> str:
+    """A run as a cell's output: its verdict, and where it is saved."""
+    return TEMPLATES.cell_output(verdict_markup(verdict) + TEMPLATES.render("verdict.html", "folder", folder))
+
+
+def _lines(*lines: str) -> str:
+    """Messages, keys, source lines and file names come from the ranks, and must not command a terminal."""
+    return "\n".join(map(printable, lines))
+
+
+def _fenced(text: str) -> str:
+    text = scrub(text)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"

@@ -12,14 +12,15 @@ import numpy as np
 from markupsafe import Markup
 
 from ..model.purposes import KINDS
-from . import pairing, stretch
+from .columns import find
+from .completion import Completion
 from .figure import AXIS_NAMES, KEY_TO_READING
-from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane, Layout
+from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane
+from .layout import Layout
 from .page import POLICY
 from .palette import PURPOSES, THEMES
-from .stretch import Window
 from .templates import render
-from .wording import FINISHED
+from .windows import Window, at_end, in_seconds, that_matters
 
 # About 10 bytes each once packed, so that even a report of two runs stays under 10 MB.
 MOST_COLLECTIVES = 320_000
@@ -35,7 +36,7 @@ def top(layout: Layout) -> int:
 
 
 def height(layout: Layout, title: str) -> int:
-    return max(top(layout) + layout.height + _SURROUNDINGS + _TITLE * bool(title), _LEAST_HEIGHT)
+    return max(top(layout) + layout.height + _SURROUNDINGS + (_TITLE if title else 0), _LEAST_HEIGHT)
 
 
 def document(layout: Layout, windows: list[Window], axis: str, whole: bool, theme: str | None, title: str) -> str:
@@ -45,8 +46,8 @@ def document(layout: Layout, windows: list[Window], axis: str, whole: bool, them
     if held < total:
         notes.append(f"This page holds the {held:,} collectives nearest the fault and the end, of {total:,}.")
     packed = [_lane(layout, lane, chosen, kept) for lane, chosen in zip(layout.lanes, kept, strict=True)]
-    matters = stretch.that_matters(layout)
-    views = {"opening": windows[0], "divergence": matters[0], "end": stretch.end(layout)}
+    matters = that_matters(layout)
+    views = {"opening": windows[0], "divergence": matters[0], "end": at_end(layout)}
     header = {
         "axis": axis,
         "whole": whole,
@@ -58,7 +59,7 @@ def document(layout: Layout, windows: list[Window], axis: str, whole: bool, them
         "bands": layout.bands,
         "firstNumber": layout.first_number,
         "extent": {"sequence": layout.width, "time": layout.duration},
-        "views": {name: {"sequence": view, "time": stretch.in_seconds(layout, view)} for name, view in views.items()},
+        "views": {name: {"sequence": view, "time": in_seconds(layout, view)} for name, view in views.items()},
         "divergence": layout.divergence and layout.divergence._asdict(),
         "kinds": [kind._asdict() for kind in layout.kinds],
         "lanes": [description for description, _ in packed],
@@ -75,11 +76,11 @@ def _kept(layout: Layout, windows: list[Window]) -> list[np.ndarray]:
     share = MOST_COLLECTIVES // max(len(layout.lanes), 1)
     if sum(len(lane.rows) for lane in layout.lanes) <= MOST_COLLECTIVES:
         return [np.arange(len(lane.rows)) for lane in layout.lanes]
-    centres = [windows[0].low, layout.width, *(window.low for window in stretch.that_matters(layout))]
+    centres = [windows[0].low, layout.width, *(window.low for window in that_matters(layout))]
     kept = []
     for lane in layout.lanes:
         distance = np.min([np.abs(lane.column - centre) for centre in centres], axis=0)
-        distance[[*lane.marks.values(), *np.flatnonzero(lane.fate != FINISHED)[:100]]] = -1
+        distance[[*lane.marks.values(), *np.flatnonzero(lane.completion != Completion.FINISHED)[:100]]] = -1
         kept.append(np.sort(np.argsort(distance, kind="stable")[:share]))
     return kept
 
@@ -90,13 +91,13 @@ def _lane(
     step, labels = lane.steps(chosen)
     partner_lane, partner = lane.partner_lane[chosen], lane.partner[chosen]
     for below in np.unique(partner_lane[partner_lane >= 0]):
-        partner[partner_lane == below] = pairing.find(partner[partner_lane == below], kept[below])
+        partner[partner_lane == below] = find(partner[partner_lane == below], kept[below])
     start, end = (np.round(times[chosen] * 1e6).astype(np.int64) for times in (lane.start, lane.end))
     calls = lane.trace.calls[lane.rows[chosen]]
     arrays = {
         "column": lane.column[chosen],
         "kind": lane.kind[chosen],
-        "fate": lane.fate[chosen],
+        "completion": lane.completion[chosen],
         "step": step,
         "epoch": calls["epoch"],
         "elements": calls["elements"],
@@ -114,7 +115,7 @@ def _lane(
         "count": len(chosen),
         "arrays": list(arrays),
         "steps": labels,
-        "ending": lane.ending._asdict(),
+        "final": {"title": lane.final.title, "details": lane.final.details, "alarming": lane.final.alarming},
         "marks": {role: int(np.searchsorted(chosen, at)) for role, at in lane.marks.items()},
         "absences": lane.absences,
         "y": {"step": lane.step_y, "hook": lane.hook_y, "box": lane.box_y},

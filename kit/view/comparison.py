@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from ..errors import RanktraceError
-from . import curves, tables
-from .display import Table, verdict_markup
-from .privacy import scrub
-from .sketch import data_uri
+from ..diagnose.diagnosis import Diagnosis
+from ..verdict.privacy import scrub
+from ..verdict.verdict import verdict_markup
+from . import curves, run_tables
+from .pixel_figure import data_uri
+from .table import Table
 from .templates import cell_output, render
 from .timeline import Timeline
-
-if TYPE_CHECKING:
-    from ..api import Run
 
 
 class Comparison:
     """Before and after: verdicts, timelines, collective counts by purpose, and each logged value's curve."""
 
-    def __init__(self, before: Run, after: Run) -> None:
-        for run in (before, after):
-            if not hasattr(run, "_recording"):
-                raise RanktraceError(f"compare needs two runs from kit.run or kit.load, not a {type(run).__name__}")
+    def __init__(self, before: Diagnosis, after: Diagnosis) -> None:
         self._runs = {"before": before, "after": after}
 
     @cached_property
@@ -39,7 +33,7 @@ class Comparison:
 
     @cached_property
     def _counts(self) -> Table:
-        return tables.collective_counts({name: run._recording for name, run in self._runs.items()})
+        return run_tables.collective_counts({name: run.recording for name, run in self._runs.items()})
 
     def _curves(self) -> Markup:
         figures, left_out = curves.draw(*(run.values for run in self._runs.values()))
@@ -49,7 +43,7 @@ class Comparison:
         verdicts = {name: verdict_markup(run.verdict) for name, run in self._runs.items()}
         timelines = {name: timeline._markup(titled=False) for name, timeline in self._timelines.items()}
         return cell_output(
-            render("report.html", "comparison", verdicts, timelines, self._counts._markup(), self._curves())
+            render("report.html", "comparison", verdicts, timelines, self._counts.markup(), self._curves())
         )
 
     def __repr__(self) -> str:

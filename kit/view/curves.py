@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ..diagnose.audit import LoggedValue
 from .palette import PURPOSES, THEMES
-from .sketch import PIXELS_PER_INCH, Picture, fitted
-from .tables import series
+from .pixel_figure import PIXELS_PER_INCH, Picture, fitted
+from .run_tables import series
 from .wording import one_line
 
 CURVES_A_FIGURE, MOST_CURVES = 24, 96
@@ -91,8 +91,10 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
 def _own_places(values: list[LoggedValue]) -> list[tuple[int, int, int]]:
     """Each value's lap, epoch and step. A new lap starts where the two fail to rise, as at a second validation."""
     places: list[tuple[int, int, int]] = []
+    lap = 0
     for value in values:
-        lap = places[-1][0] + (places[-1][1:] >= (value.epoch, value.step)) if places else 0
+        if places and places[-1][1:] >= (value.epoch, value.step):
+            lap += 1
         places.append((lap, value.epoch, value.step))
     return places
 

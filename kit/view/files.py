@@ -10,7 +10,7 @@ from ..errors import RanktraceError
 
 def write_file(path: str | os.PathLike[str], content: bytes) -> Path:
     """Write `content`, making the folders above it."""
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))
     try:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Hashable
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from ..model.recording import Attempt
 from ..model.trace import Trace
 from ..verdict.verdict import Finding
-from . import wording
+from .completion import Completion, completion_of
+from .final_states import FinalStates
 
 
-def alike(attempt: Attempt, finding: Finding | None, completed: bool) -> list[list[int]]:
+def alike(attempt: Attempt, finding: Finding | None, final_states: FinalStates) -> list[list[int]]:
     """Ranks that issued the same collectives for the same purposes, ended the same way, and share a side.
 
     Which group a collective used does not count, only its size: data-parallel replicas do the same in different groups.
@@ -23,7 +25,8 @@ def alike(attempt: Attempt, finding: Finding | None, completed: bool) -> list[li
     sides = {rank: number for number, side in enumerate(finding.sides if finding else ()) for rank in side.ranks}
     classes: dict[Hashable, list[int]] = {}
     for rank, trace in sorted(attempt.traces.items()):
-        behaviour = _behaviour(trace, numbers, completed), rank in odd, sides.get(rank)
+        final = final_states.of(rank)
+        behaviour = _digest(trace, numbers), final.title, final.details, rank in odd, sides.get(rank)
         classes.setdefault(behaviour, []).append(rank)
     return list(classes.values())
 
@@ -39,7 +42,25 @@ def most_telling(classes: list[list[int]], finding: Finding | None, limit: int) 
     return sorted((suspects[: limit - 1] + others + suspects[limit - 1 :])[:limit])
 
 
-def _behaviour(trace: Trace, numbers: dict[Hashable, int], completed: bool) -> Hashable:
+def representatives(attempt: Attempt, classes: list[list[int]], finding: Finding | None) -> list[int]:
+    """The rank that each class is shown by: one that has the most groups and peers in common with the others shown.
+
+    A lane is joined to another only where those two ranks' collectives matched. Small classes choose first, having the
+    least choice.
+    """
+    marked = {mark.rank for mark in finding.marks} if finding else set()
+    contacts: Counter[int] = Counter()
+    chosen = {}
+    for number, ranks in sorted(enumerate(classes), key=lambda each: len(each[1])):
+        chosen[number] = max(ranks, key=lambda rank: (rank in marked, contacts[rank], -rank))
+        signatures = attempt.traces[chosen[number]].signatures
+        contacts.update({each.peer for each in signatures if each.peer is not None})
+        for communicator in {each.communicator for each in signatures}:
+            contacts.update(communicator.ranks)
+    return [chosen[number] for number in range(len(classes))]
+
+
+def _digest(trace: Trace, numbers: dict[Hashable, int]) -> bytes:
     def number(thing: Hashable) -> int:
         return numbers.setdefault(thing, len(numbers))
 
@@ -49,13 +70,13 @@ def _behaviour(trace: Trace, numbers: dict[Hashable, int], completed: bool) -> H
         number((each.op, len(each.communicator.ranks), each.dtype, _reach(trace, each.peer)))
         for each in trace.signatures
     ]
-    fate = wording.fates(calls)
-    digest = hashlib.sha256(fate.tobytes())
+    completion = completion_of(calls["state"])
+    digest = hashlib.sha256(completion.tobytes())
     digest.update(np.array(sites, np.int32)[calls["site"]].tobytes())
     digest.update(np.array(signatures, np.int32)[calls["signature"]].tobytes())
     digest.update(calls["position"].tobytes())
-    digest.update(calls["elements"][fate != wording.FINISHED].tobytes())
-    return digest.digest(), wording.ending(trace, fate, completed)
+    digest.update(calls["elements"][completion != Completion.FINISHED].tobytes())
+    return digest.digest()
 
 
 def _reach(trace: Trace, peer: int | None) -> int | None:

@@ -6,16 +6,18 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
-import numpy as np
 from markupsafe import Markup
 
 from ..format.entries import Frame, Stack
-from ..model.collective import POINT_TO_POINT, UNPAIRED, Collective
-from ..model.recording import Attempt
-from ..model.trace import Trace
-from . import pairing, wording
-from .lanes import Lane, Layout
+from ..format.records import State
+from ..model.collective import UNPAIRED, Collective
+from ..verdict.verdict import name_ranks
+from . import wording
+from .completion import Completion, completion_of
+from .lanes import Lane
+from .layout import Layout
 from .palette import PURPOSES
 from .templates import render
 
@@ -23,8 +25,16 @@ MOST_CARDS = 8
 _LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")
 
 
+class FrameGroup(NamedTuple):
+    """Consecutive frames that are all the user's or all libraries', each with a short path."""
+
+    user: bool
+    libraries: str
+    frames: list[tuple[str, Frame]]
+
+
 @dataclass
-class Card:
+class StackCard:
     """What some ranks were doing."""
 
     ranks: list[int]
@@ -35,45 +45,26 @@ class Card:
     logged_at: Frame | None = None
     colour: str = "#888888"
 
-    def stretches(self) -> list[tuple[bool, str, list[tuple[str, Frame]]]]:
-        """The stack cut where it passes between the user's code and libraries, with the names of those libraries."""
-        found = []
+    def frame_groups(self) -> list[FrameGroup]:
+        groups = []
         for user, frames in groupby(self.stack, key=lambda frame: frame.user):
             named = [(_short_path(frame), frame) for frame in frames]
-            found.append((user, ", ".join(dict.fromkeys(path.split("/")[0] for path, _ in named)), named))
-        return found
+            groups.append(FrameGroup(user, ", ".join(dict.fromkeys(path.split("/")[0] for path, _ in named)), named))
+        return groups
 
 
 def _short_path(frame: Frame) -> str:
     path = frame.file.replace("\\", "/")
-    return "/".join(path.split("/")[-1:]) if frame.user else _LIBRARY_ROOT.sub("", path).lstrip("/")
+    return path.rpartition("/")[2] if frame.user else _LIBRARY_ROOT.sub("", path).lstrip("/")
 
 
-def at_collective(attempt: Attempt, chosen: Collective) -> Markup:
-    """The chosen collective beside its counterparts, and beside the ranks that never issued one."""
-    if chosen.op in UNPAIRED:
-        peer = chosen.signature.peer if chosen.op in POINT_TO_POINT else None
-        members, found = [] if peer is None else [peer], [chosen, *_other_end(attempt, chosen)]
-    else:
-        members, found = (
-            list(chosen.communicator.ranks),
-            attempt.matches.paired(chosen.communicator, chosen.position) or [chosen],
-        )
-    cards = [_collective_card(attempt.traces[each.rank], each) for each in found]
-    for rank in sorted(set(members) - {each.rank for each in found}):
-        trace = attempt.traces.get(rank)
-        if trace is None:
-            cards.append(Card([rank], "left no trace"))
-        elif trace.incomplete or (
-            attempt.matches.last_position(trace.rank, chosen.communicator) > chosen.position
-            and chosen.op not in UNPAIRED
-        ):
-            cards.append(Card([rank], "its trace does not hold this collective"))
-        else:
-            card = _ending_card(trace)
-            card.title, card.facts = "never issued this collective", [f"In the end: {card.title}", *card.facts]
-            cards.append(card)
-    return _side_by_side(cards)
+def at_collective(layout: Layout, chosen: Collective) -> Markup:
+    """The chosen collective beside its counterparts, and beside the ranks that have none."""
+    found, peer = layout.attempt.matches.counterparts(chosen), chosen.signature.peer
+    members = set(chosen.communicator.ranks) if chosen.op not in UNPAIRED else set() if peer is None else {peer}
+    without = sorted(members - {each.rank for each in found})
+    cards = [_collective_card(layout, each) for each in found]
+    return _side_by_side(cards + [_card_without(layout, rank, chosen) for rank in without])
 
 
 def at_divergence(layout: Layout) -> Markup:
@@ -83,13 +74,9 @@ def at_divergence(layout: Layout) -> Markup:
     cards = []
     for lane in layout.lanes:
         at = lane.marks.get("parted")
-        card = (
-            _ending_card(lane.trace)
-            if at is None
-            else _collective_card(lane.trace, lane.trace.collective(lane.rows[at]))
-        )
-        cards.append(card)
+        card = _final_card(layout, lane.trace.rank) if at is None else _collective_card(layout, lane.collective(at))
         card.ranks = list(lane.ranks)
+        cards.append(card)
     return _side_by_side(cards)
 
 
@@ -97,66 +84,67 @@ def at_end(layout: Layout) -> Markup:
     """Where each lane was when the run ended. Empty if it completed, or if that is where the ranks parted."""
     if layout.completed or all(_ended_where_it_parted(lane) for lane in layout.lanes):
         return Markup()
-    cards = [_ending_card(lane.trace) for lane in layout.lanes]
+    cards = [_final_card(layout, lane.trace.rank) for lane in layout.lanes]
     for card, lane in zip(cards, layout.lanes, strict=True):
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
-        cards += [
-            Card(list(lane.ranks), "a data loader worker", stack=each) for each in lane.trace.heartbeat.worker_stacks
-        ]
+        workers = lane.trace.heartbeat.worker_stacks
+        cards += [StackCard(list(lane.ranks), "a data loader worker", stack=each) for each in workers]
     return _side_by_side(cards)
 
 
 def _ended_where_it_parted(lane: Lane) -> bool:
-    return "parted" in lane.marks and lane.rows[lane.marks["parted"]] == lane.ending.row
+    blocked_in = lane.final.blocked_in
+    return blocked_in is not None and "parted" in lane.marks and lane.rows[lane.marks["parted"]] == blocked_in.index
 
 
-def _other_end(attempt: Attempt, message: Collective) -> list[Collective]:
-    peer = None if message.signature.peer is None else attempt.traces.get(message.signature.peer)
-    if peer is None or message.op not in POINT_TO_POINT:
-        return []
-    channels: dict[Hashable, int] = {}
-    mine, theirs = (
-        pairing.pair_ids(t, np.arange(len(t.calls)), channels, {}) for t in (attempt.traces[message.rank], peer)
-    )
-    return [peer.collective(int(index)) for index in np.flatnonzero(theirs == mine[message.index])]
-
-
-def _collective_card(trace: Trace, collective: Collective) -> Card:
-    site, fate = collective.site, int(wording.fates(trace.calls[collective.index : collective.index + 1])[0])
+def _collective_card(layout: Layout, collective: Collective) -> StackCard:
+    site, completion = collective.site, Completion(int(completion_of(collective.state)))
     where = ", ".join(filter(None, [site.hook, wording.step_label(collective.moment)]))
-    return Card(
+    facts = [where, f"from {site.callback}" if site.callback else "", wording.request(collective.signature)]
+    waits = layout.final_states.waits_of(collective.rank)
+    if absent := next((wait.absent for wait in waits if wait.collective.index == collective.index), None):
+        facts.append(f"not begun by {name_ranks(absent)}")
+    return StackCard(
         ranks=[collective.rank],
         title=f"{collective.op}, {site.purpose.doing}",
-        facts=[where, f"from {site.callback}" if site.callback else "", wording.request(collective.signature)],
-        alarm="" if fate == wording.FINISHED else wording.FATES[fate],
+        facts=facts,
+        alarm="" if completion is Completion.FINISHED else completion.words,
         stack=site.stack,
         logged_at=site.logged_at if site.logged_at not in site.stack else None,
         colour=PURPOSES[site.purpose.kind][0],
     )
 
 
-def _ending_card(trace: Trace) -> Card:
-    ending = wording.ending(trace, wording.fates(trace.calls), completed=False)
-    if ending.row is not None:
-        card = _collective_card(trace, trace.collective(ending.row))
-        card.title = ending.title + card.title[card.title.index(",") :]
-        return card
-    if trace.exit.failure and trace.exit.failure.fatal:
-        return Card(
-            [trace.rank],
-            ending.title,
-            [wording.one_line(trace.exit.failure.message, 600)],
-            "",
-            trace.exit.failure.stack,
-        )
-    site = trace.heartbeat.whereabouts if trace.exit.status != 0 and not trace.is_exiting else None
-    where = ", ".join(filter(None, [site.hook, wording.step_label(trace.heartbeat.moment)])) if site else ""
-    return Card([trace.rank], ending.title, [where], stack=site.stack if site else ())
+def _card_without(layout: Layout, rank: int, chosen: Collective) -> StackCard:
+    """For a rank that has no counterpart of `chosen` in the table of matches."""
+    trace, matches = layout.attempt.traces.get(rank), layout.attempt.matches
+    if trace is None:
+        return StackCard([rank], "left no trace")
+    if chosen.op in UNPAIRED:
+        if len(matches.other_ends(chosen, rank)) and not matches.is_counted(chosen.rank, chosen.signature):
+            return StackCard([rank], "its end of this message cannot be told from its other messages")
+        may_have_issued = chosen.state == State.DONE and trace.dropped_calls > 0
+    else:
+        may_have_issued = matches.last_position(rank, chosen.communicator) > chosen.position
+    if trace.incomplete or may_have_issued:
+        return StackCard([rank], "its trace does not hold this collective")
+    card = _final_card(layout, rank)
+    card.title, card.facts = "never issued this collective", [f"In the end: {card.title}", *card.facts]
+    return card
 
 
-def _side_by_side(cards: Iterable[Card]) -> Markup:
-    alike: dict[Hashable, Card] = {}
+def _final_card(layout: Layout, rank: int) -> StackCard:
+    final = layout.final_states.of(rank)
+    if final.blocked_in is None:
+        return StackCard([rank], final.title, list(final.details), stack=final.stack)
+    card = _collective_card(layout, final.blocked_in)
+    card.title = f"{final.title}, {final.blocked_in.purpose.doing}"
+    return card
+
+
+def _side_by_side(cards: Iterable[StackCard]) -> Markup:
+    alike: dict[Hashable, StackCard] = {}
     for card in cards:
         kept = alike.setdefault((card.title, *card.facts, card.alarm, card.stack), card)
         if kept is not card:

@@ -5,33 +5,32 @@ from __future__ import annotations
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
-from . import canvas, figure, stretch
+from . import canvas, figure
 from .files import write_file
-from .lanes import Layout
+from .layout import Layout
 from .page import page
 from .palette import THEMES
-from .sketch import data_uri, image_bytes
+from .pixel_figure import data_uri, image_bytes
 from .templates import cell_output, render
+from .windows import Window, about, in_seconds, that_matters, whole_run
 from .wording import one_line
-
-if TYPE_CHECKING:
-    from ..api import Run
 
 _IMAGE_TYPES = ("png", "svg", "pdf")
 
 
 class Timeline:
-    """A lane of collectives for each rank. By default it opens on the stretch that matters.
+    """A lane of collectives for each rank. By default it opens on the part that matters.
 
     axis:   "sequence" gives each collective a column and lines up the pairs; "time" shows how long each took.
     whole:  show the whole run.
-    around: show the stretch about a key (`"train_loss"`), a training step (`{"epoch": 0, "step": 2}`), the end of an
+    around: show the part about a key (`"train_loss"`), a training step (`{"epoch": 0, "step": 2}`), the end of an
             epoch (`{"epoch": 0}`), or the moment at which another run went wrong (that run).
     fold:   whether ranks that behave alike share a lane. By default they do when there are more than four.
     theme:  "light" or "dark". By default the figure is light and the canvas follows the page.
@@ -40,7 +39,7 @@ class Timeline:
 
     def __init__(
         self,
-        run: Run,
+        diagnosis: Diagnosis,
         *,
         axis: str = "sequence",
         whole: bool = False,
@@ -56,23 +55,23 @@ class Timeline:
         if whole and around is not None:
             raise RanktraceError("give either whole or around, not both")
         self._axis, self._whole, self._theme = axis, whole, theme
-        self._layout = layout = Layout(run._recording, run.verdict, fold)
+        self._layout = layout = Layout(diagnosis, fold)
         self._title = layout.title if title is None else one_line(title)
-        if hasattr(around, "_recording"):
-            around = Layout(around._recording, around.verdict)
+        if isinstance(around, Diagnosis):
+            around = Layout(around)
         if around is not None:
-            self._windows = stretch.around(layout, around)
+            self._windows = about(layout, around)
         else:
-            self._windows = stretch.whole(layout) if whole else stretch.that_matters(layout)
+            self._windows = whole_run(layout) if whole else that_matters(layout)
 
     @cached_property
     def figure(self) -> Figure:
         """The matplotlib figure. pyplot does not know of it."""
         windows = self._windows
         if self._axis == "time":
-            windows = [stretch.in_seconds(self._layout, window) for window in windows]
+            windows = [in_seconds(self._layout, window) for window in windows]
             if len(windows) > 1 and windows[0].high >= windows[1].low:
-                windows = [stretch.Window(windows[0].low, windows[1].high)]
+                windows = [Window(windows[0].low, windows[1].high)]
         return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], self._title)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -97,5 +96,5 @@ class Timeline:
         return cell_output(self._markup())
 
     def __repr__(self) -> str:
-        lanes = [f"  {lane.label}: {len(lane.rows):,} collectives, {lane.ending.title}" for lane in self._layout.lanes]
+        lanes = [f"  {lane.label}: {len(lane.rows):,} collectives, {lane.final.title}" for lane in self._layout.lanes]
         return "\n".join([f"Timeline. {self._title}", *lanes])

@@ -42,7 +42,7 @@ def test_an_empty_recording_is_an_empty_trace(tmp_path):
 
 
 def test_each_set_of_paired_collectives_is_one_flow(tmp_path):
-    found = flows(export(healthy(world=3, steps=2)._recording, tmp_path))
+    found = flows(export(healthy(world=3, steps=2).recording, tmp_path))
 
     assert len(found) == 6
     for position, stops in enumerate(found):
@@ -51,7 +51,7 @@ def test_each_set_of_paired_collectives_is_one_flow(tmp_path):
 
 
 def test_unfinished_collectives_say_so_and_last_to_the_end(tmp_path):
-    events = export(epoch_end_hang()._recording, tmp_path)
+    events = export(epoch_end_hang().recording, tmp_path)
 
     (_, first), (_, second) = flows(events)[-1]
     assert first["name"] == "all_reduce train_loss (never finished)"
@@ -67,7 +67,7 @@ def test_overlapping_collectives_never_share_a_thread(tmp_path):
         job.step(step)
         job.issue("all_reduce", GRADIENTS, took=took)
 
-    events = export(job.run()._recording, tmp_path)
+    events = export(job.run().recording, tmp_path)
 
     threads = defaultdict(list)
     for event in (event for event in events if event["ph"] == "X"):
@@ -83,7 +83,7 @@ def test_a_message_flows_from_its_send_to_the_recv_with_its_tag(tmp_path):
     job.issue("send", own(3), [1], peer=0, tag=8)
     job.issue("send", own(4), [1], peer=0, tag=7)
 
-    found = flows(export(job.run()._recording, tmp_path))
+    found = flows(export(job.run().recording, tmp_path))
 
     lines = [[about["args"]["line"] for _, about in stops] for stops in found]
     assert lines == [["train.py:3", "train.py:2"], ["train.py:4", "train.py:1"]]
@@ -94,7 +94,7 @@ def test_groups_and_attempts_do_not_pair_with_each_other(tmp_path):
     job.issue("barrier", own(1), group=Communicator("1", (0, 1)), took=None)
     job.issue("barrier", own(1), group=Communicator("2", (2, 3)), took=None)
     job.issue("barrier", own(2), state=State.WITHDRAWN)
-    recording = job.run()._recording
+    recording = job.run().recording
     recording.attempts *= 2
 
     events = export(recording, tmp_path)

@@ -1,16 +1,17 @@
 """Runs with a verdict written by hand, so that the views are tested apart from the diagnosis."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from kit.diagnose.audit import LoggedValue
+from kit.diagnose.diagnosis import Diagnosis
 from kit.format.entries import Frame, Process
 from kit.format.launch import Launch
 from kit.format.moment import Stage
 from kit.format.records import State
+from kit.model import purposes
 from kit.model.collective import Communicator, Signature, Site
 from kit.model.recording import Attempt, Recording
 from kit.model.trace import CALL_DTYPE, Trace
@@ -22,7 +23,8 @@ SCRIPT = "/home/ada/project/train.py"
 LIBRARY = "/home/ada/venv/lib/python3.11/site-packages"
 MAIN = Frame(SCRIPT, 40, "<module>", "trainer.fit(model)", True)
 LOOP = Frame(f"{LIBRARY}/lightning/pytorch/loops/fit_loop.py", 205, "run", "self.advance()")
-GRADIENTS = Site((MAIN, LOOP, Frame(f"{LIBRARY}/torch/autograd/graph.py", 8, "_engine_run_backward")), "backward")
+BACKWARD = Frame(f"{LIBRARY}/torch/autograd/graph.py", 8, "_engine_run_backward")
+GRADIENTS = Site((MAIN, LOOP, BACKWARD), "backward", stack_purpose=purposes.GRADIENTS)
 COMPUTE = Frame(SCRIPT, 26, "on_train_epoch_end", "error = self.error.compute()", True)
 METRIC = Site((MAIN, LOOP, COMPUTE), "on_train_epoch_end", metric="MeanSquaredError")
 
@@ -36,12 +38,10 @@ def logged(key, hook="training_step", source=None):
     return Site((MAIN, LOOP, line) if hook == "training_step" else (MAIN, LOOP), hook, key, "step", line)
 
 
-@dataclass
-class FakeRun:
-    _recording: Recording
-    verdict: Verdict
-    values: list = field(default_factory=list)
-    folder: Path = Path("no-such-folder")
+def diagnosed(recording, verdict, values=(), folder=Path("no-such-folder")):
+    diagnosis = Diagnosis(folder, recording)
+    diagnosis.verdict, diagnosis.values = verdict, list(values)
+    return diagnosis
 
 
 class Job:
@@ -64,7 +64,8 @@ class Job:
         for rank in group.ranks if ranks is None else ranks:
             trace, records = self.traces[rank], self.records[rank]
             start = START + len(records) * MILLISECOND + rank * 1000
-            channel = rank, group, op in ("send", "recv")
+            route = (op, signature.get("peer"), signature.get("tag")) if op in ("send", "recv") else None
+            channel = rank, group, route
             finished = state in (State.DONE, State.FAILED) and took is not None
             records.append(
                 {
@@ -100,7 +101,7 @@ class Job:
         launch = Launch(command=["ranktrace", "run", SCRIPT], script=SCRIPT, cwd="/home/ada", hardware={"cores": 2})
         outcome = outcome or ("deadlock" if finding else "completed")
         verdict = Verdict(outcome, [finding] if finding else [], "a summary", ranks=len(self.traces), backend="gloo")
-        return FakeRun(Recording([Attempt(self.traces)], [launch]), verdict, **fields)
+        return diagnosed(Recording([Attempt(self.traces)], [launch]), verdict, **fields)
 
 
 def _interned(table, item):
@@ -149,7 +150,7 @@ def long_hang(world, collectives):
     run, steps = epoch_end_hang(world, steps=1), (collectives - 2) // 3
     rows = np.r_[np.tile([0, 1, 2], steps), 3, 4]
     random = np.random.default_rng(0)
-    for trace in run._recording.attempt.traces.values():
+    for trace in run.recording.attempt.traces.values():
         calls = trace.calls = trace.calls[rows]
         calls["position"] = np.arange(len(rows))
         calls["step"] = np.minimum(np.arange(len(rows)) // 3 + 1, steps)

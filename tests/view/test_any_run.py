@@ -35,7 +35,7 @@ def random_run(seed):
         trace.exit.failure = choose.choice(
             [None, None, Failure("ValueError", "x\ny"), Failure("Error", from_peer=True)]
         )
-        trace.heartbeat.whereabouts, trace.exit.status = choose.choice([None, *SITES]), choose.choice([None, 0, 1, -9])
+        trace.heartbeat.whereabouts, trace.exit.status = choose.choice(SITES), choose.choice([None, 0, 1, -9])
         trace.incomplete, trace.dropped_calls = choose.choice([("", 0)] * 5 + [("disk full", 0), ("", 7)])
     marks = [Mark(rank, choose.randint(0, 20), role) for rank in range(world) for role in ("parted", "blocked")]
     fault = finding(marks=choose.sample(marks, choose.randint(0, len(marks))), keys=["a/b"], ranks=[world - 1])
@@ -51,7 +51,7 @@ def test_every_view_copes(seed, tmp_path):
 
     assert "<h2 id=" in write_report([run], tmp_path / "report.html").read_text()
     assert Timeline(run, axis="time", around=other).figure.axes[0].texts
-    assert write_chrome_trace(run._recording, tmp_path / "trace.json").read_text().endswith("]}\n")
+    assert write_chrome_trace(run.recording, tmp_path / "trace.json").read_text().endswith("]}\n")
     widget = explore(run)
     for place in range(widget._slider.max):
         widget._slider.value = place + 1

@@ -2,16 +2,18 @@ import base64
 import math
 import re
 import zlib
+from dataclasses import replace
 
 import pytest
 
+import kit
 from kit.errors import RanktraceError
 from kit.model.recording import Recording
 from kit.verdict.verdict import Verdict
 from kit.view import curves
 from kit.view.comparison import Comparison
 from kit.view.report import write_report
-from tests.view.builder import FakeRun, epoch_end_hang, healthy, long_hang, value
+from tests.view.builder import diagnosed, epoch_end_hang, healthy, long_hang, value
 
 
 def report(tmp_path, *runs):
@@ -19,7 +21,7 @@ def report(tmp_path, *runs):
 
 
 def test_a_run_that_left_nothing_has_a_report(tmp_path):
-    html = report(tmp_path, FakeRun(Recording(), Verdict("crashed", summary="no rank started")))
+    html = report(tmp_path, diagnosed(Recording(), Verdict("crashed", summary="no rank started")))
 
     assert "no rank started" in html
     assert "no collectives" in html
@@ -41,8 +43,9 @@ def test_nothing_private_is_in_the_page_or_in_its_packed_data(tmp_path, monkeypa
     monkeypatch.setenv("EXAMPLE_TOKEN", "private-token")
     (tmp_path / "rank1.log").write_text("saved /Users/ada/x\nSOME_VARIABLE=private\nusing private-token\n")
     run = epoch_end_hang(key="/home/ada/key", source="open('/root/private-token')", folder=tmp_path)
-    run._recording.launches[0].command += ["SOME_VARIABLE=private", "/home/ada/data"]
-    run._recording.attempt.traces[0].process.environment = "private"
+    run.recording.launches[0].command += ["SOME_VARIABLE=private", "/home/ada/data"]
+    trace = run.recording.attempt.traces[0]
+    trace.process = replace(trace.process, host="private", rendezvous="private")
 
     html = report(tmp_path, run)
 
@@ -85,4 +88,4 @@ def test_bad_arguments_are_one_clear_line(tmp_path):
     with pytest.raises(RanktraceError, match="not of 3"):
         write_report([healthy()] * 3, tmp_path / "report.html")
     with pytest.raises(RanktraceError, match="two runs"):
-        Comparison(healthy(), "runs/after")
+        kit.compare(kit.Run(healthy()), "runs/after")

@@ -9,7 +9,7 @@ from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import Verdict
 from kit.view.timeline import Timeline
-from tests.view.builder import FakeRun, Job, epoch_end_hang, finding, healthy, logged, long_hang
+from tests.view.builder import Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
 
 
 def texts(timeline):
@@ -17,7 +17,7 @@ def texts(timeline):
 
 
 def test_a_run_without_collectives_says_so():
-    timeline = Timeline(FakeRun(Recording(), Verdict("crashed")), axis="time")
+    timeline = Timeline(diagnosed(Recording(), Verdict("crashed")), axis="time")
 
     assert "no collectives" in timeline._repr_html_()
     assert "This run recorded no collectives." in texts(timeline)
@@ -88,7 +88,7 @@ def test_a_trace_with_no_stacks_steps_or_times_draws(axis):
     job = Job(3)
     job.issue("barrier", Site(), [0, 1], took=None)
     run = job.run(outcome="unknown")
-    for trace in run._recording.attempt.traces.values():
+    for trace in run.recording.attempt.traces.values():
         trace.calls["start"] = 0
 
     timeline = Timeline(run, axis=axis)
@@ -112,7 +112,7 @@ def test_save_writes_each_format_whatever_the_key(tmp_path):
 
 
 def test_the_views_need_neither_torch_nor_jupyter_nor_pyplot():
-    code = "import sys, kit.view.report, kit.notebook.explorer, kit.trace.chrome; print(*sys.modules)"
+    code = "import sys, kit.view.report, kit.notebook.explorer, kit.sources.perfetto; print(*sys.modules)"
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 

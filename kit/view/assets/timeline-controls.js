@@ -136,7 +136,7 @@ class Controls {
       const [lows, highs] = lane.spans[axis];
       for (const i of this.painter.visible(lane)) {
         low = Math.min(low, lows[i]);
-        high = Math.max(high, axis === "time" && lane.fate[i] ? lows[i] + 0.15 * (lows[i] - low) : highs[i]);
+        high = Math.max(high, axis === "time" && lane.completion[i] ? lows[i] + 0.15 * (lows[i] - low) : highs[i]);
       }
     }
     if (low > high) return this.goTo("whole", axis);
@@ -185,8 +185,8 @@ class Controls {
     for (const [name, { fill, label }] of Object.entries(run.purposes)) if (used.has(name)) entry("", label, fill);
     if (run.lanes.length > 1) entry("pair", "paired");
     if (any("clash", 1)) entry("clash", "paired, but not the same");
-    if (any("fate", UNFINISHED)) entry("unfinished", "never finished");
-    if (any("fate", FAILED)) entry("failed", "ended in an error");
+    if (any("completion", UNFINISHED)) entry("unfinished", "never finished");
+    if (any("completion", FAILED)) entry("failed", "ended in an error");
   }
 
   // The collective under x. A fault wins however narrow it is; then the last to start, which is drawn on top.
@@ -226,11 +226,11 @@ class Controls {
     } else {
       this.highlight([]);
       if (margin)
-        lines = [["head", `${lane.label}: ${lane.ending.title}`], ...lane.ending.details.map((text) => ["", text])];
+        lines = [["head", `${lane.label}: ${lane.final.title}`], ...lane.final.details.map((text) => ["", text])];
       else if (!painter.timed && lane.absences.includes(Math.floor(painter.value(x)))) {
         lines = [
           ["alarm", `${lane.label} never issued this collective`],
-          ["", `In the end: ${lane.ending.title}`],
+          ["", `In the end: ${lane.final.title}`],
         ];
       }
     }
@@ -246,8 +246,8 @@ class Controls {
     const { run } = this,
       kind = run.kinds[lane.kind[i]],
       took = lane.tookMicros[i],
-      fate = lane.fate[i];
-    const timing = fate === UNFINISHED || took < 0 ? "" : `, took ${duration(took / 1e6)}`;
+      completion = lane.completion[i];
+    const timing = completion === UNFINISHED || took < 0 ? "" : `, took ${duration(took / 1e6)}`;
     const whose = lane.folded > 1 ? ` on rank ${lane.rank}, one of ${count(lane.folded)} alike` : "";
     const elements = lane.elements[i] > 1 ? `${count(lane.elements[i])} elements` : "";
     const pairs = others.slice(0, 4).map(([n, j]) => {
@@ -257,7 +257,7 @@ class Controls {
     return [
       ["head", `${lane.label}: ${kind.op}, ${kind.doing}`],
       ["alarm", lane.marks.parted === i ? "The ranks part here." : ""],
-      ["alarm", ["", "It never finished.", "It ended in an error."][fate]],
+      ["alarm", ["", "It never finished.", "It ended in an error."][completion]],
       ["", [kind.hook, lane.steps[lane.step[i]]].filter(Boolean).join(", ")],
       ["code", kind.line && `${kind.line}  ${kind.source}`],
       ...pairs,

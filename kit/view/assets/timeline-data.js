@@ -44,8 +44,8 @@ function addSpans(lane, duration) {
   for (let i = 0; i < lane.count; i++) {
     next[i] = lane.column[i] + 1;
     start[i] = lane.startMicros[i] / 1e6;
-    end[i] = lane.fate[i] === UNFINISHED ? duration : start[i] + Math.max(lane.tookMicros[i], 0) / 1e6;
-    if (lane.fate[i] !== FINISHED && !marked.includes(i)) lane.flagged.push(i);
+    end[i] = lane.completion[i] === UNFINISHED ? duration : start[i] + Math.max(lane.tookMicros[i], 0) / 1e6;
+    if (lane.completion[i] !== FINISHED && !marked.includes(i)) lane.flagged.push(i);
   }
   lane.spans = { sequence: [lane.column, next], time: [start, end] };
 }

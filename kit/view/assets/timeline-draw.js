@@ -138,7 +138,7 @@ class Painter {
     this.divergenceLabel();
   }
 
-  // Calls draw(first, left, right) for each stretch of collectives that same() holds together.
+  // Calls draw(first, left, right) for each series of collectives that same() holds together.
   runs(lane, inside, same, draw) {
     const [lows, highs] = lane.spans[this.view.axis];
     for (let from = 0, to; from < inside.length; from = to) {
@@ -268,8 +268,8 @@ class Painter {
       drawn = new Set();
     for (const i of lane.flagged) {
       const [left, right] = this.faultEdges(lane, i),
-        fate = lane.fate[i],
-        place = Math.floor(left / 4) * 3 + fate;
+        completion = lane.completion[i],
+        place = Math.floor(left / 4) * 3 + completion;
       if (right <= left || drawn.has(place)) continue;
       drawn.add(place);
       const kind = this.run.kinds[lane.kind[i]],
@@ -278,13 +278,13 @@ class Painter {
       const top = narrow ? y : y + this.box / 2 + 1,
         height = y + this.box - top,
         middle = (left + right) / 2;
-      if (fate !== FINISHED || narrow) {
-        this.fill(left + 1, top, width, height, [this.run.purposes[kind.purpose].fill, paper, alarm][fate]);
+      if (completion !== FINISHED || narrow) {
+        this.fill(left + 1, top, width, height, [this.run.purposes[kind.purpose].fill, paper, alarm][completion]);
       }
-      if (fate === UNFINISHED) this.hatch(left + 1, top, width, height);
+      if (completion === UNFINISHED) this.hatch(left + 1, top, width, height);
       this.outline(left + 1, top, width, height, alarm, 2);
       const room = this.measure(kind.op, 10) + 4;
-      if (fate === FINISHED || room > width) continue;
+      if (completion === FINISHED || room > width) continue;
       this.fill(middle - room / 2, top + 3, room, height - 6, paper);
       this.text(kind.op, middle, top + height / 2 + 0.5, { size: 10, align: "center" });
     }
@@ -341,7 +341,7 @@ class Painter {
     this.text("how each rank ended", x, this.top + this.height + 34.5, { room, colour: theme.faint });
     for (const lane of run.lanes) {
       const y = this.top + lane.y.box + this.box / 2,
-        { title, details, alarming } = lane.ending;
+        { title, details, alarming } = lane.final;
       const lines = lane.labelLines;
       lines.forEach((line, n) =>
         this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12.5, bold: true, room: LEFT - 4 }),
@@ -374,7 +374,7 @@ class Painter {
     this.text(this.run.axisNames[this.view.axis], (LEFT + this.right) / 2, y + 26, { colour: faint, align: "center" });
   }
 
-  // The whole run in one strip, with a frame about the stretch that is shown above.
+  // The whole run in one strip, with a frame about the window that is shown above.
   drawOverview(shown) {
     const { run, theme } = this;
     this.text("whole run", LEFT - 6, 11, { size: 10, colour: theme.faint, align: "right" });

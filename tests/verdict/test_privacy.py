@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from kit.view.privacy import scrub, scrub_command, scrub_output
+from kit.verdict.privacy import scrub, scrub_command, scrub_output
 
 
 @pytest.mark.parametrize(

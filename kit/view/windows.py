@@ -1,4 +1,4 @@
-"""Chooses the stretch of a run that a timeline opens on."""
+"""Chooses the part of a run that a timeline opens on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from ..errors import RanktraceError
 from ..format.moment import Moment, Phase, Stage
 from ..format.records import ValueKind
 from . import wording
-from .lanes import Lane, Layout
+from .completion import Completion
+from .lanes import Lane
+from .layout import Layout
 
 # In columns: what fits with legible labels, the most before the axis is broken, and the context before a fault.
 SHOWN, MOST_SHOWN, LEAD_IN = 12, 18, 4
@@ -24,11 +26,11 @@ class Window(NamedTuple):
     high: float
 
 
-def whole(layout: Layout) -> list[Window]:
+def whole_run(layout: Layout) -> list[Window]:
     return [Window(0, max(layout.width, 1))]
 
 
-def end(layout: Layout) -> Window:
+def at_end(layout: Layout) -> Window:
     return _centred(layout, layout.width)[0]
 
 
@@ -39,7 +41,7 @@ def that_matters(layout: Layout) -> list[Window]:
         column = next((found for key in keys if (found := _column_of_key(layout, key)) is not None), layout.width)
         return _centred(layout, column)
     first = layout.divergence.column
-    last = max(int(lane.column[at]) for lane in layout.lanes for at in [*lane.marks.values(), *_stuck(lane)])
+    last = max(int(lane.column[at]) for lane in layout.lanes for at in [*lane.marks.values(), *_blocked(lane)])
     high = min(last + 3, layout.width)
     if high - first + LEAD_IN <= MOST_SHOWN:
         low = max(min(first - LEAD_IN, max(high, min(first + SHOWN // 2, layout.width)) - SHOWN), 0)
@@ -47,19 +49,20 @@ def that_matters(layout: Layout) -> list[Window]:
     return [Window(max(first - LEAD_IN, 0), first + 4), Window(last - 3, high)]
 
 
-def _stuck(lane: Lane) -> list[int]:
-    return np.flatnonzero(lane.fate == wording.UNFINISHED)[:1].tolist()
+def _blocked(lane: Lane) -> list[int]:
+    at = lane.place_of(lane.final.blocked_in.index) if lane.final.blocked_in else None
+    return [] if at is None else [at]
 
 
-def around(layout: Layout, target: Any) -> list[Window]:
-    """The stretch about a key, a mapping with "epoch" and "step", or another layout's divergence."""
+def about(layout: Layout, target: Any) -> list[Window]:
+    """The window about a key, a mapping with "epoch" and "step", or another layout's divergence."""
     if isinstance(target, Layout):
         return _like(layout, target)
     if isinstance(target, str):
         column = _column_of_key(layout, target)
         if column is None:
             keys = sorted({key.name for lane in layout.lanes for key in lane.trace.keys})
-            known = ", ".join(map(repr, keys[:10])) + " ..." * (len(keys) > 10) if keys else "none"
+            known = wording.first_few([repr(key) for key in keys], 10, ", ") or "none"
             raise RanktraceError(f"around: this run has no key {target!r}; its keys: {known}")
         return _centred(layout, column)
     numbers = isinstance(target, Mapping) and all(isinstance(value, int | np.integer) for value in target.values())
@@ -68,10 +71,18 @@ def around(layout: Layout, target: Any) -> list[Window]:
     columns = _columns_at(layout, target.get("epoch"), target.get("step"))
     if not len(columns):
         wanted = ", ".join(f"{name} {value}" for name, value in target.items())
-        raise RanktraceError(f"around: this run has no collective in {wanted} (epochs count from 0, steps from 1)")
+        raise RanktraceError(f"around: this run has no collective in {wanted} ({_how_it_counts(layout)})")
     if "step" not in target:
         return _centred(layout, int(columns.max()) - SHOWN // 2 + 3)
     return _covering(layout, columns)
+
+
+def _how_it_counts(layout: Layout) -> str:
+    if any((lane.trace.calls["epoch"] >= 0).any() for lane in layout.lanes):
+        return "epochs count from 0, steps from 1"
+    if last := max((int(lane.trace.calls["step"].max(initial=0)) for lane in layout.lanes), default=0):
+        return f"it has no epochs, and its steps count from 1 to {last:,}"
+    return "it has no epochs or steps: those come from Lightning's loops, or from DDP's forward passes"
 
 
 def in_seconds(layout: Layout, window: Window) -> Window:
@@ -81,7 +92,7 @@ def in_seconds(layout: Layout, window: Window) -> Window:
         inside = (lane.column >= window.low) & (lane.column < window.high)
         if inside.any():
             starts.append(lane.start[inside].min())
-            ends.append(np.where(lane.fate == wording.FINISHED, lane.end, lane.start)[inside].max())
+            ends.append(np.where(lane.completion == Completion.FINISHED, lane.end, lane.start)[inside].max())
     low, high = (float(min(starts)), float(max(ends))) if starts else (0.0, layout.duration)
     span = max(high - low, 1e-5)
     if window.low <= 0 and window.high >= layout.width > MOST_SHOWN:
@@ -123,11 +134,9 @@ def _columns_at(layout: Layout, epoch: int | None, step: int | None) -> np.ndarr
         calls = lane.trace.calls[lane.rows]
         inside = np.ones(len(calls), bool) if epoch is None else calls["epoch"] == epoch
         if step is not None:
-            inside &= (
-                (calls["step"] == step)
-                & (calls["stage"] == Stage.TRAIN)
-                & (calls["phase"] & Phase.TRAIN_LOOP_DONE == 0)
-            )
+            # A plain DDP loop has no stage. Step 0 is what comes before the first step.
+            in_training = np.isin(calls["stage"], (Stage.NONE, Stage.TRAIN)) & (calls["step"] > 0)
+            inside &= in_training & (calls["step"] == step) & (calls["phase"] & int(Phase.TRAIN_LOOP_DONE) == 0)
         if inside.any():
             first = calls[inside.argmax()]
             inside &= (calls["epoch"] == first["epoch"]) & (calls["run"] == first["run"])

@@ -11,6 +11,7 @@ from functools import lru_cache
 HIDDEN = "<hidden>"
 
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z]|[@-Z\\-_])")
+_LINE_BREAK = re.compile(r"\r\n?")  # On a terminal, a carriage return would write over the line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # Only absolute paths count, so that a key such as "wins/home/mean" is left alone. "-I/home/x" and "\n/home/x" do.
 _PATH_START = r"(?:(?<![\w.~])(?<!:/)|(?<=-[A-Za-z])|(?<=\\[nrt]))"
@@ -28,9 +29,14 @@ _ENVIRON = re.compile(r"environ\(\{.*")
 _SECRET_OPTION = re.compile(r"--?(?:[\w.-]*[_.-])?(?:token|secret|password|(?:api|access)[_-]?key)", re.IGNORECASE)
 
 
+def printable(text: str) -> str:
+    """`text` without terminal codes, and with no control character other than newline and tab."""
+    return _UNPRINTABLE.sub("\ufffd", _LINE_BREAK.sub("\n", _TERMINAL_CODE.sub("", text)))
+
+
 def scrub(text: str) -> str:
     """`text` with `~` for anyone's home directory, and without this process's secrets or unprintable characters."""
-    text = _UNPRINTABLE.sub("\ufffd", _TERMINAL_CODE.sub("", text))
+    text = printable(text)
     if len(text) >= 8:
         for secret in _secrets(tuple(os.environ)):
             text = text.replace(os.environ.get(secret) or HIDDEN, HIDDEN)

@@ -8,7 +8,7 @@ from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.notebook.explorer import explore
 from kit.verdict.verdict import Verdict
-from tests.view.builder import FakeRun, Job, epoch_end_hang, finding, own
+from tests.view.builder import Job, diagnosed, epoch_end_hang, finding, own
 
 
 def control(widget, description):
@@ -24,7 +24,7 @@ def place(widget):
 
 
 def test_a_run_without_collectives_can_be_explored():
-    widget = explore(FakeRun(Recording(), Verdict("crashed")))
+    widget = explore(diagnosed(Recording(), Verdict("crashed")))
 
     assert place(widget) == "No collective matches."
     assert "no collectives" in widget._repr_mimebundle_()["text/html"]

@@ -13,8 +13,8 @@ from ..format.records import State
 from ..model.purposes import KINDS
 from ..model.recording import Recording
 from ..verdict.verdict import name_ranks
-from .display import Table
-from .wording import line_label
+from .table import Table
+from .wording import first_few, line_label
 
 MOST_ROWS = 200
 MOST_WRONG = 12
@@ -30,7 +30,7 @@ def collective_counts(recordings: dict[str, Recording]) -> Table:
         if name == "all" or any(most for _, most in ranges):
             rows.append([name, *(least if least == most else f"{least:,} to {most:,}" for least, most in ranges)])
     wrapped = any(trace.dropped_calls for each in recordings.values() for trace in each.attempt.traces.values())
-    caption = "Collectives on each rank" + ", as far as the traces still hold them" * wrapped
+    caption = "Collectives on each rank" + (", as far as the traces still hold them" if wrapped else "")
     return Table(["purpose", *recordings], rows, caption)
 
 
@@ -73,23 +73,30 @@ def audit(values: Sequence[LoggedValue]) -> list[Table]:
     tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption)] if rows else []
     if wrong_values := [value for value in values if value.wrong_on]:
         headers = ["key", "when", "wrong on", "reported", "recomputed", "each rank's input"]
-        caption = "Wrong values" + f": the first {MOST_WRONG} of {len(wrong_values):,}" * (
-            len(wrong_values) > MOST_WRONG
-        )
+        caption = "Wrong values"
+        if len(wrong_values) > MOST_WRONG:
+            caption += f": the first {MOST_WRONG} of {len(wrong_values):,}"
         tables.append(Table(headers, map(_wrong_row, wrong_values[:MOST_WRONG]), caption))
     return tables
 
 
 def _wrong_row(value: LoggedValue) -> list[Any]:
-    when = [f"epoch {value.epoch}"] * (value.epoch >= 0) + [f"step {value.step}"] * bool(value.step)
+    when = [f"epoch {value.epoch}" if value.epoch >= 0 else "", f"step {value.step}" if value.step else ""]
     weighed = value.level == "epoch" and value.reduce == "mean"
     inputs = [
-        f"rank {rank}: {own:.6g}" + f" over {rows:g} rows" * weighed
+        f"rank {rank}: {own:.6g}" + (f" over {rows:g} rows" if weighed else "")
         for rank, (own, rows) in sorted(value.inputs.items())
     ]
-    shown = "; ".join(inputs[:4]) + "; …" * (len(inputs) > 4)
+    shown = first_few(inputs, 4, "; ")
     ranks = value.wrong_on
-    return [value.name, ", ".join(when), name_ranks(ranks), value.reported[ranks[0]], value.expected, shown]
+    return [
+        value.name,
+        ", ".join(filter(None, when)),
+        name_ranks(ranks),
+        value.reported[ranks[0]],
+        value.expected,
+        shown,
+    ]
 
 
 def setting(recording: Recording) -> Table:
@@ -102,16 +109,18 @@ def setting(recording: Recording) -> Table:
             if getattr(trace.process, field, ""):
                 seen.setdefault(_plain(getattr(trace.process, field)), []).append(rank)
         texts = [text if len(seen) == 1 else f"{text} ({name_ranks(ranks)})" for text, ranks in seen.items()]
-        rows += [[name, "; ".join(texts[:8]) + "; …" * (len(texts) > 8)]] * bool(texts)
+        if texts:
+            rows.append([name, first_few(texts, 8, "; ")])
     backends = sorted({group.backend for group in recording.attempt.matches.communicators} - {""})
-    rows += [["backend", ", ".join(backends)]] * bool(backends)
+    if backends:
+        rows.append(["backend", ", ".join(backends)])
     launches = recording.launches
     for field in dict.fromkeys(field for launch in launches for field in launch.hardware):
         nodes = Counter(_plain(launch.hardware[field]) for launch in launches if field in launch.hardware)
         texts = [
             text if len(nodes) == 1 else f"{text} (on {count} of {len(launches)})" for text, count in nodes.items()
         ]
-        rows.append([field.replace("_", " "), "; ".join(texts[:8]) + "; …" * (len(texts) > 8)])
+        rows.append([field.replace("_", " "), first_few(texts, 8, "; ")])
     return Table([], rows)
 
 

@@ -1,9 +1,9 @@
 from kit.errors import RanktraceError
-from kit.notebook.panel import Panel
+from kit.notebook.rerun_panel import RerunPanel
 
 
 def panel_with(rerun):
-    return Panel(rerun, lambda run: [f"about {run}"], ranks=6, switches={"sync_dist": True, "fix": False})
+    return RerunPanel(rerun, lambda run: [f"about {run}"], ranks=6, switches={"sync_dist": True, "fix": False})
 
 
 def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen(capsys):

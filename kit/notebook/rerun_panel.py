@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import RanktraceError
 
 
-class Panel:
+class RerunPanel:
     """`rerun` gets `ranks` and each switch by name, and `describe` gives what to show of its result."""
 
     def __init__(

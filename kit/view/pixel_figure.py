@@ -84,7 +84,9 @@ def wrapped(text: str, room: float, size: float, bold: bool = False) -> list[str
     return lines
 
 
-class Sketch:
+class PixelPainter:
+    """Draws text, boxes and lines on a figure of its own."""
+
     def __init__(self, width: int, theme: Theme) -> None:
         self.width, self.theme = width, theme
         self.figure = Picture(theme)

@@ -6,18 +6,18 @@ from kit.format.records import State
 from kit.model.collective import Communicator, Failure, Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import Mark, Verdict
-from kit.view import pairing
-from kit.view.lanes import MAX_FOLDED_LANES, Layout
-from kit.view.wording import FAILED, FINISHED, UNFINISHED
-from tests.view.builder import GRADIENTS, Job, epoch_end_hang, finding, healthy, logged, own
+from kit.view.columns import line_up
+from kit.view.completion import Completion
+from kit.view.layout import MAX_FOLDED_LANES, Layout
+from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, own
 
 
 def lay_out(run, **options):
-    return Layout(run._recording, run.verdict, **options)
+    return Layout(run, **options)
 
 
 def test_an_empty_recording_has_no_lanes():
-    layout = Layout(Recording(), Verdict("unknown"))
+    layout = Layout(diagnosed(Recording(), Verdict("unknown")))
 
     assert (layout.lanes, layout.width, layout.divergence) == ([], 0, None)
 
@@ -28,7 +28,7 @@ def test_the_divergence_names_each_side_and_only_later_pairs_clash():
     assert layout.divergence.column == 6
     assert layout.divergence.lines == ["rank 0 is reducing 'train_loss'", "rank 1 is computing MeanSquaredError"]
     assert layout.lanes[0].clash.tolist() == [False] * 6 + [True] * 2
-    assert [lane.ending.title for lane in layout.lanes] == ["stuck in all_reduce", "stuck in all_gather"]
+    assert [lane.final.title for lane in layout.lanes] == ["stuck in all_reduce", "stuck in all_gather"]
 
 
 def test_different_purposes_do_not_clash_in_a_healthy_run():
@@ -70,16 +70,26 @@ def test_a_rank_that_never_came_gets_an_absence_and_its_own_ending():
 
     assert [lane.absences for lane in layout.lanes] == [[], [3], [3]]
     assert layout.divergence.lines == ["rank 0 is reducing 'loss'", "ranks 1, 2 never came"]
-    assert layout.lanes[1].ending[:2] == ("raised ValueError", ("bad batch", "train.py:9"))
-    assert layout.lanes[2].ending[:2] == ("outside any collective", ("training_step", "train.py:12"))
+    assert (layout.lanes[1].final.title, layout.lanes[1].final.details) == (
+        "raised ValueError",
+        ("bad batch", "train.py:9"),
+    )
+    assert (layout.lanes[2].final.title, layout.lanes[2].final.details) == (
+        "outside any collective",
+        ("training_step", "train.py:12"),
+    )
 
 
-def test_fates_follow_the_state_where_a_dump_has_no_end_times():
+def test_completion_follows_the_state_where_a_dump_has_no_end_times():
     job = Job(1)
     for state in (State.DONE, State.WITHDRAWN, State.FAILED, State.OUTSTANDING):
         job.issue("barrier", Site(), state=state, took=None)
 
-    assert lay_out(job.run()).lanes[0].fate.tolist() == [FINISHED, FAILED, UNFINISHED]
+    assert lay_out(job.run()).lanes[0].completion.tolist() == [
+        Completion.FINISHED,
+        Completion.FAILED,
+        Completion.UNFINISHED,
+    ]
 
 
 def test_the_axis_counts_as_findings_do():
@@ -87,7 +97,7 @@ def test_the_axis_counts_as_findings_do():
     job.issue("new_group", Site(), group=job.world)
     job.train(1)
     wrapped = healthy()
-    for trace in wrapped._recording.attempt.traces.values():
+    for trace in wrapped.recording.attempt.traces.values():
         trace.calls, trace.dropped_calls = trace.calls[10:], 10
 
     assert [lay_out(run).first_number for run in (job.run(), healthy(), wrapped)] == [0, 1, 10]
@@ -145,7 +155,7 @@ def test_subgroups_and_messages_line_up():
 
 @given(st.lists(st.lists(st.integers(0, 12), unique=True), max_size=5))
 def test_columns_rise_in_whatever_order_the_pairs_come(lanes):
-    for ids, columns in zip(lanes, pairing.columns(np.array(ids, np.int64) for ids in lanes), strict=True):
+    for ids, columns in zip(lanes, line_up(np.array(ids, np.int64) for ids in lanes), strict=True):
         assert len(columns) == len(ids)
         assert np.all(np.diff(columns, prepend=-1) > 0)
 
@@ -154,6 +164,6 @@ def test_columns_rise_in_whatever_order_the_pairs_come(lanes):
 def test_pairs_that_come_in_one_order_share_a_column(first, second):
     lanes = [np.array(sorted(ids), np.int64) for ids in (first, second)]
 
-    mine, theirs = (dict(zip(*each, strict=True)) for each in zip(lanes, pairing.columns(lanes), strict=True))
+    mine, theirs = (dict(zip(*each, strict=True)) for each in zip(lanes, line_up(lanes), strict=True))
 
     assert all(mine[pair] == theirs[pair] for pair in first & second)

@@ -1,0 +1,55 @@
+"""Renders a package's `assets/`. Every value that is not already markup is scrubbed and escaped on its way in."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from .privacy import scrub
+from .rank_names import name_ranks
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+class Templates:
+    """`stylesheet` is a file of the package's, and adds to the styles of `base`."""
+
+    def __init__(self, package: str, stylesheet: str, base: Templates | None = None) -> None:
+        self._package, self._stylesheet, self._base = package, stylesheet, base
+
+    def render(self, template: str, macro: str, *args: Any) -> Markup:
+        """Call one macro of a template."""
+        return Markup(getattr(self._environment.get_template(template).module, macro)(*args))
+
+    def cell_output(self, body: Markup) -> str:
+        """`body` with its styles, as a notebook cell's output. The two "ignore" classes keep MathJax off `$x$`."""
+        return f'<div class="rt tex2jax_ignore mathjax_ignore"><style>{self.styles}</style>{body}</div>'
+
+    @cached_property
+    def styles(self) -> Markup:
+        own = Markup(re.sub(r"/\*.*?\*/|\n\s*", "", str(self._asset(self._stylesheet)), flags=re.DOTALL))
+        return self._base.styles + own if self._base else own
+
+    def _asset(self, name: str) -> Markup:
+        return Markup((resources.files(self._package) / "assets" / name).read_text(encoding="utf-8"))
+
+    @cached_property
+    def _environment(self) -> jinja2.Environment:
+        import jinja2  # Most verdicts are only ever printed.
+
+        environment = jinja2.Environment(
+            loader=jinja2.FunctionLoader(lambda name: str(self._asset(name))),
+            autoescape=True,
+            finalize=lambda value: value if isinstance(value, Markup) else scrub(str(value)),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.globals.update(asset=self._asset, styles=self.styles)
+        environment.filters["ranks"] = name_ranks
+        return environment

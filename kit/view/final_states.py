@@ -1,0 +1,91 @@
+"""Puts into words where each rank was in the end. The answers are those of `kit.diagnose`, as the verdict's are."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..diagnose.endings import Ending, Fate, endings
+from ..diagnose.evidence import Evidence
+from ..diagnose.waits import Wait, Waits
+from ..format.entries import Stack
+from ..format.records import State
+from ..model.collective import Collective
+from ..model.recording import Attempt, Recording
+from ..model.trace import Trace
+from . import wording
+
+
+@dataclass(frozen=True)
+class FinalState:
+    """A few words and up to two lines of detail, with the collective that the rank was blocked in, or else a stack."""
+
+    title: str
+    details: tuple[str, ...] = ()
+    alarming: bool = False
+    blocked_in: Collective | None = None
+    stack: Stack = ()
+
+
+class FinalStates:
+    """`completed` says whether the attempt ran to its end, so that nobody was left waiting."""
+
+    def __init__(self, recording: Recording, attempt: Attempt, completed: bool) -> None:
+        evidence = Evidence.about(recording, attempt)
+        self._completed = completed
+        self._endings = endings(evidence.attempt)
+        self._waits = Waits() if completed else evidence.waits
+
+    def waits_of(self, rank: int) -> list[Wait]:
+        """What a rank was blocked in, and for whom. The most telling comes first."""
+        return self._waits.blocked.get(rank, [])
+
+    def of(self, rank: int) -> FinalState:
+        ending, blocked_in = self._endings[rank], self._waits.of(rank)
+        if ending.own:
+            return _death(ending)
+        if self._completed:
+            return FinalState("ran to the end")
+        if blocked_in:
+            is_proven = rank in self._waits.stuck or rank in self._waits.doomed
+            verb = "failed in" if blocked_in.state == State.FAILED else "stuck in" if is_proven else "waiting in"
+            return _blocked(verb, blocked_in)
+        if ending.trace.incomplete:
+            return FinalState("trace stops early", _lines([ending.trace.incomplete]))
+        if ending.is_death:
+            return _death(ending)
+        if ending.fate is Fate.LEFT:
+            left_at = ending.trace.exit.left_at
+            return FinalState("left, with no error", stack=left_at.stack if left_at else ())
+        return _running(ending.trace)
+
+
+def _death(ending: Ending) -> FinalState:
+    title, *rest = re.split(r": |, (?=as after)", str(ending), maxsplit=1)
+    stack = ending.failure.stack if ending.failure else ()
+    return FinalState(wording.one_line(title), _lines([*rest, _innermost_line(stack)]), ending.own, stack=stack)
+
+
+def _blocked(verb: str, collective: Collective) -> FinalState:
+    site, line = collective.site, wording.user_line(collective.site)
+    purpose = "" if site.purpose.kind == "script" else site.purpose.doing
+    op = {"meeting": "a meeting point", "read": "a read"}.get(collective.op, collective.op)
+    details = _lines([purpose, wording.line_label(line) if line else ""])
+    return FinalState(wording.one_line(f"{verb} {op}"), details, True, collective)
+
+
+def _running(trace: Trace) -> FinalState:
+    site = trace.heartbeat.whereabouts
+    if not (site.stack or site.hook):
+        return FinalState("issued nothing more")
+    details = _lines([site.hook or wording.step_label(trace.heartbeat.moment), _innermost_line(site.stack)])
+    return FinalState("outside any collective", details, True, stack=site.stack)
+
+
+def _innermost_line(stack: Stack) -> str:
+    return next((wording.line_label(frame) for frame in reversed(stack) if frame.user), "")
+
+
+def _lines(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(wording.one_line(text) for text in texts if text)

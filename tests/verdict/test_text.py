@@ -1,0 +1,62 @@
+import unicodedata
+from xml.etree import ElementTree
+
+import mistune
+import pytest
+
+from kit.verdict.verdict import Finding, Place, Side, Verdict, run_html
+from tests.view.builder import SCRIPT, epoch_end_hang
+
+
+def test_an_empty_verdict_displays():
+    assert "unknown" in Verdict("unknown")._repr_html_()
+    assert Verdict("unknown").to_markdown() == "### ranktrace verdict: unknown\n"
+
+
+def test_every_place_of_a_finding_is_shown_once():
+    run = epoch_end_hang()
+    run.verdict.findings[0].places.append(Place([0], SCRIPT, 77, "on no side", "bar = Bar()"))
+
+    for text in (run_html(run.verdict, run.folder), run.verdict.findings[0]._repr_html_(), run.verdict.to_markdown()):
+        assert [text.count(f"train.py:{line}") for line in (21, 26, 77)] == [1, 1, 1]
+        assert "rerun with --fix" in text
+
+
+def test_a_run_that_completed_with_a_wrong_value_does_not_look_healthy():
+    verdict = epoch_end_hang().verdict
+    verdict.outcome = "completed"
+
+    assert 'rt-bad">completed, with errors' in verdict._repr_html_()
+
+
+def test_markdown_keeps_a_key_as_text():
+    verdict = epoch_end_hang(key="*a*", source="x\n````\n<img src=x> /home/ada/data").verdict
+
+    rendered = ElementTree.fromstring(f"<r>{mistune.html(verdict.to_markdown())}</r>")
+
+    assert {each.tag for each in rendered.iter()} == {"r", "h3", "p", "strong", "pre", "code"}
+    assert "'*a*'" in rendered.find("pre/code").text
+    assert "<img src=x> ~/data" in rendered.find("pre/code").text
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["\x1b[2J", "\x1b]0;title\x07", "\x1b]0;no end", "\x1bc", "\x1b\x1b[0m[2J", "\x9b2J", "\r", "\b", "\a", "\u202e"],
+)
+def test_no_control_character_of_a_ranks_reaches_a_terminal(code):
+    text = f"before{code}after"
+    place, other = Place([0], f"/{text}.py", 1, text, text), Place([0], f"/{text}.py", 2, text, text)
+    finding = Finding("error", "crash", text, [text], [other], text, sides=[Side([0], text, text, text, [place])])
+    finding.notes.append(text)
+    verdict = Verdict("crashed", [finding], text, [text])
+
+    for shown in (str(finding), repr(finding), str(verdict), repr(verdict), verdict.to_markdown(), verdict.to_json()):
+        assert {each for each in shown if unicodedata.category(each) in ("Cc", "Cf")} == {"\n"}
+        assert shown.count("before") >= 8
+    assert verdict.to_dict()["findings"][0]["headline"] == text
+
+
+def test_plain_text_keeps_paths_and_other_scripts():
+    text = "crash: /home/ada/\u640d\u5931.py\tline\nnext"
+
+    assert str(Finding("error", "crash", text)) == text
