@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 _MOST_RANKS_NAMED = 16
+TURN_OFF = "Remove the callback, or unset RANKTRACE_FIX."
 
 
 class SafeLoggingError(RuntimeError):
     """SafeLogging cannot give a right value, or cannot run here."""
+
+
+def unsupported_version(library: str, version: str, why: str) -> SafeLoggingError:
+    return SafeLoggingError(f"SafeLogging does not work with {library} {version}: {why}. {TURN_OFF}")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -9,50 +9,58 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .book import Book
+from .loop_keys import LoopKeys
 from .meetings import EvaluationSteps
 
 Row = dict[str, Any]
 
 
 class EvaluationRows:
-    def __init__(self, book: Book) -> None:
+    def __init__(self, keys: LoopKeys) -> None:
         self.batches_over = False
         self.batches: dict[int | None, int] = {}
         """How many batches this rank has begun, by dataloader."""
         self.results: list[tuple[int | None, Row]] = []
         """What `validate` and `test` return: a row for each dataloader."""
-        self._book = book
-        self._step_rows: dict[int | None, dict[int, Row]] = {}
+        self._keys = keys
+        self._own_rows: dict[int | None, list[tuple[int, Row]]] = {}
+        """By dataloader and batch: the step number that Lightning gave, and the values that stay on this rank."""
 
     def begin_batch(self, dataloader: int | None) -> int:
         index = self.batches.get(dataloader, 0)
         self.batches[dataloader] = index + 1
         return index
 
-    def keep_step_row(self, row: Row) -> None:
-        if row:
-            self._step_rows.setdefault(self._book.dataloader, {})[self._book.batch_index] = row
+    def keep_step_row(self, step: int, row: Row) -> None:
+        self._own_rows.setdefault(self._keys.dataloader, []).append((step, row))
 
-    def step_rows(self, steps: EvaluationSteps) -> Iterator[tuple[int | None, int, Row]]:
-        """Each dataloader, batch and logger row. As in Lightning, a row repeats the last value of a key it lacks."""
-        book = self._book
-        for dataloader in sorted({*steps, *self._step_rows}, key=_position):
-            shared, local = steps.get(dataloader, {}), self._step_rows.get(dataloader, {})
+    def step_rows(self, steps: EvaluationSteps, next_steps: Any) -> Iterator[tuple[int, Row]]:
+        """Each logger row and its step number. As in Lightning, a row repeats the last value of a key it lacks.
+
+        Batches that only other ranks had take their numbers from `next_steps`, Lightning's counter for each dataloader.
+        """
+        keys = self._keys
+        for dataloader in sorted({*steps, *self._own_rows}, key=_position):
+            shared, own = steps.get(dataloader, {}), self._own_rows.get(dataloader, [])
             latest: Row = {}
-            for batch in range(max([self.batches.get(dataloader, 0), *(batch + 1 for batch in shared)])):
+            first_extra_step = next_steps[dataloader or 0]
+            for batch in range(max([len(own), *(batch + 1 for batch in shared)])):
                 values = shared.get(batch, [])
-                book.show_steps(values)
-                book.report_steps((entry for entry, _, _ in values), batch)
+                keys.show_steps(values)
+                keys.report_steps((entry for entry, _, _ in values), batch)
                 latest.update((entry.step_name, entry.step_shown) for entry, _, _ in values if entry.display.logger)
-                yield dataloader, batch, {**local.get(batch, {}), **latest}
+                step, local = own[batch] if batch < len(own) else (first_extra_step + batch - len(own), {})
+                if local or latest:
+                    if batch >= len(own):
+                        next_steps[dataloader or 0] = step + 1
+                    yield step, {**local, **latest}
 
     def complete_results(self) -> None:
         """Add the dataloaders that were empty here but not on other ranks."""
         seen = {dataloader for dataloader, _ in self.results}
         shown = {
             entry.key.dataloader
-            for entry in self._book.entries.values()
+            for entry in self._keys.entries.values()
             if entry.epoch_shown is not None and entry.key.dataloader is not None
         }
         if 0 in shown or (shown and not self.batches):  # Lightning puts in a row for an empty first dataloader.

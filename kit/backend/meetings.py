@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from . import shared_metrics
-from .book import Book
-from .channel import Channel
-from .entries import Declaration, Entry
+from .devices import DeviceValue, number_of
 from .errors import SafeLoggingError, name_ranks
-from .progress import Progress
-from .registry import Registry
-from .values import OnDevice, Share, as_tensor, combine
+from .keys import KeyDeclaration, KeyEntry
+from .loop_keys import LoopKeys
+from .position import PositionTracker
+from .registry import KeyRegistry
+from .transport.connection import RankConnection
+from .values import RankShare, Reduction, as_tensor, combine
 
 
-class Point(IntEnum):
+class MeetingPoint(IntEnum):
     WHEREVER_THE_OTHERS_ARE = 0
     """For a rank whose evaluation loop Lightning skips."""
     BEFORE_ON_TRAIN_BATCH_END = 1
@@ -32,72 +33,85 @@ class Point(IntEnum):
     END_OF_THE_EPOCH = 7
 
 
-_LABELS = {point: point.name.lower().replace("_", " ").replace("modules", "module's") for point in Point}
-_LABELS[Point.BEFORE_ON_TRAIN_BATCH_END] = "before on_train_batch_end"
-_LABELS[Point.AFTER_ON_TRAIN_BATCH_END] = "after on_train_batch_end"
-_LABELS[Point.WHEREVER_THE_OTHERS_ARE] = "skipped evaluation"
-_STEP_POINTS = {Point.BEFORE_ON_TRAIN_BATCH_END, Point.AFTER_ON_TRAIN_BATCH_END}
+_LABELS = {point: point.name.lower().replace("_", " ").replace("modules", "module's") for point in MeetingPoint}
+_LABELS[MeetingPoint.BEFORE_ON_TRAIN_BATCH_END] = "before on_train_batch_end"
+_LABELS[MeetingPoint.AFTER_ON_TRAIN_BATCH_END] = "after on_train_batch_end"
+_LABELS[MeetingPoint.WHEREVER_THE_OTHERS_ARE] = "skipped evaluation"
+_STEP_POINTS = {MeetingPoint.BEFORE_ON_TRAIN_BATCH_END, MeetingPoint.AFTER_ON_TRAIN_BATCH_END}
 
 # A rank's row is a header, then a value for each step key, then one of these for each step key.
 _ABSENT, _NARROW, _WIDE = 0.0, 1.0, 2.0
 _POINT, _HAS_NEWS, _HAS_EPOCH_VALUES, _VOTES, _HEADER = range(5)
 
-EvaluationSteps = dict[int | None, dict[int, list[tuple[Entry, float, bool]]]]
+EvaluationSteps = dict[int | None, dict[int, list[tuple[KeyEntry, float, bool]]]]
 """Global step values, by dataloader and batch."""
 
 
-class Outcome(NamedTuple):
-    point: Point
-    votes: int
-    """The bits that any rank set."""
+class Votes(IntFlag):
+    """What one rank can ask of all at a training step's meeting."""
+
+    NONE = 0
+    MAY_LOG_AT_BATCH_END = 1
+    TIME_TO_VALIDATE = 2
+
+
+class MeetingResult(NamedTuple):
+    point: MeetingPoint
+    votes: Votes
+    """Those of any rank."""
     evaluation_steps: EvaluationSteps
 
 
-def _number(value: float | OnDevice) -> float:
-    number = value.number if isinstance(value, OnDevice) else value
-    assert number is not None
-    return number
+class _EpochMessage(NamedTuple):
+    """What one rank sends when epoch values have changed. Keys go by their ids."""
+
+    steps: list[tuple[int, bool, list[tuple[int, float]]]]
+    """For each evaluation key: whether it is wide, and its value in each batch."""
+    shares: list[tuple[int, RankShare]]
+    metrics: list[shared_metrics.MetricStatus]
 
 
 class Meetings:
-    def __init__(self, channel: Channel, registry: Registry, progress: Progress, training: Book) -> None:
-        self._channel = channel
+    def __init__(
+        self, connection: RankConnection, registry: KeyRegistry, tracker: PositionTracker, training: LoopKeys
+    ) -> None:
+        self._connection = connection
         self._registry = registry
-        self._progress = progress
+        self._tracker = tracker
         self._training = training
-        self._step_entries: list[Entry | None] = []
-        self._columns: dict[Entry, int] = {}
-        self._masks: dict[str, Tensor] = {}
+        self._step_entries: list[KeyEntry | None] = []
+        self._columns: dict[KeyEntry, int] = {}
+        self._masks: dict[Reduction, Tensor] = {}
         self._lay_out()
 
-    def attend(self, point: Point, book: Book, votes: int) -> Outcome:
-        progress = self._progress
-        progress.in_meeting = True
+    def attend(self, point: MeetingPoint, keys: LoopKeys, votes: Votes) -> MeetingResult:
+        tracker = self._tracker
+        tracker.in_meeting = True
         has_epoch_values = point not in _STEP_POINTS and (
-            bool(book.pending) or any(map(Entry.is_due, book.entries.values()))
+            bool(keys.pending) or any(map(KeyEntry.is_due, keys.entries.values()))
         )
         while True:
             rows, headers = self._exchange_steps(point, has_epoch_values, votes)
-            points = {Point(int(header[_POINT])) for header in headers}
+            points = {MeetingPoint(int(header[_POINT])) for header in headers}
             self._show_steps(rows)
             if point in _STEP_POINTS or not points & _STEP_POINTS:
                 break
             # Another rank has more training batches, so this one keeps it company until it gets here.
-            progress.meetings += 1
+            tracker.meetings += 1
         steps: EvaluationSteps = {}
         if point not in _STEP_POINTS:
             point = self._agreed_point(points, headers)
             if any(header[_HAS_EPOCH_VALUES] for header in headers):
-                steps = self._exchange_epoch(point, book)
-        book.end_meeting()
-        progress.end_meeting()
-        for header in headers:
-            votes |= int(header[_VOTES])
-        return Outcome(point, votes, steps)
+                steps = self._exchange_epoch(point, keys)
+        keys.end_meeting()
+        tracker.end_meeting()
+        for of_some_rank in {header[_VOTES] for header in headers}:
+            votes |= Votes(int(of_some_rank))
+        return MeetingResult(point, votes, steps)
 
     @staticmethod
-    def _agreed_point(points: set[Point], headers: list[list[float]]) -> Point:
-        real = sorted(points - {Point.WHEREVER_THE_OTHERS_ARE})
+    def _agreed_point(points: set[MeetingPoint], headers: list[list[float]]) -> MeetingPoint:
+        real = sorted(points - {MeetingPoint.WHEREVER_THE_OTHERS_ARE})
         if len(real) > 1:
             sides = "; ".join(
                 f"{name_ranks(rank for rank, header in enumerate(headers) if header[_POINT] == point)} "
@@ -105,18 +119,20 @@ class Meetings:
                 for point in real
             )
             raise SafeLoggingError(f"The ranks are at different points of the loop: {sides}.")
-        return real[0] if real else Point.WHEREVER_THE_OTHERS_ARE
+        return real[0] if real else MeetingPoint.WHEREVER_THE_OTHERS_ARE
 
-    def _exchange_steps(self, point: Point, has_epoch_values: bool, votes: int) -> tuple[Tensor, list[list[float]]]:
+    def _exchange_steps(
+        self, point: MeetingPoint, has_epoch_values: bool, votes: Votes
+    ) -> tuple[Tensor, list[list[float]]]:
         label = _LABELS[point]
         while True:
             header = [float(point), float(bool(self._registry.news)), float(has_epoch_values), float(votes)]
-            rows = self._channel.gather(label, header + self._step_row())
+            rows = self._connection.gather(label, header + self._step_row())
             headers = rows[:, :_HEADER].tolist()
             if not any(header[_HAS_NEWS] for header in headers):
                 return rows, headers
-            news = self._channel.gather_plain(label, self._registry.news)
-            self._registry.learn([[Declaration.from_plain(plain) for plain in of_rank] for of_rank in news])
+            news = self._connection.gather_plain(label, self._registry.news)
+            self._registry.learn([[KeyDeclaration.from_plain(plain) for plain in of_rank] for of_rank in news])
             self._lay_out()
 
     def _lay_out(self) -> None:
@@ -137,12 +153,12 @@ class Meetings:
             if column is not None and entry.steps:
                 row[column] = value = entry.steps[max(entry.steps)][-1]
                 row[width + column] = _WIDE if entry.wide else _NARROW
-                if type(value) is OnDevice:
+                if type(value) is DeviceValue:
                     on_device.append(column)
         if on_device:
             self._training.fetch_from_device(row[column] for column in on_device)
             for column in on_device:
-                row[column] = _number(row[column])
+                row[column] = number_of(row[column])
         return row
 
     def _show_steps(self, rows: Tensor) -> None:
@@ -153,11 +169,11 @@ class Meetings:
         absent = kinds == _ABSENT
         results = values.sum(0)
         for reduce, mask in self._masks.items():
-            if reduce == "mean":
+            if reduce is Reduction.MEAN:
                 reduced = results / (len(rows) - absent.sum(0))
-            elif reduce == "min":
+            elif reduce is Reduction.MIN:
                 reduced = values.masked_fill(absent, math.inf).amin(0)
-            elif reduce == "max":
+            elif reduce is Reduction.MAX:
                 reduced = values.masked_fill(absent, -math.inf).amax(0)
             else:
                 continue
@@ -171,42 +187,54 @@ class Meetings:
             self._training.show_steps(shown)
             self._training.report_steps((entry for entry, _, _ in shown), self._training.batch_index)
 
-    def _exchange_epoch(self, point: Point, book: Book) -> EvaluationSteps:
-        stepping = [] if book.training else [entry for entry in book.pending if entry.steps]
-        last = [values[-1] for entry in stepping for values in entry.steps.values()]
-        book.fetch_from_device(value for value in last if isinstance(value, OnDevice))
-        shared = [entry for entry in book.entries.values() if entry.shared and entry.on_epoch]
-        message = {
-            "steps": [
-                [entry.id, entry.wide, [[batch, _number(values[-1])] for batch, values in entry.steps.items()]]
-                for entry in stepping
-            ],
-            "shares": [[entry.id, *entry.share()] for entry in shared if entry.logged_here and entry.metric is None],
-            "metrics": [shared_metrics.status(entry) for entry in shared if entry.metric is not None],
-        }
-        messages = self._channel.gather_plain(_LABELS[point], message)
-        self._show_epoch_values(book, messages)
-        statuses = [[shared_metrics.Status(*status) for status in message["metrics"]] for message in messages]
-        gather = partial(self._channel.gather_plain, _LABELS[point])
-        shared_metrics.compute(book, self._registry, statuses, gather, last_chance=point is Point.END_OF_THE_EPOCH)
+    def _exchange_epoch(self, point: MeetingPoint, keys: LoopKeys) -> EvaluationSteps:
+        gather = partial(self._connection.gather_plain, _LABELS[point])
+        messages = [_EpochMessage(*plain) for plain in gather(self._epoch_message(keys))]
+        self._show_epoch_values(keys, messages)
+        statuses = [[shared_metrics.MetricStatus(*status) for status in message.metrics] for message in messages]
+        last_chance = point is MeetingPoint.END_OF_THE_EPOCH
+        shared_metrics.compute(keys, self._registry, statuses, gather, last_chance)
         return self._reduce_evaluation_steps(messages)
 
-    def _show_epoch_values(self, book: Book, messages: list[Any]) -> None:
-        shares: dict[int, list[Share]] = {}
+    @staticmethod
+    def _epoch_message(keys: LoopKeys) -> _EpochMessage:
+        stepping = [] if keys.training else [entry for entry in keys.pending if entry.steps]
+        last = [values[-1] for entry in stepping for values in entry.steps.values()]
+        keys.fetch_from_device(value for value in last if isinstance(value, DeviceValue))
+        message = _EpochMessage([], [], [])
+        for entry in stepping:
+            assert entry.id is not None
+            numbers = [
+                (batch, number_of(values[-1]))
+                for batch, values in entry.steps.items()
+                if (entry.key.dataloader, batch) != keys.open_batch
+            ]
+            message.steps.append((entry.id, entry.wide, numbers))
+        for entry in keys.entries.values():
+            if entry.shared and entry.on_epoch:
+                assert entry.id is not None
+                if entry.metric is not None:
+                    message.metrics.append(shared_metrics.status(entry))
+                elif entry.logged_here:
+                    message.shares.append((entry.id, entry.share()))
+        return message
+
+    def _show_epoch_values(self, keys: LoopKeys, messages: list[_EpochMessage]) -> None:
+        shares: dict[int, list[RankShare]] = {}
         for message in messages:
-            for id_, *share in message["shares"]:
-                shares.setdefault(id_, []).append(Share(*share))
+            for id_, share in message.shares:
+                shares.setdefault(id_, []).append(RankShare(*share))
         for id_, of_key in shares.items():
             if (entry := self._registry.entries[id_]) is not None:
-                book.show_epoch(entry, as_tensor(*combine(entry.reduce, of_key), entry.device))
+                keys.show_epoch(entry, as_tensor(*combine(entry.reduce, of_key), entry.device))
                 entry.agreed = True
 
-    def _reduce_evaluation_steps(self, messages: list[Any]) -> EvaluationSteps:
-        shares: dict[tuple[int, int], list[Share]] = {}
+    def _reduce_evaluation_steps(self, messages: list[_EpochMessage]) -> EvaluationSteps:
+        shares: dict[tuple[int, int], list[RankShare]] = {}
         for message in messages:
-            for id_, wide, values in message["steps"]:
+            for id_, wide, values in message.steps:
                 for batch, number in values:
-                    shares.setdefault((id_, batch), []).append(Share(number, 1, wide))
+                    shares.setdefault((id_, batch), []).append(RankShare(number, 1, wide))
         steps: EvaluationSteps = {}
         for (id_, batch), of_step in sorted(shares.items()):
             if (entry := self._registry.entries[id_]) is not None:

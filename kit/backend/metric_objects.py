@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torchmetrics
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat
 
-from .errors import SafeLoggingError
+from .errors import SafeLoggingError, unsupported_version
+
+_RELIED_ON = ("_computed", "_defaults", "_forward_cache", "_reductions", "_to_sync", "dist_sync_fn", "process_group")
 
 
 class PartState(NamedTuple):
@@ -20,7 +23,7 @@ class PartState(NamedTuple):
     tensors: dict[str, Any]
 
 
-State = list[PartState]
+MetricState = list[PartState]
 """A copy of the state of a metric and of every metric nested in it."""
 
 
@@ -57,7 +60,7 @@ def process_group(metric: Metric) -> Any:
     return _syncing_parts(metric)[0].process_group
 
 
-class Fingerprint:
+class MetricFingerprint:
     """Tells whether a metric has changed, without reading its tensors."""
 
     def __init__(self, metric: Metric) -> None:
@@ -71,11 +74,11 @@ class Fingerprint:
                 self._objects.append((state[-1] if state else None) if isinstance(state, list) else state)
 
     def matches(self, metric: Metric) -> bool:
-        now = Fingerprint(metric)
+        now = MetricFingerprint(metric)
         return self._updates == now._updates and all(a is b for a, b in zip(self._objects, now._objects, strict=True))
 
 
-def copy_state(metric: Metric, clone: bool = True) -> State:
+def copy_state(metric: Metric, clone: bool = True) -> MetricState:
     """Without `clone` the copy is free, and survives a reset but not an update."""
 
     def copy(state: Any) -> Any:
@@ -89,7 +92,7 @@ def copy_state(metric: Metric, clone: bool = True) -> State:
     ]
 
 
-def empty_state(metric: Metric) -> State:
+def empty_state(metric: Metric) -> MetricState:
     def default(part: Any, name: str) -> Any:
         state = part._defaults[name]
         return state.to(part.device, copy=True) if isinstance(state, Tensor) else []
@@ -98,7 +101,7 @@ def empty_state(metric: Metric) -> State:
 
 
 @contextmanager
-def _holding(metric: Metric, state: State, sync: bool) -> Iterator[None]:
+def _holding(metric: Metric, state: MetricState, sync: bool) -> Iterator[None]:
     parts = _parts(metric)
     saved: list[dict[str, Any]] = []
     for part, (updates, tensors) in zip(parts, state, strict=True):
@@ -115,7 +118,7 @@ def _holding(metric: Metric, state: State, sync: bool) -> Iterator[None]:
                 setattr(part, name, value)
 
 
-def compute(metric: Metric, state: State | None, together: bool) -> Any:
+def compute(metric: Metric, state: MetricState | None, together: bool) -> Any:
     """Compute from `state`, or from the metric's own. With `together`, the other ranks compute it now too."""
     if state is not None:
         with _holding(metric, state, sync=True):
@@ -131,7 +134,7 @@ def keeps_lists(metric: Metric) -> bool:
     return any(isinstance(default, list) for part in _parts(metric) for default in part._defaults.values())
 
 
-def layout(metric: Metric, state: State) -> str:
+def layout(metric: Metric, state: MetricState) -> str:
     """What torchmetrics would gather. Where ranks differ in this, it hangs or aborts the process."""
     gathered: list[Any] = []
     for part, (_, tensors) in zip(_parts(metric), state, strict=True):
@@ -140,7 +143,7 @@ def layout(metric: Metric, state: State) -> str:
         for name, value in tensors.items():
             if isinstance(value, list):
                 length = sum(isinstance(item, Tensor) for item in value)
-                gathered.append(min(length, 1) if part._reductions[name] is dim_zero_cat else length)
+                gathered.append(min(length, 1) if part._reductions[name] is _concatenate() else length)
             elif isinstance(value, Tensor):
                 gathered.append((value.dtype, value.dim()))
     return str(gathered)
@@ -152,7 +155,7 @@ def cache(metric: Metric, result: Any) -> None:
         metric._computed = result
 
 
-def compute_merged(metric: Metric, states: list[State]) -> Any:
+def compute_merged(metric: Metric, states: list[MetricState]) -> Any:
     """What `compute` would give on ranks that hold `states`, with no collective."""
     merged = []
     for part, of_ranks in zip(_parts(metric), zip(*states, strict=True), strict=True):
@@ -170,7 +173,7 @@ def compute_merged(metric: Metric, states: list[State]) -> Any:
         return metric.compute()
 
 
-def to_plain(state: State) -> list[Any]:
+def to_plain(state: MetricState) -> list[Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return [plain(item) for item in value]
@@ -183,7 +186,7 @@ def to_plain(state: State) -> list[Any]:
     return [[updates, {name: plain(value) for name, value in tensors.items()}] for updates, tensors in state]
 
 
-def from_plain(plain: list[Any], device: torch.device) -> State:
+def from_plain(plain: list[Any], device: torch.device) -> MetricState:
     def restore(value: Any) -> Any:
         if isinstance(value, list):
             return [restore(item) for item in value]
@@ -192,3 +195,53 @@ def from_plain(plain: list[Any], device: torch.device) -> State:
         return flat.to(device).reshape(value["shape"])
 
     return [PartState(updates, {name: restore(value) for name, value in tensors.items()}) for updates, tensors in plain]
+
+
+class _Sample(Metric):
+    """The sum of its updates, and how many there were."""
+
+    full_state_update = False
+    total: Tensor
+    rows: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros((), dtype=torch.float32, device="cpu"), dist_reduce_fx="sum")
+        self.add_state("rows", [], dist_reduce_fx="cat")
+
+    def update(self, value: Tensor) -> None:
+        self.total = self.total + value.sum()
+        self.rows.append(value)
+
+    def compute(self) -> tuple[float, int]:
+        return float(self.total), len(self.rows)
+
+
+@functools.cache
+def _concatenate() -> Any:
+    """The function that torchmetrics means by the reduction "cat"."""
+    return _Sample()._reductions["rows"]
+
+
+@functools.cache
+def check_torchmetrics() -> None:
+    """Refuse a torchmetrics that keeps a metric's state in a way that this module does not know."""
+    try:
+        sample = _Sample()
+        problem = next((f"a Metric has no {name}" for name in _RELIED_ON if not hasattr(sample, name)), None)
+        if problem is None and not _behaves_as_known(sample):
+            problem = "it cannot copy and merge a Metric's state"
+    except Exception as error:
+        problem = f"it cannot copy and merge a Metric's state ({type(error).__name__}: {error})"
+    if problem is not None:
+        raise unsupported_version("torchmetrics", torchmetrics.__version__, problem)
+
+
+def _behaves_as_known(sample: _Sample) -> bool:
+    empty = MetricFingerprint(sample)
+    sample.update(torch.ones(1, dtype=torch.float32, device="cpu"))
+    if empty.matches(sample) or not was_updated(sample):
+        return False
+    state = copy_state(sample)
+    sample.reset()
+    return not was_updated(sample) and tuple(compute_merged(sample, [state, state])) == (2.0, 2)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .book import Book
-from .entries import EVERYONE, Declaration, Entry, Key, Rule
 from .errors import SafeLoggingError, name_ranks
+from .keys import EVERYONE, KeyDeclaration, KeyEntry, LogKey, LoopKind, SyncRule
+from .loop_keys import LoopKeys
+from .values import Reduction
 
 
-def disagreement(key: Key, ranks_by_rule: Mapping[Rule, list[int]]) -> SafeLoggingError:
+def disagreement(key: LogKey, ranks_by_rule: Mapping[SyncRule, list[int]]) -> SafeLoggingError:
     sides = "; ".join(f"{name_ranks(ranks)}: {rule}" for rule, ranks in ranks_by_rule.items())
     return SafeLoggingError(
         f"The ranks disagree about how to log {key}. {sides}. Pass the same arguments on every rank, or use two names."
     )
 
 
-def _overlap(rule: Rule, ranks: list[int], other: Rule, other_ranks: list[int]) -> bool:
+def _overlap(rule: SyncRule, ranks: list[int], other: SyncRule, other_ranks: list[int]) -> bool:
     """Whether some rank would be bound by both rules. Separate groups, and local keys, may differ."""
     if rule.group is None:
         return any(other.includes(rank) for rank in ranks)
@@ -25,25 +26,25 @@ def _overlap(rule: Rule, ranks: list[int], other: Rule, other_ranks: list[int]) 
     return rule.group == EVERYONE or any(other.includes(rank) for rank in rule.group)
 
 
-class Registry:
-    def __init__(self, rank: int, books: Mapping[str, Book]) -> None:
-        self.news: list[Declaration] = []
+class KeyRegistry:
+    def __init__(self, rank: int, keys_by_loop: Mapping[LoopKind, LoopKeys]) -> None:
+        self.news: list[KeyDeclaration] = []
         """Keys first logged here since the last meeting."""
-        self.declarations: list[Declaration] = []
+        self.declarations: list[KeyDeclaration] = []
         """The shared keys. A key's id is its position."""
-        self.entries: list[Entry | None] = []
+        self.entries: list[KeyEntry | None] = []
         """By id. None where this rank is outside the key's group."""
         self.step_ids: list[int] = []
         """The shared keys that have a value in each training step."""
         self._rank = rank
-        self._books = books
-        self._rules: dict[Key, dict[Rule, list[int]]] = {}
+        self._keys_by_loop = keys_by_loop
+        self._rules: dict[LogKey, dict[SyncRule, list[int]]] = {}
 
-    def announce(self, declaration: Declaration) -> None:
+    def announce(self, declaration: KeyDeclaration) -> None:
         if declaration.rule.group is None or declaration.rule not in self._rules.get(declaration.key, ()):
             self.news.append(declaration)
 
-    def learn(self, news_by_rank: list[list[Declaration]]) -> None:
+    def learn(self, news_by_rank: list[list[KeyDeclaration]]) -> None:
         self.news = []
         new, touched = [], {}
         for rank, news in enumerate(news_by_rank):
@@ -63,31 +64,31 @@ class Registry:
         for declaration in new:
             self._number(declaration)
         for loop in {declaration.key.loop for declaration in new}:
-            self._order_namesakes(self._books[loop])
+            self._order_namesakes(self._keys_by_loop[loop])
 
-    def _number(self, declaration: Declaration) -> None:
+    def _number(self, declaration: KeyDeclaration) -> None:
         key, rule = declaration.key, declaration.rule
-        book, entry = self._books[key.loop], None
+        keys, entry = self._keys_by_loop[key.loop], None
         if rule.includes(self._rank):
-            entry = book.entries.get(key)
+            entry = keys.entries.get(key)
             if entry is None:
-                entry = Entry(declaration, book.stock.device())
-                book.add(entry)
+                entry = KeyEntry(declaration, keys.stock.device())
+                keys.add(entry)
             entry.id = len(self.entries)
-        if book.training and rule.on_step and rule.reduce != "metric":
+        if keys.training and rule.on_step and rule.reduce is not Reduction.METRIC:
             self.step_ids.append(len(self.entries))
         self.declarations.append(declaration)
         self.entries.append(entry)
 
     @staticmethod
-    def _order_namesakes(book: Book) -> None:
+    def _order_namesakes(keys: LoopKeys) -> None:
         """When two hooks log one name the later entry is shown, so every rank must have them in one order."""
-        namesakes: dict[str, list[Entry]] = {}
-        for entry in book.entries.values():
+        namesakes: dict[str, list[KeyEntry]] = {}
+        for entry in keys.entries.values():
             if entry.id is not None:
                 namesakes.setdefault(entry.name, []).append(entry)
         for entries in namesakes.values():
             ordered = sorted(entries, key=lambda entry: entry.id or 0)
             if ordered != entries:
                 for entry in ordered:
-                    book.entries[entry.key] = book.entries.pop(entry.key)
+                    keys.entries[entry.key] = keys.entries.pop(entry.key)

@@ -1,17 +1,19 @@
 """Run a function on real ranks. They are forked from a server that has imported torch, so a launch is quick."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
+import signal
 import socket
 import tempfile
 import time
 import traceback
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "pytorch_lightning", "lightning", "kit.backend.callback", "pytest"])
+_CONTEXT.set_forkserver_preload(["tests.backend.warm"])
 
 
 def free_port():
@@ -21,17 +23,11 @@ def free_port():
 
 
 def _rank_main(pipe, function, args, rank, size, port, folder):
-    import logging
-    import warnings
-
-    import torch
-
+    multiprocessing.set_start_method("fork", force=True)  # For data loader workers, as in a script.
+    os.setpgid(0, 0)
     os.chdir(folder)
     os.environ.pop("RANKTRACE_FIX", None)
     os.environ.update(LOCAL_RANK=str(rank), TEST_RANKS=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    torch.set_num_threads(1)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
     try:
         pipe.send((True, function(*args)))
     except BaseException:
@@ -63,6 +59,8 @@ def run_ranks(size, function, *args, seconds=120):
             return [results[rank] for rank in range(size)]
         finally:
             for process in processes:
+                with contextlib.suppress(ProcessLookupError):  # With whatever the rank has started.
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
             for process in processes:
                 process.join()

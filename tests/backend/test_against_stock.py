@@ -206,6 +206,54 @@ def test_rows_reads_results_and_weights_match_stock(name, ranks):
         assert fixed_weights == stock_weights
 
 
+class TakesIterator(toys.Toy):
+    """Each step takes `per_step` batches, and logs before it knows whether there are any."""
+
+    def __init__(self, per_step):
+        super().__init__()
+        self.per_step = per_step
+
+    def take(self, stage, dataloader_iter):
+        options = {"on_step": True, "on_epoch": True, "batch_size": 1}
+        self.seen.append(stage)
+        self.log(f"{stage}/steps", float(len(self.seen) + self.global_rank), sync_dist=True, **options)
+        for _ in range(self.per_step):
+            batch, batch_idx, dataloader_idx = next(dataloader_iter)
+        self.log(f"{stage}/x", 10.0 * dataloader_idx + batch_idx + self.global_rank, sync_dist=True, **options)
+        self.log(f"{stage}/local", float(batch_idx + self.global_rank), **options)
+        return batch
+
+    def training_step(self, dataloader_iter):
+        return self.net(self.take("train", dataloader_iter)).sum()
+
+    def validation_step(self, dataloader_iter):
+        self.take("val", dataloader_iter)
+
+    def test_step(self, dataloader_iter):
+        self.take("test", dataloader_iter)
+
+
+def rows_of_steps_that_take_an_iterator(per_step, make, lengths):
+    seen = []
+    for fixed in (False, True):
+        model, logger, held_out = TakesIterator(per_step), toys.Rows(), [make(length) for length in lengths]
+        trainer = toys.trainer(fixed, logger=logger, max_epochs=2)
+        trainer.fit(model, make(3), held_out)
+        results = [trainer.validate(model, held_out, verbose=False), trainer.test(model, held_out, verbose=False)]
+        seen.append({"rows": logger.rows, "results": results})
+    return seen
+
+
+@toys.needs_lightning_2
+@pytest.mark.parametrize(
+    ("per_step", "make", "lengths"), [(1, toys.batches, [3, 2]), (1, toys.streamed, [2]), (2, toys.batches, [3, 1, 3])]
+)
+def test_steps_that_take_an_iterator_get_stocks_rows_and_step_numbers(per_step, make, lengths):
+    for stock, fixed in run_ranks(2, rows_of_steps_that_take_an_iterator, per_step, make, lengths):
+        assert len(stock["rows"]) > 10
+        assert_close(fixed, stock)
+
+
 def files_of_real_loggers():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

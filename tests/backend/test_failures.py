@@ -1,9 +1,5 @@
 """When the ranks cannot agree, each gets an error that says why. None waits for ever."""
 
-import os
-import threading
-import time
-
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -71,7 +67,7 @@ def when_one_rank_raises(culprit, read, workers):
 
     held_out = DataLoader(torch.ones(2, 2), num_workers=workers, persistent_workers=workers > 0)
     error = toys.error_of(toys.fit, toys.Toy(validation_step=step), 1, held_out, timeout=600)
-    return error, [thread.name for thread in threading.enumerate() if thread.name.startswith("ranktrace")]
+    return error, toys.threads_left()
 
 
 @toys.both_transports
@@ -108,20 +104,16 @@ def test_an_error_in_a_callback_reaches_the_rank_that_waits(hook):
     assert "rank 1 raised ValueError: bad hook" in message
 
 
-def wait_for_file(name):
-    while not os.path.exists(name):
-        time.sleep(0.02)
-
-
 def when_the_last_rank_is_stuck(script):
     def epoch_end(module):
         if module.global_rank == toys.size() - 1:
-            wait_for_file("gave up")
+            toys.wait_for_file("gave up")
         elif script == "read":
             module.log("score", 1.0, sync_dist=True)
             module.read("score")
 
-    error = toys.error_of(toys.fit, toys.Toy(on_train_epoch_end=epoch_end), timeout=5)
+    toys.join_group()
+    error = toys.error_of(toys.fit, toys.Toy(on_train_epoch_end=epoch_end), timeout=2)
     open("gave up", "w").close()
     return error
 
@@ -130,7 +122,7 @@ def when_the_last_rank_is_stuck(script):
 def test_a_meeting_ends_at_the_strategys_timeout_and_names_who_is_missing(transport):
     for kind, message in run_ranks(3, toys.over, transport, when_the_last_rank_is_stuck, "meet", seconds=60):
         assert kind == "SafeLoggingError"
-        assert "waited 5 s" in message
+        assert "waited 2 s" in message
         assert "rank 2 (in on_train_epoch_end)" in message
 
 
@@ -138,7 +130,7 @@ def test_a_read_ends_at_the_strategys_timeout_and_names_the_key_and_who_is_missi
     for kind, message in run_ranks(2, when_the_last_rank_is_stuck, "read", seconds=60):
         assert kind == "SafeLoggingError"
         assert "'score' in on_train_epoch_end" in message
-        assert "waited 5 s for rank 1" in message
+        assert "waited 2 s for rank 1" in message
 
 
 def with_the_callback_on_rank_zero_only():

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,21 @@ def run_python(folder, *arguments, **environment):
             raise
 
 
+def launch(folder, launcher, arguments, fix):
+    """What `python` or `torchrun` does, in a process that has its imports behind it."""
+    os.chdir(folder)
+    del os.environ["LOCAL_RANK"]
+    os.environ.update(RANKTRACE_FIX=fix, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]))
+    script = str(folder / "train.py")
+    if launcher == "torchrun":
+        options = ["--nproc-per-node=2", f"--master-port={free_port()}", "--start-method=fork", "--run-path"]
+        torch.distributed.run.main([*options, script, *arguments])
+    else:
+        sys.argv = [script, *arguments]
+        runpy.run_path(script, run_name="__main__")
+    return [child.wait(60) for child in psutil.Process().children() if script in child.cmdline()]
+
+
 @pytest.mark.parametrize(
     ("launcher", "package", "switch"),
     [
@@ -74,11 +90,9 @@ def test_keys_in_different_orders_are_matched_under_each_launcher(tmp_path, laun
     if switch == "environment" and not any(importlib.metadata.distributions(name="ranktrace")):
         pytest.skip("entry points need the package to be installed")
     (tmp_path / "train.py").write_text(SCRIPT)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    arguments = ["train.py", package, launcher.replace("torchrun", "ddp"), switch]
+    arguments = [package, launcher.replace("torchrun", "ddp"), switch]
     fix = "1" if switch == "environment" else "0"
-    errors, status = run_python(tmp_path, *(torchrun if launcher == "torchrun" else []), *arguments, RANKTRACE_FIX=fix)
-    assert status == 0, errors
+    assert not any(run_ranks(1, launch, tmp_path, launcher, arguments, fix)[0])
     assert json.loads((tmp_path / "shown.json").read_text()) == {"a": 1.5, "b": 10.5}
 
 
@@ -225,7 +239,7 @@ class OwnReduce(pl.strategies.DDPStrategy):
 def refusal(kind):
     model, options = toys.Toy(training_step=lambda module: module.seen.append("ran")), {}
     if kind == "version":
-        pl.__version__ = "2.9.0"
+        pl.__version__ = "2.1.4"
     elif kind == "reduce":
         options["strategy"] = OwnReduce()
     else:
@@ -235,7 +249,7 @@ def refusal(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "told"), [("version", "not 2.9.0"), ("reduce", "OwnReduce.reduce"), ("strategy", "not DeepSpeedStrategy")]
+    ("kind", "told"), [("version", "not 2.1.4"), ("reduce", "OwnReduce.reduce"), ("strategy", "not DeepSpeedStrategy")]
 )
 def test_what_is_not_supported_is_refused_at_set_up(kind, told):
     for (error, message), steps, half_installed in run_ranks(2, refusal, kind):

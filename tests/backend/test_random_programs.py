@@ -186,7 +186,7 @@ def run_programs(seeds):
 @toys.both_transports
 @pytest.mark.parametrize("size", [2, 3])
 def test_rows_and_reads_equal_plain_arithmetic(size, transport):
-    first = 10_000 * size + 5000 * (transport == "gloo")
+    first = 10_000 * size + (5000 if transport == "two nodes" else 0)
     seeds = range(first, first + PROGRAMS)
     reads = 0
     for rank, results in enumerate(

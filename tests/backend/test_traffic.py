@@ -1,7 +1,6 @@
 """What the backend sends, what it keeps, and what it tells a tracer."""
 
 import gc
-import socket
 import sys
 import types
 from collections import Counter
@@ -11,7 +10,8 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 
-from kit.backend import book, channel, local_links
+from kit.backend import loop_keys
+from kit.backend.transport.connection import RankConnection
 from tests.backend import toys
 from tests.backend.ranks import run_ranks
 
@@ -44,8 +44,8 @@ class LogsAtBatchEnd(pl.Callback):
 
 def sent_in_each_step(keys, late):
     sent, marks = [], {"train": [], "validation": []}
-    gather = channel.Channel._gather
-    channel.Channel._gather = lambda self, point, data: sent.append(len(data)) or gather(self, point, data)
+    gather = RankConnection._gather
+    RankConnection._gather = lambda self, point, data: sent.append(len(data)) or gather(self, point, data)
     all_reduce = torch.distributed.all_reduce
     torch.distributed.all_reduce = lambda *args, **kwargs: sent.append("all_reduce") or all_reduce(*args, **kwargs)
 
@@ -69,19 +69,15 @@ def test_a_steady_step_sends_numbers_only_and_an_evaluation_step_nothing(keys, l
     assert run_ranks(2, sent_in_each_step, keys, late) == [({row_bytes: 4 * each_step}, 1)] * 2
 
 
-def with_much_to_send(unreachable):
-    if unreachable and toys.rank() == 1:  # as from another machine
-        socket.socket.connect = lambda *_: open("no such socket")  # noqa: SIM115
-    transports, exchange = set(), local_links.LocalLinks.exchange
-    local_links.LocalLinks.exchange = lambda *args: transports.add("local sockets") or exchange(*args)
-    name = "x" * 2_000_000
+def with_much_to_send():
+    name = "x" * 8_000_000
     model = toys.Toy(training_step=lambda module: module.log(name, float(module.global_rank), sync_dist=True))
-    return float(toys.fit(model).callback_metrics[name]), transports
+    return float(toys.fit(model, 1).callback_metrics[name])
 
 
-@pytest.mark.parametrize(("unreachable", "transports"), [(False, {"local sockets"}), (True, set())])
-def test_all_ranks_choose_one_transport_and_it_carries_more_than_a_sockets_buffer(unreachable, transports):
-    assert run_ranks(3, with_much_to_send, unreachable) == [(1.0, transports)] * 3
+@toys.both_transports
+def test_a_meeting_carries_more_than_a_sockets_buffer(transport):
+    assert run_ranks(3, toys.over, transport, with_much_to_send) == [1.0] * 3
 
 
 def objects_alive_at(steps):
@@ -168,7 +164,7 @@ def test_a_metric_is_reported_when_it_is_computed(size):
 
 def with_values_left_on_the_device(deferred):
     if deferred:
-        book.CPU = torch.device("meta")  # Makes the backend treat host tensors as it treats an accelerator's.
+        loop_keys.CPU = torch.device("meta")  # Makes the backend treat host tensors as it treats an accelerator's.
 
     def step(module):
         value = torch.tensor(1.5 + module.global_rank + 2 * module.batch_idx)

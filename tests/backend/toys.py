@@ -1,6 +1,8 @@
 """Small parts that the backend's test programs share. They run on every supported Lightning."""
 
 import os
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -10,8 +12,8 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
-from kit.backend import local_links
 from kit.backend.callback import SafeLogging
+from kit.backend.transport import connection
 
 LEGACY = pl.__version__.startswith("1.")
 needs_lightning_2 = pytest.mark.skipif(LEGACY, reason="Lightning 1.7 cannot run this program")
@@ -25,14 +27,33 @@ def size():
     return int(os.environ["TEST_RANKS"])
 
 
-both_transports = pytest.mark.parametrize("transport", ["local sockets", "gloo"])
+both_transports = pytest.mark.parametrize("transport", ["one node", "two nodes"])
 
 
 def over(transport, function, *args):
-    """`function(*args)`, with meetings on the given transport."""
-    if transport == "gloo":
-        local_links.MOST_RANKS = 1
+    """`function(*args)`. On two nodes the last rank has an address of its own, so three ranks meet in three hops."""
+    if transport == "two nodes":
+        connection.own_address = lambda _: "127.0.0.2" if rank() == size() - 1 else "127.0.0.1"
     return function(*args)
+
+
+def join_group(address="env://"):
+    """Make the process group before Lightning does, which would give it the strategy's timeout."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", address, rank=rank(), world_size=size())
+
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+
+def threads_left():
+    """The backend's threads that are still there once every rank has had time to leave its run."""
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("ranktrace")]
+    for thread in threads:
+        thread.join(20)
+    return [thread.name for thread in threads if thread.is_alive()]
 
 
 def floats(metrics):

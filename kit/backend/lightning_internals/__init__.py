@@ -1,6 +1,6 @@
 """Every private Lightning name that the backend uses is in this package."""
 
 from .install import install, uninstall
-from .stock import PACKAGES
+from .support import PACKAGES
 
 __all__ = ["PACKAGES", "install", "uninstall"]

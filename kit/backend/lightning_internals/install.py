@@ -11,10 +11,12 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from ..book import Book
-from ..session import Session
-from .connector import FollowedHook, Follower, following_connector
-from .results import Results, shortcut_log
+from ..keys import LoopKind
+from ..loop_keys import LoopKeys
+from ..session import LoggingSession
+from .connector import following_connector
+from .follower import FollowedHook, LoopFollower
+from .results import ResultsAdapter, shortcut_log
 from .stock import StockLightning
 
 # Kept on the Trainer's connector, where a second callback finds it even if it comes from another copy of this code.
@@ -29,22 +31,22 @@ def install(trainer: Any) -> None:
         return
     stock = StockLightning(trainer)
     timeout = getattr(trainer.strategy, "_timeout", None)
-    session = Session(trainer.global_rank, trainer.world_size, timeout or _TORCH_TIMEOUT, stock)
+    session = LoggingSession(trainer.global_rank, trainer.world_size, timeout or _TORCH_TIMEOUT, stock)
     epoch_loop = trainer.fit_loop.epoch_loop
     loops = {
-        "fit": trainer.fit_loop,
-        "fit_validation": epoch_loop.val_loop,
-        "validate": trainer.validate_loop,
-        "test": trainer.test_loop,
+        LoopKind.FIT: trainer.fit_loop,
+        LoopKind.FIT_VALIDATION: epoch_loop.val_loop,
+        LoopKind.VALIDATE: trainer.validate_loop,
+        LoopKind.TEST: trainer.test_loop,
     }
-    follower = Follower(trainer, session, stock, loops)
+    follower = LoopFollower(trainer, session, stock, loops)
     with ExitStack() as undo:
-        results: dict[Book, Results] = {}
-        for name, loop in loops.items():
-            book, owner = session.books[name], epoch_loop if name == "fit" else loop
-            results[book] = owner._results = Results(book, session, stock, owner._results)
+        results: dict[LoopKeys, ResultsAdapter] = {}
+        for kind, loop in loops.items():
+            keys, owner = session.keys_by_loop[kind], epoch_loop if kind is LoopKind.FIT else loop
+            results[keys] = owner._results = ResultsAdapter(keys, session, stock, owner._results)
             undo.callback(_hand_back, owner)
-            _wrap(undo, loop, "run", follower.run_loop, book)
+            _wrap(undo, loop, "run", follower.run_loop, keys)
         _wrap(undo, trainer.profiler, "profile", _profile, follower)
         if stock.validation_period() is not None and not session.alone:
             _wrap(undo, epoch_loop, "_should_check_val_fx", follower.should_validate)
@@ -63,8 +65,8 @@ def uninstall(trainer: Any, error: BaseException | None = None) -> None:
         getattr(trainer._logger_connector, _UNINSTALL)(error)
 
 
-def _uninstall(session: Session, undo: ExitStack, error: BaseException | None) -> None:
-    if session.book is None:  # Otherwise this is the end of a Trainer call made from a hook of another.
+def _uninstall(session: LoggingSession, undo: ExitStack, error: BaseException | None) -> None:
+    if session.keys is None:  # Otherwise this is the end of a Trainer call made from a hook of another.
         session.disconnect(error)
         undo.close()
 
@@ -96,17 +98,23 @@ def _wrap(undo: ExitStack, owner: Any, name: str, wrapper: Any, *args: Any) -> N
     _override(undo, owner, name, wrapped)
 
 
-def _profile(follower: Follower, profile: Any, action_name: str) -> Any:
+def _profile(follower: LoopFollower, profile: Any, action_name: str) -> Any:
     site = follower.site(action_name)
     return profile(action_name) if site is None else FollowedHook(follower, site, profile(action_name))
 
 
 def _shorten_log(
-    undo: ExitStack, trainer: Any, session: Session, results: dict[Book, Results], stock: StockLightning
+    undo: ExitStack,
+    trainer: Any,
+    session: LoggingSession,
+    results: dict[LoopKeys, ResultsAdapter],
+    stock: StockLightning,
 ) -> None:
     module = trainer.lightning_module
     if type(module).log is not stock.root.LightningModule.log or "log" in vars(module):
         return  # The user's own `log` must see every call.
+    if not stock.support.knows_log_arguments():
+        return
     checked, short = module.log, shortcut_log(module, session, results, stock)
     _override(undo, module, "log", short)
     for callback in trainer.callbacks:

@@ -10,82 +10,92 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from . import metric_objects
-from .entries import Entry, Key
+from . import metric_objects, torch_internals
+from .devices import DeviceValue, fetch, number_of
+from .keys import KeyEntry, LogKey, LoopKind
 from .observer import Observer
-from .progress import Progress
-from .values import CPU, OnDevice, as_tensor, as_tensors, combine, fetch, fold, is_wide
-
-Views = dict[str, dict[str, Any]]
-"""Lightning's `callback`, `log` and `pbar` dictionaries."""
+from .position import PositionTracker
+from .snapshots import MetricSnapshots
+from .values import CPU, Reduction, as_tensor, as_tensors, combine, fold, is_wide
+from .views import Views, empty_views, show
 
 _MOST_VALUES_LEFT_ON_DEVICE = 4096
 
 
-class Stock(Protocol):
+class StockBehaviour(Protocol):
     """The parts of Lightning's own behaviour that the backend borrows."""
 
     def batch_size(self, batch: Any) -> int: ...
     def scalar(self, value: Tensor) -> Any: ...
     def reject_result(self, name: str, result: Any) -> None: ...
-    def advise_sync(self, entry: Entry) -> None: ...
+    def advise_sync(self, entry: KeyEntry) -> None: ...
     def find_metric(self, attribute: str | None) -> Metric | None: ...
     def all_metrics(self) -> list[Metric]: ...
     def device(self) -> torch.device: ...
+    def root_device(self) -> torch.device: ...
 
 
-class Book:
-    def __init__(self, loop: str, progress: Progress, stock: Stock, observer: Observer | None) -> None:
+class LoopKeys:
+    def __init__(
+        self, loop: LoopKind, tracker: PositionTracker, stock: StockBehaviour, observer: Observer | None
+    ) -> None:
         self.loop = loop
-        self.training = loop == "fit"
-        self.entries: dict[Key, Entry] = {}
-        self.pending: list[Entry] = []
+        self.training = loop is LoopKind.FIT
+        self.entries: dict[LogKey, KeyEntry] = {}
+        self.pending: list[KeyEntry] = []
         """Shared keys logged here since the last meeting."""
-        self.metrics: list[Entry] = []
+        self.metrics: list[KeyEntry] = []
         self.dataloader: int | None = None
         self.batch: Any = None
         self.batch_size: int | None = None
         self.batch_index = 0
+        self.open_batch: tuple[int | None, int] | None = None
+        """The dataloader and index of a batch that has not ended. A step that takes an iterator can stop midway."""
         self.in_batches = False
         self.is_final = False
         """Whether the epoch's last meeting is over."""
+        self.snapshots = MetricSnapshots()
         self.stock = stock
-        self._progress = progress
+        self._tracker = tracker
         self._observer = observer
         self._views: dict[tuple[bool, int | None], Views] = {}
-        self._unshown: dict[Entry, float] = {}
-        self._unsummed: list[tuple[Entry, OnDevice, float]] = []
-        self._unreported: dict[Entry, None] = {}
-        self._states_before_hooks: dict[int, metric_objects.State] = {}
+        self._unshown: dict[KeyEntry, float] = {}
+        self._unsummed: list[tuple[KeyEntry, DeviceValue, float]] = []
+        self._unreported: dict[KeyEntry, None] = {}
         self._float32 = array("f", [0.0])
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: KeyEntry) -> None:
         self.entries[entry.key] = entry
-        if entry.reduce == "metric":
+        if entry.reduce is Reduction.METRIC:
             self.metrics.append(entry)
 
     def begin_batch(self, index: int) -> None:
         self.batch_index = index
+        self.open_batch = (self.dataloader, index)
         self.in_batches = True
 
-    def record_number(self, entry: Entry, value: float, batch_size: Any) -> None:
+    def record_number(self, entry: KeyEntry, value: float, batch_size: Any) -> None:
         wide = torch.get_default_dtype() is torch.float64
         if not wide:  # Round as Lightning does when it makes a tensor of the number.
             self._float32[0] = value
             value = self._float32[0]
         self._record(entry, float(value), wide, wide, batch_size)
 
-    def record_tensor(self, entry: Entry, value: Tensor, batch_size: Any) -> None:
+    def record_tensor(self, entry: KeyEntry, value: Tensor, batch_size: Any) -> None:
+        if type(value) is not Tensor:
+            value = torch_internals.whole_tensor(value)
         wide = is_wide(value.dtype)
-        held: float | OnDevice
+        held: float | DeviceValue
         if self.in_batches and value.device != CPU:
             entry.device = value.device
-            held = OnDevice(value, entry.shared)
+            held = DeviceValue(value, self._tracker.backwards, may_be_asked_for=entry.shared and entry.on_step)
         else:
             held = float(value.item())
         self._record(entry, held, wide, wide or torch.get_default_dtype() is torch.float64, batch_size)
 
-    def _record(self, entry: Entry, value: float | OnDevice, wide: bool, epoch_wide: bool, batch_size: Any) -> None:
+    def _record(
+        self, entry: KeyEntry, value: float | DeviceValue, wide: bool, epoch_wide: bool, batch_size: Any
+    ) -> None:
         if batch_size is None:
             batch_size = self._infer_batch_size(entry)
         elif type(batch_size) is not int:
@@ -95,7 +105,7 @@ class Book:
         if entry.on_epoch:
             if epoch_wide:
                 entry.epoch_wide = True
-            if isinstance(value, OnDevice):
+            if isinstance(value, DeviceValue):
                 self._unsummed.append((entry, value, batch_size))
             elif entry.weighted:
                 entry.total += value * batch_size
@@ -111,21 +121,22 @@ class Book:
         else:
             entry.epoch_shown = None
             self._views.clear()
-            if isinstance(value, OnDevice):
+            if isinstance(value, DeviceValue):
                 entry.step_shown = value.tensor
                 self._unshown.pop(entry, None)
             elif entry.on_step:
                 self._unshown[entry] = value
         if self._observer is not None:
-            self._tell_logged(entry, value.tensor if isinstance(value, OnDevice) else value, batch_size)
+            self._tell_logged(entry, value.tensor if isinstance(value, DeviceValue) else value, batch_size)
 
-    def record_metric(self, entry: Entry, metric: Metric, batch_size: Any) -> None:
+    def record_metric(self, entry: KeyEntry, metric: Metric, batch_size: Any) -> None:
         entry.metric = metric
         entry.logged_here = True
         entry.step_shown = metric_objects.last_forward(metric)
         self._views.clear()
         if entry.on_epoch and not self.in_batches:
             entry.save_state()  # The usual next line resets it.
+            self.snapshots.latest(metric)
         if entry.shared:
             self._hold_for_meeting(entry)
         else:
@@ -133,14 +144,14 @@ class Book:
         if self._observer is not None:
             self._tell_logged(entry, metric, batch_size or self.batch_size or 1)
 
-    def _hold_for_meeting(self, entry: Entry) -> None:
-        entry.place = self._progress.place or self._progress.locate()
+    def _hold_for_meeting(self, entry: KeyEntry) -> None:
+        entry.position = self._tracker.position or self._tracker.locate()
         entry.unread = True
         if not entry.pending:
             entry.pending = True
             self.pending.append(entry)
 
-    def _infer_batch_size(self, entry: Entry) -> int:
+    def _infer_batch_size(self, entry: KeyEntry) -> int:
         if self.batch_size is None:
             if self.batch is None or not entry.weighted:
                 return 1
@@ -148,6 +159,7 @@ class Book:
         return self.batch_size
 
     def end_batch(self) -> None:
+        self.open_batch = None
         if len(self._unsummed) > _MOST_VALUES_LEFT_ON_DEVICE:
             self.fetch_from_device()
         if self._unreported:
@@ -156,11 +168,11 @@ class Book:
                 self.report(entry, entry.step_shown, self.batch_index)
             self._unreported.clear()
 
-    def fetch_from_device(self, also: Iterable[OnDevice] = ()) -> None:
+    def fetch_from_device(self, also: Iterable[DeviceValue] = ()) -> None:
         fetch([*also, *(value for _, value, _ in self._unsummed)])
         for entry, value, batch_size in self._unsummed:
-            assert value.number is not None
-            entry.total = fold(entry.reduce, entry.total, value.number * (batch_size if entry.weighted else 1))
+            number = number_of(value)
+            entry.total = fold(entry.reduce, entry.total, number * batch_size if entry.weighted else number)
             entry.weight += batch_size
         self._unsummed.clear()
 
@@ -171,15 +183,16 @@ class Book:
         for entry in closing:
             if entry.shared and entry.metric is not None and self.dataloader is not None:
                 entry.save_state()
+                self.snapshots.latest(entry.metric)
             entry.closed = True
-        place = self._progress.end_dataloader(self.dataloader)
+        position = self._tracker.end_dataloader(self.dataloader)
         for entry in closing:
             if entry.pending and entry.on_epoch:
-                entry.place, entry.unread = place, True
+                entry.position, entry.unread = position, True
 
-    def show_steps(self, values: Iterable[tuple[Entry, float, bool]]) -> None:
+    def show_steps(self, values: Iterable[tuple[KeyEntry, float, bool]]) -> None:
         """Make tensors of step values, with one allocation for each dtype and device."""
-        batches: dict[tuple[bool, torch.device], tuple[list[Entry], list[float]]] = {}
+        batches: dict[tuple[bool, torch.device], tuple[list[KeyEntry], list[float]]] = {}
         for entry, number, wide in values:
             entries, numbers = batches.get((wide, entry.device)) or batches.setdefault((wide, entry.device), ([], []))
             entries.append(entry)
@@ -189,38 +202,30 @@ class Book:
                 entry.step_shown = tensor
         self._views.clear()
 
-    def show_epoch(self, entry: Entry, result: Any) -> None:
+    def show_epoch(self, entry: KeyEntry, result: Any) -> None:
         if result is not None and not isinstance(result, Tensor):
             self.stock.reject_result(entry.key.name, result)
         entry.epoch_shown = result
         self._views.clear()
 
-    def compute_metric(self, entry: Entry, state: metric_objects.State | None) -> None:
+    def compute_metric(self, entry: KeyEntry, state: metric_objects.MetricState | None) -> None:
         assert entry.metric is not None
         self.show_result(entry, metric_objects.compute(entry.metric, state, together=entry.shared))
 
-    def show_result(self, entry: Entry, result: Any) -> None:
+    def show_result(self, entry: KeyEntry, result: Any) -> None:
         self.show_epoch(entry, result)
         # Reported now, so that a tracer can tell a reset that follows from one that came too early.
         self.report(entry, entry.epoch_shown, None)
 
-    def compute_local_metrics(self, entries: Iterable[Entry]) -> None:
+    def compute_local_metrics(self, entries: Iterable[KeyEntry]) -> None:
         due = [entry for entry in entries if entry.fingerprint is None or entry.is_stale()]
         for entry in due:
             self.compute_metric(entry, entry.state_to_compute())
         for entry in due:
             assert entry.metric is not None
-            entry.fingerprint = metric_objects.Fingerprint(entry.metric)
+            entry.fingerprint = metric_objects.MetricFingerprint(entry.metric)
 
-    def remember_metric_states(self) -> None:
-        """Another rank may log a metric in an epoch-end hook, while this one only resets it."""
-        metrics = self.stock.all_metrics()
-        self._states_before_hooks = {id(metric): metric_objects.copy_state(metric, clone=False) for metric in metrics}
-
-    def state_before_reset(self, metric: Metric) -> metric_objects.State | None:
-        return None if metric_objects.was_updated(metric) else self._states_before_hooks.get(id(metric))
-
-    def local_metrics(self) -> list[Entry]:
+    def local_metrics(self) -> list[KeyEntry]:
         return [entry for entry in self.metrics if entry.on_epoch and entry.logged_here and not entry.shared]
 
     def views(self, on_step: bool, dataloader: int | None) -> Views:
@@ -240,45 +245,36 @@ class Book:
 
     def _step_views(self, dataloader: int | None) -> Views:
         self._show_local_steps()
-        callback, log, pbar = {}, {}, {}
+        views = empty_views()
         for entry in self.entries.values():
             value = entry.step_shown
-            if value is None or not entry.on_step or entry.key.dataloader != dataloader:
-                continue
-            if entry.metric is not None:
+            if value is not None and entry.on_step and entry.key.dataloader == dataloader:
                 if not isinstance(value, Tensor):
                     self.stock.reject_result(entry.key.name, value)
-                value = value if entry.keeps_graph else value.detach()
-            if self.training:
-                callback[entry.name] = callback[entry.step_name] = value
-            if entry.display.logger:
-                log[entry.step_name] = value
-            if entry.display.prog_bar:
-                pbar[entry.step_name] = self.stock.scalar(value)
-        return {"callback": callback, "log": log, "pbar": pbar}
+                show(views, entry, entry.step_name, value, self.training, self.stock.scalar)
+        return views
 
     def _epoch_views(self, dataloader: int | None) -> Views:
-        callback, log, pbar = {}, {}, {}
+        views = empty_views()
         for entry in self.entries.values():
-            if not entry.on_epoch or entry.key.dataloader != dataloader:
-                continue
-            value = self._epoch_value(entry)
-            if value is None:
-                continue
-            callback[entry.name] = callback[entry.epoch_name] = value
-            if entry.display.logger:
-                log[entry.epoch_name] = value
-            if entry.display.prog_bar:
-                pbar[entry.epoch_name] = self.stock.scalar(value)
-        return {"callback": callback, "log": log, "pbar": pbar}
+            if entry.on_epoch and entry.key.dataloader == dataloader:
+                value = self._epoch_value(entry)
+                if value is not None:
+                    show(views, entry, entry.epoch_name, value, True, self.stock.scalar)
+        return views
 
-    def _epoch_value(self, entry: Entry) -> Tensor | None:
+    def _epoch_value(self, entry: KeyEntry) -> Tensor | None:
         if entry.epoch_shown is None and entry.logged_here and not entry.shared and entry.metric is None:
             self.fetch_from_device()
             self.stock.advise_sync(entry)
             entry.epoch_shown = as_tensor(*combine(entry.reduce, [entry.share()]), entry.device)
-        value = entry.epoch_shown
-        return value if value is None or entry.metric is None or entry.keeps_graph else value.detach()
+        return entry.epoch_shown
+
+    def keep_metric_states(self) -> None:
+        """The script has raised, and may reset its metrics while slower ranks have yet to read them."""
+        for entry in self.metrics:
+            if entry.shared and entry.metric is not None and entry.snapshot_to_compute() is None:
+                entry.saved = self.snapshots.latest(entry.metric)
 
     def end_meeting(self) -> None:
         for entry in self.pending:
@@ -292,15 +288,16 @@ class Book:
             entry.clear()
         for emptied in (self.pending, self._views, self._unshown, self._unsummed, self._unreported):
             emptied.clear()
-        self._states_before_hooks = {}
+        self.snapshots = MetricSnapshots()
+        self.open_batch = None
         self.in_batches = self.is_final = False
 
-    def report(self, entry: Entry, value: Any, batch: int | None) -> None:
+    def report(self, entry: KeyEntry, value: Any, batch: int | None) -> None:
         if self._observer is not None and value is not None:
             dataloader = entry.key.dataloader if entry.display.suffixed else None
             self._observer.reported(entry.key.hook, entry.key.name, dataloader, value, batch)
 
-    def report_steps(self, entries: Iterable[Entry], batch: int) -> None:
+    def report_steps(self, entries: Iterable[KeyEntry], batch: int) -> None:
         if self._observer is not None:
             for entry in entries:
                 self.report(entry, entry.step_shown, batch)
@@ -308,10 +305,10 @@ class Book:
     def report_epoch(self) -> None:
         if self._observer is not None:
             for entry in self.entries.values():
-                if entry.on_epoch and entry.reduce != "metric":
+                if entry.on_epoch and entry.reduce is not Reduction.METRIC:
                     self.report(entry, self._epoch_value(entry), None)
 
-    def _tell_logged(self, entry: Entry, value: Any, batch_size: Any) -> None:
+    def _tell_logged(self, entry: KeyEntry, value: Any, batch_size: Any) -> None:
         assert self._observer is not None
         dataloader, synced, group, reduce = entry.observed
         hook, name, on_step = entry.key.hook, entry.key.name, entry.on_step

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric
 
 from . import metric_objects
-from .progress import Place
-from .values import CPU, EMPTY_TOTAL, OnDevice, Share
+from .devices import DeviceValue
+from .position import LoopPosition
+from .snapshots import MetricSnapshot
+from .values import CPU, RankShare, Reduction
 
 EVERYONE: tuple[int, ...] = ()
 """The group of all ranks, kept short because groups travel with names."""
 
 
-class Key(NamedTuple):
+class LoopKind(str, Enum):
+    FIT = "fit"
+    FIT_VALIDATION = "fit_validation"
+    VALIDATE = "validate"
+    TEST = "test"
+
+
+class LogKey(NamedTuple):
     """What matches a value on one rank with a value on another."""
 
-    loop: str
+    loop: LoopKind
     hook: str
     name: str
     dataloader: int | None
@@ -29,18 +39,17 @@ class Key(NamedTuple):
         return f"{self.name!r} in {self.hook}" + ("" if self.dataloader is None else f" (dataloader {self.dataloader})")
 
 
-class Rule(NamedTuple):
+class SyncRule(NamedTuple):
     """How a key is reduced. The ranks of its group must agree on this."""
 
-    reduce: str
-    """mean, sum, min, max, or metric for a `Metric` object."""
+    reduce: Reduction
     on_step: bool
     on_epoch: bool
     group: tuple[int, ...] | None
     """None for a key that stays on its rank."""
 
     def __str__(self) -> str:
-        what = "a Metric" if self.reduce == "metric" else f"reduce_fx={self.reduce!r}"
+        what = "a Metric" if self.reduce is Reduction.METRIC else f"reduce_fx={self.reduce.value!r}"
         where = "not synced" if self.group is None else f"synced over {list(self.group) or 'all ranks'}"
         return f"{what}, on_step={self.on_step}, on_epoch={self.on_epoch}, {where}"
 
@@ -48,7 +57,7 @@ class Rule(NamedTuple):
         return self.group is not None and (self.group == EVERYONE or rank in self.group)
 
 
-class Display(NamedTuple):
+class KeyDisplay(NamedTuple):
     """Where a key is shown. Ranks may differ in this."""
 
     prog_bar: bool
@@ -56,30 +65,38 @@ class Display(NamedTuple):
     suffixed: bool
 
 
-class Declaration(NamedTuple):
-    key: Key
-    rule: Rule
-    display: Display
+class KeyDeclaration(NamedTuple):
+    key: LogKey
+    rule: SyncRule
+    display: KeyDisplay
     attribute: str | None
     """Where the LightningModule keeps a logged `Metric`."""
 
     @classmethod
-    def from_plain(cls, plain: list[Any]) -> Declaration:
-        key, (*how, group), display, attribute = plain
-        rule = Rule._make([*how, None if group is None else tuple(group)])
-        return cls(Key(*key), rule, Display(*display), attribute)
+    def from_plain(cls, plain: list[Any]) -> KeyDeclaration:
+        (loop, *key), (reduce, on_step, on_epoch, group), display, attribute = plain
+        rule = SyncRule(Reduction(reduce), on_step, on_epoch, None if group is None else tuple(group))
+        return cls(LogKey(LoopKind(loop), *key), rule, KeyDisplay(*display), attribute)
 
 
-class Entry:
+class ObservedOptions(NamedTuple):
+    """What a tracer is told of each call, as the script gave it."""
+
+    dataloader: int | None = None
+    synced: bool = False
+    group: Any = None
+    reduce: str = "mean"
+
+
+class KeyEntry:
     """A key, its values since the last meeting, and the values that are shown for it."""
 
-    def __init__(self, declaration: Declaration, device: torch.device = CPU) -> None:
+    def __init__(self, declaration: KeyDeclaration, device: torch.device = CPU) -> None:
         self.declare(declaration)
         self.device = device
         self.id: int | None = None
         """The number that all ranks use for a shared key, once they have met."""
-        self.observed: tuple[int | None, bool, Any, str] = (None, False, None, "mean")
-        """What a tracer is told of each call: dataloader suffix, sync_dist, sync_dist_group and reduce_fx."""
+        self.observed = ObservedOptions()
         self.asked_to_sync = False
         self.keeps_graph = False
         self.takes_integers = False
@@ -87,12 +104,12 @@ class Entry:
         self.metric: Metric | None = None
         self.clear()
 
-    def declare(self, declaration: Declaration) -> None:
+    def declare(self, declaration: KeyDeclaration) -> None:
         self.declaration = declaration
         self.key, self.rule, self.display, _ = declaration
         self.reduce, self.on_step, self.on_epoch, group = self.rule
         self.shared = group is not None
-        self.weighted = self.on_epoch and self.reduce == "mean"
+        self.weighted = self.on_epoch and self.reduce is Reduction.MEAN
         name, forked = self.key.name, self.on_step and self.on_epoch
         suffixed = self.display.suffixed and self.key.dataloader is not None
         suffix = f"/dataloader_idx_{self.key.dataloader}" if suffixed else ""
@@ -103,7 +120,7 @@ class Entry:
     def clear(self) -> None:
         """Start a new epoch."""
         self.logged_here = False
-        self.total = EMPTY_TOTAL.get(self.reduce, 0.0)
+        self.total = self.reduce.empty_total
         self.weight: float = 0
         self.wide = False
         self.epoch_wide = False
@@ -111,9 +128,9 @@ class Entry:
         self.epoch_shown: Any = None
         self.agreed = False
         """Whether a meeting has reduced its epoch value yet."""
-        self.fingerprint: metric_objects.Fingerprint | None = None
+        self.fingerprint: metric_objects.MetricFingerprint | None = None
         """Of the metric, when `epoch_shown` was computed."""
-        self.saved: tuple[metric_objects.State, metric_objects.Fingerprint] | None = None
+        self.saved: MetricSnapshot | None = None
         """The metric's state at a moment when it could not be computed yet."""
         self.closed = False
         """Whether its dataloader has ended."""
@@ -124,30 +141,34 @@ class Entry:
         """Logged here since the last meeting."""
         self.unread = False
         """Logged here since the last meeting or read."""
-        self.place: Place | None = None
-        self.steps: dict[int, list[float | OnDevice]] = {}
+        self.position: LoopPosition | None = None
+        self.steps: dict[int, list[float | DeviceValue]] = {}
         """The step values of each batch, in call order."""
-        self.totals: list[Share] = []
+        self.totals: list[RankShare] = []
         """For a key of an epoch hook, the running share after each call."""
         self.reads: list[int] = []
         """How many `totals` there were at each read."""
-        self.read_at: metric_objects.Fingerprint | None = None
+        self.read_at: metric_objects.MetricFingerprint | None = None
         """Of the metric, at the last read."""
 
-    def share(self) -> Share:
-        return Share(self.total, self.weight, self.epoch_wide)
+    def share(self) -> RankShare:
+        return RankShare(self.total, self.weight, self.epoch_wide)
 
-    def state_to_compute(self) -> metric_objects.State | None:
+    def snapshot_to_compute(self) -> MetricSnapshot | None:
         """The saved state, if the metric has since been reset or has moved on to another dataloader."""
         saved = self.saved
-        if saved is None or self.metric is None or saved[1].matches(self.metric):
+        if saved is None or self.metric is None or saved.fingerprint.matches(self.metric):
             return None
         moved_on = self.closed and self.key.dataloader is not None
-        return saved[0] if moved_on or not metric_objects.was_updated(self.metric) else None
+        return saved if moved_on or not metric_objects.was_updated(self.metric) else None
+
+    def state_to_compute(self) -> metric_objects.MetricState | None:
+        snapshot = self.snapshot_to_compute()
+        return None if snapshot is None else snapshot.state
 
     def save_state(self) -> None:
         assert self.metric is not None
-        self.saved = (metric_objects.copy_state(self.metric), metric_objects.Fingerprint(self.metric))
+        self.saved = MetricSnapshot(self.metric, clone=True)
 
     def has_data(self) -> bool:
         state = self.state_to_compute()
@@ -165,6 +186,6 @@ class Entry:
         """Whether this rank has something that a shared key's shown epoch value lacks."""
         if not self.shared or not self.on_epoch:
             return False
-        if self.reduce == "metric":
+        if self.reduce is Reduction.METRIC:
             return self.is_stale() or (self.logged_here and self.fingerprint is None)
         return self.logged_here and (self.pending or not self.agreed)

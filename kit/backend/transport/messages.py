@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any
 
 _IDLE_WAIT = timedelta(days=7)
@@ -17,16 +18,24 @@ _PIECE = 4 * 2**20
 """The store drops a connection that sends a value of more than 8 MB."""
 
 
-class Mailbox:
-    """A daemon thread sleeps on this rank's next message, and costs nothing until one comes."""
+class MessageKind(IntEnum):
+    STOP = 0
+    ASK = 1
+    ANSWER = 2
+    WHERE = 3
+    HERE = 4
+
+
+class StoreMessages:
+    """The answering thread sleeps on this rank's next message, and costs nothing until one comes."""
 
     def __init__(self, rank: int) -> None:
-        self.handlers: dict[str, Callable[[int, Any], None]] = {}
+        self.handlers: dict[MessageKind, Callable[[int, Any], None]] = {}
         self.retry: Callable[[], bool] = lambda: False
         """Called after each message, and again and again while it says that work is left."""
         self.error: Exception | None = None
         """What ended the thread, if it was not `stop`."""
-        self._rank = rank
+        self.rank = rank
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._store: Any = None
@@ -36,22 +45,33 @@ class Mailbox:
     def attach(self, store: Any, thread_store: Any) -> None:
         self._store, self._thread_store = store, thread_store
 
-    def start(self) -> None:
+    @property
+    def is_serving(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self, prepare_thread: Callable[[], None]) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="ranktrace-mailbox", daemon=True)
+            self._thread = threading.Thread(
+                target=self._serve, args=[prepare_thread], name="ranktrace-messages", daemon=True
+            )
             self._thread.start()
 
     def stop(self) -> None:
         if self._thread is not None:
             with suppress(RuntimeError):  # Without the store, the thread has ended by itself.
                 if self._thread.is_alive():
-                    self.send(self._rank, "stop")
+                    self.send(self.rank, MessageKind.STOP)
             self._thread.join(_STOP_S)
             self._thread = None
 
-    def send(self, rank: int, kind: str, body: Any = None) -> None:
+    def close(self) -> None:
+        self.stop()
+        # This object is in a reference cycle, which would keep the connections open until a full collection.
+        self.attach(None, None)
+
+    def send(self, rank: int, kind: MessageKind, body: Any = None) -> None:
         store = self._thread_store if threading.current_thread() is self._thread else self._store
-        text, name = json.dumps([kind, self._rank, body]), f"{rank}/{store.add(f'{rank}/sent', 1)}"
+        text, name = json.dumps([kind, self.rank, body]), f"{rank}/{store.add(f'{rank}/sent', 1)}"
         starts = range(_PIECE, len(text), _PIECE)
         for number, start in enumerate(starts):
             store.set(f"{name}/{number}", text[start : start + _PIECE])
@@ -61,16 +81,17 @@ class Mailbox:
         with self._changed:
             return self._changed.wait_for(condition, seconds)
 
-    def _serve(self) -> None:
+    def _serve(self, prepare_thread: Callable[[], None]) -> None:
         pause, busy = _FIRST_POLL_S, False
         try:
+            prepare_thread()
             while True:
-                if busy and self._thread_store.add(f"{self._rank}/sent", 0) == self._taken:
+                if busy and self._thread_store.add(f"{self.rank}/sent", 0) == self._taken:
                     time.sleep(pause)
                     pause = min(pause * 1.5, _SLOWEST_POLL_S)
                 else:
                     kind, sender, body = self._take()
-                    if kind == "stop":
+                    if kind == MessageKind.STOP:
                         return
                     self.handlers[kind](sender, body)
                     pause = _FIRST_POLL_S
@@ -81,7 +102,7 @@ class Mailbox:
             self.error = error
 
     def _take(self) -> list[Any]:
-        name = f"{self._rank}/{self._taken + 1}"
+        name = f"{self.rank}/{self._taken + 1}"
         while True:
             began = time.monotonic()
             try:
