@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gzip
 import json
 import pickle
 import pickletools
+import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,12 @@ from ..errors import RanktraceError
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
+MAX_ITEMS = 50_000_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+_DAMAGE = (
+    *(ValueError, LookupError, TypeError, AttributeError, EOFError, OverflowError),
+    *(pickle.UnpicklingError, gzip.BadGzipFile, zlib.error),
+)
 
 _SCALARS = {
     *("NONE", "NEWTRUE", "NEWFALSE", "INT", "BININT", "BININT1", "BININT2", "LONG1", "FLOAT", "BINFLOAT"),
@@ -27,41 +35,43 @@ class _RefusedError(Exception):
     pass
 
 
-def looks_like_data(path: Path) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(64)
-    return start.startswith(b"\x80") or start.decode(json.detect_encoding(start), "replace").lstrip().startswith(
-        ("{", "[")
-    )
+class NotDataError(RanktraceError):
+    """The file does not even begin as a pickle or as JSON."""
 
 
 def load(path: Path) -> Any:
-    if path.stat().st_size > MAX_BYTES:
-        raise RanktraceError(f"{path} is refused: it is larger than {MAX_BYTES >> 20} MiB")
-    content = path.read_bytes()
     try:
-        if content.startswith(b"\x80"):
+        content = _read(path)
+        if content.startswith(pickle.PROTO):
             _vet_pickle(content)
             data = pickle.loads(content)
         else:
-            data = json.loads(content)
-        _check_depth(data)
+            data = _parse_json(content, path)
+        _check_extent(data)
     except RecursionError:
         raise RanktraceError(f"{path} is refused: {_TOO_DEEP}") from None
     except _RefusedError as error:
         raise RanktraceError(f"{path} is refused: {error}") from None
-    except (
-        ValueError,
-        IndexError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        OverflowError,
-        pickle.UnpicklingError,
-    ):
+    except _DAMAGE:
         raise RanktraceError(f"{path} is cut off or damaged") from None
     return data
+
+
+def _read(path: Path) -> bytes:
+    with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise _RefusedError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    return content
+
+
+def _parse_json(content: bytes, path: Path) -> Any:
+    try:
+        return json.loads(content)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, json.JSONDecodeError) and error.pos > 0:
+            raise
+        raise NotDataError(f"{path} is neither a pickle nor JSON; if it is compressed, unpack it") from None
 
 
 def _vet_pickle(content: bytes) -> None:
@@ -96,11 +106,21 @@ def _vet_pickle(content: bytes) -> None:
             raise _RefusedError(f"it holds more than plain data (pickle opcode {name})")
 
 
-def _check_depth(data: Any) -> None:
-    level = [data]
+def _check_extent(data: Any) -> None:
+    """A pickle can refer to one container many times, so a small file can stand for a vast one."""
+    level, items = [([data], 1)], 0
     for _ in range(MAX_DEPTH + 1):
-        containers = {id(each): each for each in level if isinstance(each, dict | list | tuple)}
+        containers: dict[int, Any] = {}
+        uses: Counter[int] = Counter()
+        for container, times in level:
+            items += times * len(container)
+            for item in container.values() if isinstance(container, dict) else container:
+                if isinstance(item, (dict, list, tuple)):
+                    containers[id(item)] = item
+                    uses[id(item)] += times
+        if items > MAX_ITEMS:
+            raise _RefusedError(f"it holds more than {MAX_ITEMS:,} items")
         if not containers:
             return
-        level = [item for each in containers.values() for item in (each.values() if isinstance(each, dict) else each)]
+        level = [(container, uses[key]) for key, container in containers.items()]
     raise _RefusedError(_TOO_DEEP)

@@ -1,17 +1,22 @@
-"""Gloo's dumps are real. NCCL's are written here, in the shape that torch's source gives them."""
+"""Gloo's dumps and the fixtures are real. The rest are written here, in the shape that torch's source gives them."""
 
+import gzip
 import json
 import os
 import pickle
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 import kit
 from kit.sources import plain_data
 from tests import jobs
+
+# From tests/nccl/programs/dumps.py, on the stand-in GPU.
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "flight-recorder"
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +137,105 @@ def test_nccl_ranks_that_both_receive(tmp_path):
     assert "rank 0 is receiving from rank 1 while" in kit.load(tmp_path).findings[0].headline
 
 
+@pytest.mark.parametrize("torch", ["torch-2.14", "torch-2.16"])
+@pytest.mark.parametrize(
+    ("name", "outcome", "headline"),
+    [
+        ("uneven_gather_against_all_reduce", "deadlock", "rank 2 is calling all_gather"),
+        ("batch_without_one_rank", "stalled", "rank 2"),
+    ],
+)
+def test_real_dumps_of_coalesced_launches(torch, name, outcome, headline):
+    verdict = kit.load(FIXTURES / torch / name).verdict
+
+    (finding,) = verdict.findings
+    assert (verdict.outcome, verdict.backend, finding.ranks) == (outcome, "nccl", [2])
+    assert headline in finding.headline
+
+
+def test_on_the_new_backend_the_rank_that_never_came_has_no_dump_and_is_named(tmp_path):
+    shutil.copytree(FIXTURES / "torch-2.16" / "uneven_gather_against_all_reduce", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "rank_2.json.gz").unlink()
+
+    verdict = kit.load(tmp_path).verdict
+
+    assert (verdict.outcome, verdict.findings[0].ranks, verdict.missing_ranks) == ("stalled", [2], [2])
+    assert "only a rank whose own collective timed out" in " ".join(verdict.notes)
+
+
+def write_format_1_4(folder, rank, groups, ops, left_out=0):
+    """A rank numbers its own groups, and one counter serves a group's collectives and messages."""
+    entries = [
+        {
+            "record_id": number,
+            "pg_id": group,
+            "seq_id": sum(each[0] == group for each in ops[: number + 1]),
+            "op_id": number + 1,
+            "profiling_name": f"nccl:{name}",
+            "time_created_ns": 1000 + number,
+            "input_sizes": [[4]],
+            "output_sizes": [[4]],
+            "state": state,
+            "time_discovered_started_ns": None,
+            "time_discovered_completed_ns": None,
+            "retired": state == "completed",
+            "frames": [{"name": "main", "filename": "/job/train.py", "line": 10 + number}],
+        }
+        for number, (group, name, state) in enumerate(ops)
+    ]
+    dump = {"entries": entries[left_out:], "version": "1.4", "pg_config": dict(enumerate(groups))}
+    (folder / f"nccl_trace_rank_{rank}").write_bytes(pickle.dumps(dump, 2))
+
+
+@pytest.mark.parametrize("left_out", [0, 1])
+def test_format_1_4_where_messages_shift_the_numbers_of_some_ranks(tmp_path, left_out):
+    messages = [[(0, "send 0->1", "completed")], [(0, "recv 1<-0", "completed")], []]
+    for rank, last in enumerate([QUEUED, QUEUED, ("broadcast", "scheduled")]):
+        ops = [(0, *DONE), (0, *DONE), *messages[rank], (0, "all_gather", "completed"), (0, *last)]
+        write_format_1_4(tmp_path, rank, [[0, 1, 2]], ops, left_out)
+
+    verdict = kit.load(tmp_path).verdict
+
+    (finding,) = verdict.findings
+    assert (verdict.outcome, finding.ranks) == ("deadlock", [2])
+    assert "rank 2 is calling broadcast" in finding.headline
+    assert ("compared from there" in " ".join(verdict.notes)) == bool(left_out)
+
+
+def test_format_1_4_where_one_number_means_another_group_on_each_rank(tmp_path):
+    for rank, ops in enumerate([[DONE, DONE], [DONE, DONE], [DONE, QUEUED], [DONE]]):
+        write_format_1_4(tmp_path, rank, [[0, 1, 2, 3], [0, 1] if rank < 2 else [2, 3]], [(1, *op) for op in ops])
+
+    verdict = kit.load(tmp_path).verdict
+
+    assert (verdict.outcome, [finding.ranks for finding in verdict.findings]) == ("stalled", [[3]])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "encode"),
+    [
+        ("", lambda text: text.encode("utf-8-sig")),
+        ("", lambda text: text.encode("utf-16")),
+        ("", lambda text: ("\n" + text).replace("\n", "\r\n").encode()),
+        (".gz", lambda text: gzip.compress(text.encode())),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "gzip"],
+)
+def test_json_gives_the_same_verdict_however_it_was_saved(dumps, tmp_path, suffix, encode):
+    for path in (dumps / "during" / "json").iterdir():
+        (tmp_path / (path.name + suffix)).write_bytes(encode(json.dumps(json.loads(path.read_bytes()), indent=1)))
+    (tmp_path / "notes_1").write_text("not a dump")
+
+    assert str(kit.load(tmp_path).verdict) == str(kit.load(dumps / "during" / "json").verdict)
+
+
+def test_a_ranks_file_that_is_no_dump_is_named(dumps, tmp_path):
+    shutil.copytree(dumps / "during" / "pickle", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "nccl_trace_rank_1").write_bytes(b"")
+
+    assert "nccl_trace_rank_1 is neither a pickle nor JSON" in " ".join(kit.load(tmp_path).verdict.notes)
+
+
 class Code:
     def __reduce__(self):
         return os.mkdir, ("ran",)
@@ -149,8 +253,10 @@ class Code:
         (pickle.dumps({"version": "2.10", "entries": []})[:-9], "cut off"),
         (json.dumps({"version": "3.0", "entries": []}).encode(), "newer"),
         (json.dumps({"version": "2.10", "entries": [7]}).encode(), "not a Flight Recorder dump"),
+        (gzip.compress(b"{}"), "if it is compressed"),
+        (pickle.dumps({"version": "2.10", "entries": [[[0] * 1000] * 1000] * 1000}), "more than 50,000,000 items"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_that_is_no_dump_is_refused_and_runs_nothing(tmp_path, monkeypatch, content, cause):
     monkeypatch.chdir(tmp_path)
