@@ -10,14 +10,15 @@ from ..errors import RanktraceError
 from ..view.wording import one_line
 
 LIMIT_MIB = 128
+RICH_OUTPUTS = ("display_data", "execute_result")
 
 
 def read_limited(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read((LIMIT_MIB << 20) + 1)
-    except OSError as error:
-        raise RanktraceError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        raise RanktraceError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if len(content) > LIMIT_MIB << 20:
         raise RanktraceError(f"{path} is refused: a notebook may be up to {LIMIT_MIB} MiB")
     return content
@@ -35,12 +36,29 @@ def read_notebook(path: Path) -> Any:
             # A later version's schema would let through cells and outputs of kinds that cannot be shown.
             minor = min(notebook.nbformat_minor, nbformat.current_nbformat_minor)
             nbformat.validate(notebook, version=4, version_minor=minor, relax_add_props=True)
+        for number, cell in enumerate(notebook.cells):
+            if not all(map(_holds_text, _mime_bundles(cell))):
+                raise nbformat.ValidationError("an output or an attachment is not text", path=["cells", number])
     except UnicodeDecodeError:
         raise RanktraceError(f"{path} is not a notebook: it is compressed, or is not UTF-8 text") from None
     except nbformat.ValidationError as error:
         where = "/".join(map(str, error.absolute_path))
         problem = one_line(f"at {where}, {error.message}" if where else error.message, 160)
         raise RanktraceError(f"{path} is not a notebook: {problem}") from None
-    except (ValueError, AttributeError, TypeError, LookupError, AssertionError, RecursionError) as error:
+    except Exception as error:  # nbformat reads and converts before it can validate, and then fails in any way.
         raise RanktraceError(f"{path} is not a notebook, or is cut short") from error
     return notebook
+
+
+def outputs_of(cell: Any) -> list[Any]:
+    return cell.outputs if cell.cell_type == "code" else []
+
+
+def _mime_bundles(cell: Any) -> list[dict[str, Any]]:
+    attachments = cell.get("attachments", {}).values() if cell.cell_type == "markdown" else []
+    return [*attachments, *(output.data for output in outputs_of(cell) if output.output_type in RICH_OUTPUTS)]
+
+
+def _holds_text(bundle: dict[str, Any]) -> bool:
+    """Allowing unknown fields turns off the schema's own check of this."""
+    return all(isinstance(content, str) or kind.endswith("json") for kind, content in bundle.items())

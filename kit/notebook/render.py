@@ -19,11 +19,10 @@ from ..view.files import write_file
 from ..view.page import page
 from ..view.table import Table
 from .installation import require
-from .notebook_file import read_notebook
+from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook
 from .parameters import words
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_RICH_OUTPUTS = ("display_data", "execute_result")
 _STYLE = """
 .nb-text > :is(p, ul, ol, table), p.nb-text { max-width: 56em; }
 .nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
@@ -54,7 +53,7 @@ class ExecutedNotebook:
         require("nbconvert", "nbformat")
         self._notebook = read_notebook(path)
         self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
-        if not any(cell.get("execution_count") or _outputs(cell) for cell in self._cells):
+        if not any(cell.get("execution_count") or outputs_of(cell) for cell in self._cells):
             raise RanktraceError(f"{path} has not been executed: run it with papermill or in JupyterLab first")
         first = self._cells[0]
         heading = re.match(r"# (.+)\n*", first.source) if first.cell_type == "markdown" else None
@@ -64,10 +63,10 @@ class ExecutedNotebook:
 
     def summary(self) -> str:
         """Any error, then what the cells tagged "summary" show, or else the first verdict and the first timeline."""
-        outputs = [output for cell in self._cells for output in _outputs(cell)]
+        outputs = [output for cell in self._cells for output in outputs_of(cell)]
         errors = [output for output in outputs if output.output_type == "error"]
-        tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in _outputs(cell)]
-        shown = [_output(output) for output in tagged if output.output_type in _RICH_OUTPUTS]
+        tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in outputs_of(cell)]
+        shown = [_output(output) for output in tagged if output.output_type in RICH_OUTPUTS]
         if not shown:
             verdict, timeline = (_first_with(f'class="{name}"', outputs) for name in ("rt-verdict", "rt-timeline"))
             shown = [verdict] if verdict == timeline else [verdict, timeline]
@@ -86,7 +85,7 @@ class ExecutedNotebook:
             rows = [[name, _parameter_text(name, value)] for name, value in given.items()]
             return Table([], rows, "Parameters given to this run")._repr_html_()
         source = _code(cell.source) if cell.source.strip() else ""
-        return source + "".join(map(_output, _outputs(cell)))
+        return source + "".join(map(_output, outputs_of(cell)))
 
 
 @cache
@@ -102,16 +101,12 @@ def styles() -> str:
     return f"<style>{_STYLE}{themes}</style>"
 
 
-def _outputs(cell: Any) -> list[Any]:
-    return cell.outputs if cell.cell_type == "code" else []
-
-
 def _has_tag(cell: Any, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
 
 
 def _first_with(marker: str, outputs: list[Any]) -> str:
-    rich = (output for output in outputs if output.output_type in _RICH_OUTPUTS)
+    rich = (output for output in outputs if output.output_type in RICH_OUTPUTS)
     return next((_output(output) for output in rich if marker in output.data.get("text/html", "")), "")
 
 
@@ -125,10 +120,11 @@ def _parameter_text(name: str, value: Any) -> str:
 def _markdown(text: str, attachments: Any = None) -> str:
     from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 
-    renderer = IPythonRenderer(escape=False, attachments=attachments or {}, exclude_anchor_links=True)
+    images = {name: bundle for name, bundle in (attachments or {}).items() if bundle}
+    renderer = IPythonRenderer(escape=False, attachments=images, exclude_anchor_links=True)
     try:
         return f'<div class="nb-text">{printable(MarkdownWithMath(renderer=renderer).render(scrub(text)))}</div>'
-    except (InvalidNotebook, IndexError):  # An image's attachment is missing, or empty.
+    except InvalidNotebook:  # An image's attachment is missing.
         return _printed(text)
 
 

@@ -38,8 +38,8 @@ def write_chrome_trace(recording: Recording, path: str | os.PathLike[str]) -> Pa
             for number, event in enumerate(_events(recording)):
                 file.write((",\n" if number else "\n") + encode(event))
             file.write("\n]}\n")
-    except OSError as error:
-        raise RanktraceError(f"cannot write {target}: {error.strerror or error}") from error
+    except (OSError, ValueError) as error:
+        raise RanktraceError(f"cannot write {target}: {getattr(error, 'strerror', None) or error}") from error
     return target
 
 

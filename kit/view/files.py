@@ -15,6 +15,6 @@ def write_file(path: str | os.PathLike[str], content: bytes) -> Path:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(content)
-    except OSError as error:
-        raise RanktraceError(f"cannot write {target}: {error.strerror or error}") from error
+    except (OSError, ValueError) as error:
+        raise RanktraceError(f"cannot write {target}: {getattr(error, 'strerror', None) or error}") from error
     return target

@@ -14,6 +14,7 @@ from ..format.records import State
 from ..model.collective import Collective
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
+from ..verdict.verdict import Finding
 from . import wording
 
 
@@ -31,15 +32,18 @@ class FinalState:
 class FinalStates:
     """`completed` says whether the attempt ran to its end, so that nobody was left waiting."""
 
-    def __init__(self, recording: Recording, attempt: Attempt, completed: bool) -> None:
+    def __init__(self, recording: Recording, attempt: Attempt, finding: Finding | None, completed: bool) -> None:
         evidence = Evidence.about(recording, attempt)
         self._completed = completed
         self._endings = endings(evidence.attempt)
         self._waits = Waits() if completed else evidence.waits
+        # A healthy job that is stopped is caught in collectives too. Only the verdict can make a fault of that.
+        is_blamed = finding is not None and any(mark.role == "blocked" for mark in finding.marks)
+        self._waiting_is_a_fault = is_blamed or bool(self._waits.doomed)
 
     def waits_of(self, rank: int) -> list[Wait]:
         """What a rank was blocked in, and for whom. The most telling comes first."""
-        return self._waits.blocked.get(rank, [])
+        return self._waits.blocked.get(rank, []) if self._waiting_is_a_fault else []
 
     def of(self, rank: int) -> FinalState:
         ending, blocked_in = self._endings[rank], self._waits.of(rank)
@@ -48,9 +52,7 @@ class FinalStates:
         if self._completed:
             return FinalState("ran to the end")
         if blocked_in:
-            is_proven = rank in self._waits.stuck or rank in self._waits.doomed
-            verb = "failed in" if blocked_in.state == State.FAILED else "stuck in" if is_proven else "waiting in"
-            return _blocked(verb, blocked_in)
+            return self._blocked(blocked_in)
         if ending.trace.incomplete:
             return FinalState("trace stops early", _lines([ending.trace.incomplete]))
         if ending.is_death:
@@ -60,19 +62,24 @@ class FinalStates:
             return FinalState("left, with no error", stack=left_at.stack if left_at else ())
         return _running(ending.trace)
 
+    def _blocked(self, collective: Collective) -> FinalState:
+        if collective.state == State.FAILED:
+            verb, alarming = "failed in", True
+        elif collective.rank in self._waits.doomed:
+            verb, alarming = "stuck in", True
+        else:
+            verb, alarming = ("waiting in", True) if self._waiting_is_a_fault else ("last seen in", False)
+        site, line = collective.site, wording.user_line(collective.site)
+        purpose = "" if site.purpose.kind == "script" else site.purpose.doing
+        op = {"meeting": "a meeting point", "read": "a read"}.get(collective.op, collective.op)
+        details = _lines([purpose, wording.line_label(line) if line else ""])
+        return FinalState(wording.one_line(f"{verb} {op}"), details, alarming, collective)
+
 
 def _death(ending: Ending) -> FinalState:
     title, *rest = re.split(r": |, (?=as after)", str(ending), maxsplit=1)
     stack = ending.failure.stack if ending.failure else ()
     return FinalState(wording.one_line(title), _lines([*rest, _innermost_line(stack)]), ending.own, stack=stack)
-
-
-def _blocked(verb: str, collective: Collective) -> FinalState:
-    site, line = collective.site, wording.user_line(collective.site)
-    purpose = "" if site.purpose.kind == "script" else site.purpose.doing
-    op = {"meeting": "a meeting point", "read": "a read"}.get(collective.op, collective.op)
-    details = _lines([purpose, wording.line_label(line) if line else ""])
-    return FinalState(wording.one_line(f"{verb} {op}"), details, True, collective)
 
 
 def _running(trace: Trace) -> FinalState:

@@ -42,7 +42,7 @@ class Layout:
         self.finding = _finding_to_show(verdict, recording)
         self.attempt: Attempt = recording.attempts[self.finding.attempt] if self.finding else recording.attempt
         self.completed = verdict.outcome == "completed" and self.attempt is recording.attempt
-        self.final_states = FinalStates(recording, self.attempt, self.completed)
+        self.final_states = FinalStates(recording, self.attempt, self.finding, self.completed)
         self.title = wording.one_line(
             self.finding.headline if self.finding else f"{verdict.outcome}: {verdict.summary}".removesuffix(": ")
         )

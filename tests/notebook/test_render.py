@@ -1,3 +1,7 @@
+import copy
+import gzip
+import json
+import os
 from pathlib import Path
 
 import nbformat
@@ -32,6 +36,80 @@ def test_a_file_that_is_no_notebook_is_refused(tmp_path, content):
     (tmp_path / "in.ipynb").write_bytes(content)
 
     with pytest.raises(RanktraceError, match="is not a notebook"):
+        render_notebook(tmp_path / "in.ipynb", tmp_path / "out.html")
+
+
+def full_notebook():
+    picture = {"image/png": "AAAA"}
+    outputs = [
+        new_output("stream", text="printed"),
+        shown({"text/html": "<p>x</p>"}),
+        shown(picture),
+        new_output("execute_result", {"text/markdown": "*x*"}, execution_count=1),
+        new_output("error", ename="Error", evalue="x", traceback=[]),
+    ]
+    prose = new_markdown_cell("# Title\n![x](attachment:a.png)", attachments={"a.png": picture})
+    cells = [prose, cell(tags=["injected-parameters"]), cell(*outputs, tags=["summary"])]
+    return json.loads(nbformat.writes(new_notebook(cells=cells, metadata={"papermill": {"parameters": {"args": 1}}})))
+
+
+def paths_in(node):
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield [key]
+        yield from ([key, *path] for path in paths_in(child))
+
+
+@pytest.mark.parametrize("damage", ["missing", None, 99, "\udc80\x1b[2J", [3], {"x": {}}], ids=ascii)
+def test_a_notebook_damaged_anywhere_is_rendered_or_refused_in_one_line(tmp_path, damage):
+    whole, rendered, refused = full_notebook(), 0, 0
+    for *path, key in paths_in(whole):
+        node = notebook = copy.deepcopy(whole)
+        for step in path:
+            node = node[step]
+        if damage == "missing":
+            del node[key]
+        else:
+            node[key] = damage
+        (tmp_path / "in.ipynb").write_text(json.dumps(notebook))
+        try:
+            render_notebook(tmp_path / "in.ipynb", tmp_path / "out.html")
+            rendered += 1
+        except RanktraceError as error:
+            assert str(error).isprintable()
+            refused += 1
+
+    assert rendered and refused
+
+
+def test_a_refusal_says_where_the_damage_is(tmp_path):
+    notebook = full_notebook()
+    notebook["cells"][1]["source"] = 3
+    (tmp_path / "in.ipynb").write_text(json.dumps(notebook))
+
+    with pytest.raises(RanktraceError, match="is not a notebook: at cells/1/source, 3 is not"):
+        render_notebook(tmp_path / "in.ipynb", tmp_path / "out.html")
+
+
+def test_a_bom_crlf_and_unknown_fields_change_nothing_and_gzip_is_named(tmp_path):
+    def page(content):
+        (tmp_path / "in.ipynb").write_bytes(content)
+        return render_notebook(tmp_path / "in.ipynb", tmp_path / "out.html").read_text()
+
+    notebook = full_notebook()
+    clean = json.dumps(notebook, indent=1).encode()
+    notebook["cells"][0]["outputs"] = 3
+    notebook["cells"][2]["outputs"][0]["data"] = 3
+
+    assert page(clean) == page(b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n")) == page(json.dumps(notebook).encode())
+    with pytest.raises(RanktraceError, match="compressed"):
+        page(gzip.compress(clean))
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    (tmp_path / "in.ipynb").touch()
+    os.truncate(tmp_path / "in.ipynb", 3 << 30)
+
+    with pytest.raises(RanktraceError, match="up to 128 MiB"):
         render_notebook(tmp_path / "in.ipynb", tmp_path / "out.html")
 
 

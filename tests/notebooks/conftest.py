@@ -7,6 +7,11 @@ from tests.jobs import RANKTRACE
 from tests.notebooks.support import family_in
 
 
+def pytest_collection_modifyitems(items):
+    """The demo takes longer than any other test, so it must not be the last to start."""
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
+
+
 @pytest.fixture
 def family(tmp_path):
     with family_in(tmp_path) as family:
@@ -15,7 +20,10 @@ def family(tmp_path):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """One real `ranktrace demo`, on a machine where another environment has taken the kernel name python3."""
+    """One real `ranktrace demo`, on a machine where another environment has taken the kernel name python3.
+
+    Only one test outside the browser suite uses it, since each xdist worker would run it again.
+    """
     with family_in(tmp_path_factory.mktemp("demo")) as family:
         foreign = family.folder / ".state" / "foreign"
         (foreign / "kernels" / "python3").mkdir(parents=True)
@@ -23,5 +31,5 @@ def demo(tmp_path_factory):
         (foreign / "kernels" / "python3" / "kernel.json").write_text(json.dumps(spec))
         family.env["JUPYTER_PATH"] = str(foreign)
         out = family.folder / "my {reports} é"
-        result = family.run(*RANKTRACE, "demo", "--out", out, timeout=1200)
+        result = family.run(*RANKTRACE, "demo", "--out", out, "-p", "rounds", 1, "-p", "steps", 5, timeout=1200)
         return SimpleNamespace(out=out, result=result, left=family.alive(), folder=family.folder)

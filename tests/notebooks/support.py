@@ -13,6 +13,7 @@ from tests.jobs import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = ROOT / "notebooks"
+SAVED_RUNS = ROOT / "tests/fixtures/format-1"
 
 
 class Family:

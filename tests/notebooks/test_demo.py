@@ -15,21 +15,17 @@ from tests.notebooks.support import NOTEBOOKS
 NAMES = [path.stem for path in sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))]
 
 
-def test_the_demo_passes_and_leaves_nothing_behind(demo):
+def test_the_demo_runs_every_cell_and_leaves_nothing_behind(demo):
     assert demo.result.returncode == 0, demo.result.stdout
     assert str(demo.out / "index.html") in demo.result.stdout
     assert demo.left == []
     assert {path.name for path in demo.folder.iterdir()} == {".state", demo.out.name}
     pages = {f"{name}.{suffix}" for name in NAMES for suffix in ("ipynb", "html")}
     assert {path.name for path in demo.out.iterdir()} == {*pages, "index.html", "runs"}
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_every_cell_ran(demo, name):
-    cells = [cell for cell in nbformat.read(demo.out / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
-
-    assert [output.evalue for cell in cells for output in cell.outputs if output.output_type == "error"] == []
-    assert all(cell.execution_count for cell in cells)
+    for name in NAMES:
+        cells = [cell for cell in nbformat.read(demo.out / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+        assert [output.evalue for cell in cells for output in cell.outputs if output.output_type == "error"] == []
+        assert all(cell.execution_count for cell in cells)
 
 
 @pytest.mark.parametrize("name", [*NAMES, "index"])
@@ -104,15 +100,3 @@ def test_ctrl_c_leaves_no_process_and_reports_no_failure(family):
     output = (family.folder / "output.log").read_text()
     assert "Traceback" not in output
     assert "Kernel died" not in output
-
-
-@pytest.mark.parametrize(
-    ("run", "gated", "passes"), [("before", "true", False), ("before", "false", True), ("after", "true", True)]
-)
-def test_the_gate_on_a_saved_run(demo, family, run, gated, passes):
-    saved = demo.out / "runs/epoch_end" / run
-
-    result = family.papermill("investigate.ipynb", "-p", "saved_run", saved, "-p", "fail_on_finding", gated)
-
-    assert (result.returncode == 0) == passes, result.stdout
-    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]

@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 from kit.notebook.render import render_notebook
+from tests.notebooks.support import SAVED_RUNS
 
 
 def error_of(family):
@@ -61,6 +62,17 @@ def test_the_gate_fails_on_a_script_of_ones_own_after_writing_the_report(family)
     assert error_of(family).startswith("fail_on_finding: ")
     assert outcomes(family.folder / "ci") == {"traced": "crashed"}
     assert "two words" in (family.folder / "ci/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "gated", "passes"),
+    [("epoch-end-deadlock", "true", False), ("epoch-end-deadlock", "false", True), ("epoch-end-fixed", "true", True)],
+)
+def test_the_gate_on_a_saved_run(family, run, gated, passes):
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", SAVED_RUNS / run, "-p", "fail_on_finding", gated)
+
+    assert (result.returncode == 0) == passes, result.stdout
+    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]
 
 
 DUMPING_JOB = """\

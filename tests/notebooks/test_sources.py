@@ -5,6 +5,8 @@ import sys
 import nbformat
 import papermill
 import pytest
+from click.testing import CliRunner
+from papermill.cli import papermill as papermill_command
 
 from tests.notebooks.support import NOTEBOOKS
 
@@ -33,10 +35,10 @@ def test_the_parameters_are_checked_in_the_next_cell(path):
 
 
 @each_notebook
-def test_help_lists_every_parameter(path, family):
+def test_help_lists_every_parameter(path):
     lines = code_cells(path)[0].source.splitlines()
 
-    shown = family.run(sys.executable, "-m", "papermill", "--help-notebook", path).stdout
+    shown = CliRunner().invoke(papermill_command, ["--help-notebook", str(path)]).output
 
     for line in lines:
         assert f"  {line.partition(':')[0]}: " in shown

@@ -32,6 +32,14 @@ def scripts(tmp_path_factory):
         return home / "bin"
 
 
+def test_it_holds_every_template_script_and_stylesheet(scripts):
+    (package,) = scripts.parent.glob("lib/*/site-packages/kit")
+    wanted, held = ({path.relative_to(kit) for path in kit.glob("*/assets/*")} for kit in (ROOT / "kit", package))
+
+    assert held == wanted
+    assert {path.parts[0] for path in held} == {"verdict", "view"}
+
+
 def test_a_demo_notebook_runs_with_other_parameters(scripts, family):
     result = family.run(scripts / "ranktrace", "demo", "01", "--out", "reports", "-p", "epochs", "1", timeout=600)
 

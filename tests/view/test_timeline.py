@@ -9,7 +9,7 @@ from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import Verdict
 from kit.view.timeline import Timeline
-from tests.view.builder import Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
+from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
 
 
 def texts(timeline):
@@ -65,6 +65,23 @@ def test_around_finds_a_step_a_key_an_epoch_s_end_and_another_run_s_fault():
     assert "rare" not in texts(Timeline(run))
     for target in ("rare", {"epoch": 0}, epoch_end_hang(steps=20)):
         assert "rare" in texts(Timeline(run, around=target))
+
+
+def test_around_finds_a_step_of_a_plain_ddp_loop():
+    job = Job(2)
+    job.issue("broadcast", Site())
+    for step in range(1, 61):
+        job.moment = {"epoch": -1, "step": step}
+        job.issue("all_reduce", GRADIENTS)
+    run = job.run()
+
+    shown = texts(Timeline(run, around={"step": 10}))
+
+    assert "step 10" in shown
+    assert "step 40" not in shown
+    for target in ({"step": 0}, {"step": 61}, {"epoch": 0, "step": 10}):
+        with pytest.raises(RanktraceError, match="no epochs, and its steps count from 1 to 60"):
+            Timeline(run, around=target)
 
 
 @pytest.mark.parametrize(
