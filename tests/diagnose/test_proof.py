@@ -1,5 +1,7 @@
 """What is, and is not, proof of a deadlock."""
 
+import pytest
+
 from kit.diagnose.judge import judge
 from kit.format.entries import Frame
 from kit.format.launch import Outcome
@@ -82,9 +84,41 @@ def test_on_several_streams_the_order_of_two_groups_proves_nothing():
     recording = Simulation(crossed(), on_device=True).finish()
     assert judge(recording).outcome == "deadlock"
 
-    recording.attempt.traces[0].calls["stream"][1] = 7
+    recording.attempt.traces[0].calls["stream"][1] += 1
 
     assert judge(recording).outcome == "unknown"
+
+
+@pytest.mark.parametrize(("waits_between", "outcome"), [(True, "deadlock"), (False, "completed")])
+def test_asynchronous_collectives_may_come_in_either_order_unless_the_stream_waits_between(waits_between, outcome):
+    first, second = (Op("all_reduce", each, 1, waits=False) for each in (A, B))
+    between = [Op("wait")] if waits_between else []
+    programs = [[first, *between, second, Op("wait")], [second, *between, first, Op("wait")]]
+
+    assert judge(Simulation(programs, on_device=True).finish()).outcome == outcome
+
+
+def test_a_batch_that_misses_a_peer_is_blamed_for_that_member():
+    everyone = world(3, backend="nccl")
+    programs = [
+        [Op("send", everyone, 1, peer=(rank + 1) % 3), Op("recv", everyone, 2, peer=source, joins_batch=True)]
+        for rank, source in enumerate([1, 0, 1])
+    ]
+
+    verdict = judge(Simulation(programs).finish())
+
+    assert verdict.outcome == "deadlock"
+    assert "rank 0 is receiving from rank 1" in verdict.findings[0].headline
+
+
+def test_the_two_backends_of_one_group_each_have_their_own_order():
+    on_cpu, on_gpu = Op("all_reduce", A, 1, 4), Op("all_reduce", world(2, backend="nccl"), 2, 8)
+
+    assert judge(Simulation([[on_cpu, on_gpu], [on_gpu, on_cpu]]).finish()).ok
+
+    verdict = judge(Simulation([[on_cpu, on_gpu], [on_gpu, Op("item"), on_cpu]]).finish())
+    assert verdict.outcome == "deadlock"
+    assert "on gloo while rank 1 is calling all_reduce on nccl" in verdict.findings[0].headline
 
 
 def test_ranks_are_named_in_spans():

@@ -1,0 +1,199 @@
+"""Replays the decisions to end a job, with no process and no clock."""
+
+import copy
+import dataclasses
+import signal
+
+import pytest
+
+from kit.diagnose import live
+from kit.diagnose.judge import judge
+from kit.diagnose.live import Action, History, Snapshot, decide
+from kit.format.launch import Launch, Outcome
+from kit.format.records import DeviceWait, RankFlag, State
+from kit.model.collective import Failure
+from kit.model.recording import Recording
+from tests.synthetic import LAUNCH, Op, Simulation, end, world
+
+A, B = world(2), world(2, "1")
+CROSSED = [[Op("barrier", A, 1), Op("barrier", B, 2)], [Op("barrier", B, 2), Op("barrier", A, 1)]]
+TIMES = [step / 20 for step in range(6)] + [1, 2.1, 3.1, 5.1, 10.1, 30, 60]
+
+
+def replay(recording, beating=True, times=TIMES, launches=(LAUNCH,), **facts):
+    """Nothing moves but the heartbeats. Gives each decision to act, with its time, up to a stop."""
+    history, acted = History(), []
+    for now in times:
+        for trace in recording.traces:
+            trace.heartbeat.time += beating and not trace.has_ended
+        decision = decide(Snapshot(recording, frozenset(launches), **facts), history, now)
+        history = decision.history
+        if decision.action is not Action.GO_ON:
+            acted.append((now, decision))
+        if decision.action is Action.STOP:
+            break
+    return acted
+
+
+def gist(acted):
+    return [(now, decision.proof.outcome if decision.proof else decision.action) for now, decision in acted]
+
+
+def slow_rank(size=2):
+    """The last rank is outside any collective, and the others wait for it."""
+    everyone = world(size)
+    programs = [[Op("barrier", everyone, 1), Op("barrier", everyone, 2)]] * (size - 1) + [[Op("barrier", everyone, 1)]]
+    recording = Simulation(programs).finish()
+    end(recording.traces[-1], flags=0)
+    return recording
+
+
+def test_a_job_with_no_rank_yet_goes_on():
+    assert replay(Recording()) == []
+
+
+def test_a_cycle_is_seen_twice_before_the_stop():
+    assert gist(replay(Simulation(CROSSED).finish())) == [(live.CONFIRM_S, Outcome.DEADLOCK)]
+
+
+def test_a_decision_changes_neither_its_snapshot_nor_its_history():
+    snapshot = Snapshot(Simulation(CROSSED).finish(), frozenset({LAUNCH}))
+    history = decide(snapshot, History(), 0).history
+    before = copy.deepcopy(history)
+
+    assert decide(snapshot, history, 1) == decide(snapshot, history, 1)
+    assert history == before
+
+
+def test_the_verdict_is_the_proof_that_was_acted_on():
+    recording = Simulation(CROSSED).finish()
+    proof = replay(recording)[0][1].proof
+    recording.launches = [Launch(LAUNCH, stopped=proof.outcome, proof=proof)]
+    recording.traces[0].heartbeat.flags |= RankFlag.OTHER_THREADS  # A last heartbeat, as the job was ended.
+
+    verdict = judge(recording)
+
+    assert verdict.outcome == "deadlock"
+    assert dataclasses.asdict(verdict.findings[0]) == proof.finding
+
+
+def test_a_proof_that_was_not_acted_on_falls_once_the_ranks_move():
+    recording = Simulation(CROSSED).finish()
+    recording.launches[0].proof = replay(recording)[0][1].proof
+    recording.launches[0].stopped = Outcome.INTERRUPTED
+    assert judge(recording).outcome == "deadlock"
+
+    for trace in recording.traces:
+        trace.calls["state"] = State.DONE
+
+    assert judge(recording).outcome == "interrupted"
+
+
+def test_traces_whose_heartbeats_have_stopped_may_be_stale_copies():
+    assert gist(replay(Simulation(CROSSED).finish(), beating=False)) == [(10.1, Action.REPORT_STALL)]
+
+
+def test_the_ends_of_traces_prove_nothing():
+    recording = dataclasses.replace(Simulation(CROSSED).finish(), is_tail=True)
+
+    assert replay(recording) == []
+    assert decide(Snapshot(recording, frozenset({LAUNCH})), History(), 0).is_waiting
+
+
+def test_another_launchs_world_is_not_ours_to_stop():
+    assert replay(Simulation(CROSSED).finish(), launches=["another"], patience=1) == []
+
+
+def test_a_proof_from_another_node_stops_only_the_world_that_it_names():
+    ours, theirs = Simulation(CROSSED), Simulation(CROSSED, name="other")
+    proofs = [replay(each.finish())[0][1].proof for each in (ours, theirs)]
+
+    def decided(proof):
+        recording = dataclasses.replace(ours.recording(), is_tail=True)
+        recording.launches.append(Launch("node", stopped=Outcome.DEADLOCK, proof=proof))
+        return gist(replay(recording))
+
+    assert list(map(decided, proofs)) == [[(0, Outcome.DEADLOCK)], []]
+
+
+def test_ranks_on_their_way_are_waited_for_since_they_decide_the_odd_one_out():
+    everyone = world(3)
+    recording = Simulation([[Op("barrier", everyone, 1)], [Op("all_reduce", everyone, 2)], []]).finish()
+    end(recording.traces[2], flags=0)
+
+    assert gist(replay(recording)) == [(2.1, Outcome.DEADLOCK)]
+
+
+def test_a_stall_is_reported_once_and_never_stopped_without_patience():
+    ((now, decision),) = replay(slow_rank())
+
+    assert (now, decision.action, decision.stall.ranks) == (10.1, Action.REPORT_STALL, [1])
+    assert decide(Snapshot(Recording(), frozenset({LAUNCH})), decision.history, 11).stall_is_over
+
+
+def test_patience_stops_a_stall():
+    assert gist(replay(slow_rank(), patience=3)) == [(3.1, Outcome.STALLED)]
+
+
+@pytest.mark.parametrize(("earlier", "stops"), [("new_group", False), ("all_reduce", True)])
+def test_a_first_collective_is_start_up_only_until_the_world_has_met(earlier, stops):
+    recording = Simulation([[Op(earlier, A, 1), Op("all_reduce", B, 2)], [Op(earlier, A, 1)]]).finish()
+    del recording.attempt.traces[1]
+
+    assert gist(replay(recording, patience=3)) == ([(3.1, Outcome.STALLED)] if stops else [])
+
+
+def test_the_time_limit():
+    assert gist(replay(Recording(), timeout=5)) == [(5.1, Outcome.TIMEOUT)]
+
+
+@pytest.mark.parametrize(
+    ("status", "has_live_ranks", "outcome"),
+    [(0, True, None), (0, False, Outcome.COMPLETED), (1, True, Outcome.CRASHED)],
+)
+def test_what_a_first_process_leaves_behind(status, has_live_ranks, outcome):
+    acted = replay(Recording(), status=status, has_live_ranks=has_live_ranks)
+
+    assert gist(acted) == ([(3.1, outcome)] if outcome else [])
+
+
+@pytest.mark.parametrize(("exit_time", "when"), [(0, 10.1), (2000, 2.1)])
+def test_a_rank_that_raised_gets_time_for_its_traceback(exit_time, when):
+    recording = slow_rank()
+    end(recording.traces[1], failure=Failure("KeyError", time=1000), time=exit_time)
+
+    assert gist(replay(recording)) == [(when, Outcome.CRASHED)]
+
+
+def test_ranks_that_torchrun_is_about_to_restart_are_left_to_it():
+    recording = slow_rank()
+    end(recording.traces[1], time=1000, status=-signal.SIGKILL)
+    recording.traces[0].process = dataclasses.replace(recording.traces[0].process, may_restart=True)
+
+    assert all(decision.action is not Action.STOP for _, decision in replay(recording))
+
+
+def last_collective_unmatched():
+    return Simulation([[Op("barrier", A, 1), Op("all_reduce", A, 2)], [Op("barrier", A, 1)]], on_device=True).finish()
+
+
+@pytest.mark.parametrize("device_wait", DeviceWait)
+def test_a_host_that_works_on_is_not_stopped_although_its_stream_never_will(device_wait):
+    recording = last_collective_unmatched()
+    recording.traces[0].heartbeat.device_wait = device_wait
+
+    expected = (live.CONFIRM_S, Outcome.DEADLOCK) if device_wait else (10.1, Action.REPORT_STALL)
+    assert gist(replay(recording)) == [expected]
+
+
+def test_a_process_that_its_device_keeps_from_exiting_gets_time_first():
+    recording = last_collective_unmatched()
+    end(recording.traces[0], flags=RankFlag.EXITING)
+
+    assert gist(replay(recording)) == [(10.1, Outcome.DEADLOCK)]
+
+
+def test_sends_on_a_device_get_time_since_a_small_one_finishes_alone():
+    programs = [[Op("send", A, 1, peer=1 - rank), Op("recv", A, 2, peer=1 - rank)] for rank in range(2)]
+
+    assert gist(replay(Simulation(programs, on_device=True).finish())) == [(5.1, Outcome.DEADLOCK)]
