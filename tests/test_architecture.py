@@ -1,7 +1,8 @@
-"""The imports are those that docs/architecture.md describes."""
+"""What import-linter, whose contracts are in pyproject.toml, cannot say about the structure."""
 
 import ast
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,41 +11,34 @@ import kit
 
 PACKAGE = Path(kit.__file__).parent
 TRAINING = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
-MAY_IMPORT = {
-    "trace": set(),
-    "probe": {"trace"},
-    "backend": set(),
-    "scenarios": set(),
-    "diagnose": {"trace", "view"},
-    "launch": {"trace", "diagnose", "probe"},
-    "view": {"trace", "diagnose", "api", "launch"},
-    "lab": {"trace", "diagnose", "api", "launch", "view", "scenarios"},
-}
 
 
-def imports(part):
-    """The parts of kit, and the outside packages, that a part imports."""
-    inside, outside = set(), set()
-    for path in (PACKAGE / part).rglob("*.py"):
-        depth = len(path.relative_to(PACKAGE).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                outside |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level == 0:
-                outside.add(node.module.partition(".")[0])
-            elif isinstance(node, ast.ImportFrom) and node.level == depth:
-                inside |= {node.module.partition(".")[0]} if node.module else {alias.name for alias in node.names}
-    return inside - {part, "errors"}, outside - sys.stdlib_module_names
+def nodes(folder):
+    return [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_a_part_imports_only_what_it_may(part):
-    inside, outside = imports(part)
+def packages_imported_by(part):
+    names = set()
+    for node in nodes(PACKAGE / part):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
 
-    assert inside <= MAY_IMPORT[part]
-    if part in ("probe", "backend"):
-        assert outside <= TRAINING
-    elif part == "scenarios":
-        assert "kit" not in outside
-    else:
-        assert not outside & TRAINING
+
+@pytest.mark.parametrize(("part", "allowed"), [("format", set()), ("probe", TRAINING), ("backend", TRAINING)])
+def test_code_in_the_ranks_needs_only_what_training_needs(part, allowed):
+    """That rules out `import kit` too: the ranks load this package under another name."""
+    assert packages_imported_by(part) <= allowed
+
+
+def test_the_scenarios_are_ordinary_scripts():
+    assert "kit" not in packages_imported_by("scenarios")
+
+
+def test_a_class_name_has_one_meaning():
+    parts = [part for part in PACKAGE.iterdir() if part.is_dir() and part.name != "scenarios"]
+    names = Counter(node.name.lstrip("_") for part in parts for node in nodes(part) if isinstance(node, ast.ClassDef))
+
+    assert [name for name, count in names.items() if count > 1] == []

@@ -71,7 +71,7 @@ class _Input(NamedTuple):
 
 
 @dataclass
-class _Tally:
+class _ValueRecords:
     """Everything that bears on one reported value."""
 
     moment: Moment
@@ -105,9 +105,9 @@ def disputed_ways(attempt: Attempt, name: str) -> list[tuple[int, Key]]:
 
 
 def logged_values(attempt: Attempt) -> list[LoggedValue]:
-    tallies: dict[tuple, _Tally] = {}
+    by_value: dict[tuple, _ValueRecords] = {}
     for trace in attempt.traces.values():
-        _fill(tallies, trace)
+        _fill(by_value, trace)
     # Before this time some rank's ring has forgotten its inputs, and after that one some rank has stopped recording.
     known_from = max((_span(trace)[0] for trace in attempt.traces.values()), default=0)
     known_until = min((_span(trace)[1] for trace in attempt.traces.values()), default=0)
@@ -117,18 +117,18 @@ def logged_values(attempt: Attempt) -> list[LoggedValue]:
         if trace.dropped_values and len(trace.values)
     }
     values = []
-    for (level, *_), tally in tallies.items():
-        checkable = not attempt.missing and known_from <= tally.time <= known_until
+    for (level, *_), records in by_value.items():
+        checkable = not attempt.missing and known_from <= records.time <= known_until
         # A rank whose ring has wrapped within this epoch may have logged the key only in the part that is gone.
-        if level == "epoch" and any(given.key.synced for given in tally.inputs.values()):
-            checkable &= all(rank in tally.inputs or first < _epoch_of(tally.moment) for rank, first in wrapped.items())
+        if level == "epoch" and any(given.key.synced for given in records.inputs.values()):
+            checkable &= all(rank in records.inputs or first < _epoch_of(records.moment) for rank, first in wrapped.items())
         communicators: dict[tuple[int, ...] | None, dict[int, _Input]] = defaultdict(dict)
-        for rank, given in tally.inputs.items():
+        for rank, given in records.inputs.items():
             communicators[given.key.ranks][rank] = given
         for members, inputs in communicators.items():
-            reported = {rank: value for rank, value in tally.reported.items() if members is None or rank in members}
+            reported = {rank: value for rank, value in records.reported.items() if members is None or rank in members}
             if reported:
-                values.append(_recompute(level, tally, inputs, reported, checkable))
+                values.append(_recompute(level, records, inputs, reported, checkable))
     return sorted(values, key=lambda value: value.time)
 
 
@@ -139,7 +139,7 @@ def _span(trace: Trace) -> tuple[float, float]:
     return first, (int(times[-1]) if len(times) else 0) if trace.incomplete else math.inf
 
 
-def _fill(tallies: dict[tuple, _Tally], trace: Trace) -> None:
+def _fill(by_value: dict[tuple, _ValueRecords], trace: Trace) -> None:
     rank = trace.rank
     for kind, *rest in trace.values.tolist():
         moment = Moment(*rest[:7])
@@ -152,22 +152,22 @@ def _fill(tallies: dict[tuple, _Tally], trace: Trace) -> None:
         epoch = ("epoch", *identity)
         if kind == ValueKind.LOGGED:
             if key.on_step and not (key.metric and math.isnan(value)):
-                tally = tallies.setdefault(step, _Tally(moment))
-                tally.inputs[rank] = _Input(key, value, 1.0, abs(value), 1)
-                tally.reported.pop(rank, None)
+                records = by_value.setdefault(step, _ValueRecords(moment))
+                records.inputs[rank] = _Input(key, value, 1.0, abs(value), 1)
+                records.reported.pop(rank, None)
                 if not key.synced or key.metric:
-                    tally.reported[rank], tally.time = value, max(tally.time, time)
+                    records.reported[rank], records.time = value, max(records.time, time)
             if key.on_epoch:
-                tally = tallies.setdefault(epoch, _Tally(moment))
-                tally.inputs[rank] = _Input(key, total, total_weight, magnitude, calls)
-                tally.reported.pop(rank, None)
+                records = by_value.setdefault(epoch, _ValueRecords(moment))
+                records.inputs[rank] = _Input(key, total, total_weight, magnitude, calls)
+                records.reported.pop(rank, None)
         elif kind in (ValueKind.REPORTED_STEP, ValueKind.REPORTED_EPOCH):
-            tally = tallies.setdefault(step if kind == ValueKind.REPORTED_STEP else epoch, _Tally(moment))
-            tally.reported[rank], tally.time = value, max(tally.time, time)
+            records = by_value.setdefault(step if kind == ValueKind.REPORTED_STEP else epoch, _ValueRecords(moment))
+            records.reported[rank], records.time = value, max(records.time, time)
 
 
 def _recompute(
-    level: str, tally: _Tally, inputs: dict[int, _Input], reported: dict[int, float], checkable: bool
+    level: str, records: _ValueRecords, inputs: dict[int, _Input], reported: dict[int, float], checkable: bool
 ) -> LoggedValue:
     key = next(iter(inputs.values())).key
     synced = all(given.key.synced for given in inputs.values())
@@ -180,16 +180,16 @@ def _recompute(
         key=key.name,
         name=key.reported_name(level),
         level=level,
-        stage=STAGES[tally.moment.stage],
-        epoch=tally.moment.epoch,
-        step=tally.moment.current_step if level == "step" else 0,
+        stage=STAGES[records.moment.stage],
+        epoch=records.moment.epoch,
+        step=records.moment.current_step if level == "step" else 0,
         synced=synced,
         reduce=key.reduce,
         reported=reported,
         inputs={rank: (_reduce(key.reduce, [given])[0], given.weight) for rank, given in inputs.items()},
         expected=expected,
         tolerance=tolerance,
-        time=tally.time,
+        time=records.time,
         line=key.line,
     )
 

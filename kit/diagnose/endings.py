@@ -103,6 +103,9 @@ def _by_itself(attempt: Attempt, trace: Trace) -> Ending:
     unwinding = status is None and (exiting or (left_at and left_at.handling))
     if not (status or vanished or (failure and (failure.fatal or unwinding))):
         return Ending(trace, Fate.LEFT if trace.has_ended else Fate.RUNNING)
+    if trace.exit.device_error and not (failure and failure.is_exception):
+        stack = failure.stack if failure else ()
+        return Ending(trace, Fate.FAILED, Failure("device", trace.exit.device_error, stack, trace.heartbeat.time))
     aborted = status == -signal.SIGABRT and not (failure and failure.is_exception)
     by_backend = (aborted and _backend_may_have_aborted(attempt, trace)) or (failure and failure.from_peer)
     return Ending(trace, Fate.TAKEN_DOWN if by_backend else Fate.FAILED, failure)
@@ -153,7 +156,7 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
         return f"called sys.exit({failure.message:.200})"
     if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
         return describe_status(status)
-    if failure.kind == "signal":
+    if not failure.is_exception:
         return f"died: {failure.message}"
     message = _GLOO_SOURCE.sub("", failure.message.strip().partition("\n")[0])
     message = message if len(message) <= 240 else message[:237] + "..."

@@ -51,7 +51,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception or a fatal signal. `from_peer` means that a collective failed under it."""
+    """An exception, a fatal signal or an error of the device. `from_peer` means that a collective failed under it."""
 
     kind: str
     message: str = ""
@@ -65,7 +65,7 @@ class Failure:
 
     @property
     def is_exception(self) -> bool:
-        return self.kind != "signal"
+        return self.kind not in ("signal", "device")
 
 
 @dataclass(frozen=True)

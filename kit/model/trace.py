@@ -66,6 +66,7 @@ class Exit:
     killed_at: int = 0  # when a process of the job sent it SIGTERM or SIGKILL
     destroyed: dict[Communicator, int] = field(default_factory=dict)  # and when
     left_at: Site | None = None  # where it destroyed its groups
+    device_error: str = ""  # for which the process was aborted
     job_succeeded: bool = False  # its launch ended by itself, with status 0
 
 

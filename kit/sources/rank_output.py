@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import re
 from pathlib import Path
 
 from ..format.files import LOG_LIMIT
 
 # A log is started again once it has passed its limit, by up to one read of the rank's pipe.
 _MOST_BYTES = LOG_LIMIT + (1 << 20)
+_LAST_WORDS = 64 << 10
+_DEVICE_ERROR = re.compile(r"(?<=terminated with exception: )(CUDA|HIP) error: .*")
 
 
 def read_output(folder: Path, rank: int) -> str:
@@ -18,7 +21,14 @@ def read_output(folder: Path, rank: int) -> str:
     return "".join(_end_of(part) for log in logs for part in (log.with_suffix(".earlier.log"), log) if part.is_file())
 
 
-def _end_of(log: Path) -> str:
+def find_device_error(folder: Path, rank: int) -> str:
+    """When NCCL's watchdog finds that the device has failed, it aborts the process, and only the output says why."""
+    log = folder / f"rank{rank}.log"
+    found = _DEVICE_ERROR.search(_end_of(log, _LAST_WORDS)) if log.is_file() else None
+    return found[0].strip() if found else ""
+
+
+def _end_of(log: Path, most_bytes: int = _MOST_BYTES) -> str:
     with open(log, "rb") as file:
-        file.seek(max(log.stat().st_size - _MOST_BYTES, 0))
+        file.seek(max(log.stat().st_size - most_bytes, 0))
         return io.TextIOWrapper(file, encoding="utf-8", errors="replace").read()

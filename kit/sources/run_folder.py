@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from .attempts import split_attempts
 from .clocks import align_clocks
 from .decoding import DAMAGE, parse_object, read_small
 from .ends import apply_ends, read_ends
+from .rank_output import find_device_error
 from .rings import UnreadableTraceError
 from .table import EntryPool
 from .trace_files import TraceReader
@@ -71,6 +73,8 @@ class FolderReader:
         succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
         for trace in traces:
             trace.exit.job_succeeded = trace.process.launch in succeeded
+            if trace.exit.status == -signal.SIGABRT:
+                trace.exit.device_error = find_device_error(trace.path.parents[1], trace.rank)
         recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})
         if tail is None:
             for attempt in recording.attempts:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kit.format import files, records
+from kit.format.entries import CommunicatorEntry, Frame, FrameEntry, Process, SignatureEntry, SiteEntry
 from kit.format.launch import Launch
 from kit.format.moment import Stage
 from kit.format.records import State
@@ -35,19 +36,18 @@ def generate(folder, ranks, collectives, faulty):
     period = 1 + 2 * KEYS
     for rank in range(ranks):
         stem = str(folder / files.TRACE_FOLDER / files.trace_name("0", f"node{rank // 8}", rank))
-        process = {"rank": rank, "world": ranks, "host": f"node{rank // 8}", "pid": rank, "launch": "0", "started": 1}
-        writer = TraceWriter(stem, process)
-        writer.add("group", name="0", ranks=list(range(ranks)), backend="gloo", timeout=None)
+        writer = TraceWriter(stem, Process(rank, ranks, f"node{rank // 8}", pid=rank, launch="0", started=1))
+        writer.add(CommunicatorEntry("0", tuple(range(ranks)), "gloo"))
         for op, dtype in (("all_reduce", "float32"), ("barrier", "")):
-            writer.add("signature", op=op, group=0, dtype=dtype)
+            writer.add(SignatureEntry(op, 0, dtype))
         library = [
-            writer.add("frame", row=["/lib/torch/autograd/graph.py", line, "backward", "", False, [], []])
+            writer.add(FrameEntry(Frame("/lib/torch/autograd/graph.py", line, "backward")))
             for line in range(LIBRARY_DEPTH)
         ]
         for site in range(1 + KEYS):
-            line = writer.add("frame", row=["train.py", 10 + site, "training_step", f"line {10 + site}", True, [], []])
+            line = writer.add(FrameEntry(Frame("train.py", 10 + site, "training_step", f"line {10 + site}", True)))
             logging = {"key": f"key{site}", "level": "step", "logged_at": line} if site else {}
-            writer.add("site", stack=[line, *library], hook="training_step", **logging)
+            writer.add(SiteEntry((line, *library), "training_step", **logging))
         order = np.arange(collectives + 2)
         skipped = (collectives // period - 1) * period + 3
         if rank == faulty:

@@ -59,3 +59,19 @@ def test_the_tolerance_follows_the_dtype():
 
 def test_a_value_whose_batch_size_could_not_be_read_is_not_judged():
     assert epoch_value([float("nan")] * 2, [float("nan")] * 2, 1.0).expected is None
+
+
+@pytest.mark.parametrize(("oldest_epoch", "expected"), [(1, None), (0, 1.0)])
+def test_a_rank_whose_ring_wrapped_within_the_epoch_may_have_logged_more(oldest_epoch, expected):
+    def record(kind, key, epoch, time):
+        return kind, 1, Stage.TRAIN, 0, 0, epoch, 1, 0, key, 1, time, 3.0, 0.0, 1.0, 1.0, 1.0
+
+    keys = [Key("rare", "training_step", on_epoch=True, synced=True), Key("other", "training_step")]
+    filler, report = [record(ValueKind.LOGGED, 1, oldest_epoch, 1)] * 4, record(ValueKind.REPORTED_EPOCH, 0, 1, 9)
+    rings = [*filler, record(ValueKind.LOGGED, 0, 1, 8), report], [*filler, report]
+    traces = {
+        rank: Trace(Process(rank, 2), values=np.array(ring, VALUE_DTYPE), keys=keys, dropped_values=500)
+        for rank, ring in enumerate(rings)
+    }
+
+    assert [value.expected for value in logged_values(Attempt(traces))] == [expected]

@@ -65,3 +65,22 @@ def test_an_abort_with_a_collective_still_open_is_gloos_only_if_the_ranks_disagr
 
     assert verdict.outcome == "crashed"
     assert verdict.findings[0].headline.startswith(headline)
+
+
+@pytest.mark.parametrize(
+    "facts", [{"status": None}, {"status": -signal.SIGTERM, "killed_at": 999}], ids=["os._exit", "pool"]
+)
+@pytest.mark.parametrize(("job_succeeded", "outcome"), [(True, "completed"), (False, "crashed")])
+def test_an_end_that_a_successful_job_expected_is_no_crash(facts, job_succeeded, outcome):
+    recording = Simulation([[Op("barrier", A, 1)]] * 2).finish()
+    for trace in recording.traces:
+        end(trace, flags=0, time=1000, job_succeeded=job_succeeded, **facts)
+
+    assert judge(recording).outcome == outcome
+
+
+def test_a_rank_that_the_watchdog_aborts_for_its_own_devices_error_is_the_cause():
+    error = "CUDA error: device-side assert triggered"
+    recording = second_rank_ends([Op("barrier", A, 1)] * 2, status=-signal.SIGABRT, device_error=error)
+
+    assert judge(recording).findings[0].headline == f"crash: rank 1 died: {error}"

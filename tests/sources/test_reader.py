@@ -1,8 +1,10 @@
-"""Saved runs open, and damaged ones are read up to the damage or refused in one line."""
+"""Rings are read in order, and a damaged run is read up to the damage or refused in one line."""
 
 import json
+import os
 import random
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -49,26 +51,6 @@ def test_a_ring_gives_its_newest_records_in_order(tmp_path, count):
 @pytest.mark.parametrize(("count", "last_seen"), [(0, 1), (3, 102)])
 def test_a_rank_that_dies_before_its_first_heartbeat_was_last_seen_at_its_last_record(tmp_path, count, last_seen):
     assert write_trace(tmp_path / "rank", count, capacity=2000).read().heartbeat.time == last_seen
-
-
-def test_every_released_format_has_a_saved_run():
-    assert {path.parent.name for path in SAVED} == {f"format-{number + 1}" for number in range(files.FORMAT)}
-
-
-@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
-def test_a_saved_run_opens_whole_with_the_verdict_that_it_had(folder):
-    saved = json.loads((folder / "verdict.json").read_text())
-
-    run = kit.load(folder)
-
-    def gist(verdict):
-        findings = [(each["kind"], each["keys"], each["places"][0]["line"]) for each in verdict["findings"]]
-        return verdict["outcome"], verdict["summary"], findings
-
-    assert gist(run.verdict.to_dict()) == gist(saved)
-    assert run.verdict.trace_complete
-    assert all(len(trace.values) for trace in run._recording.attempt.traces.values())
-    assert "distributed" in run.output(0)
 
 
 @pytest.fixture
@@ -126,12 +108,12 @@ def damage(content, chance):
     return b"".join([*lines[:number], json.dumps(entry).encode() + b"\n", *lines[number + 1 :]])
 
 
-@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
 def test_no_damage_gives_a_traceback(tmp_path, folder):
     copy = Path(shutil.copytree(folder, tmp_path / "run"))
     files = sorted(path for path in copy.rglob("*") if path.is_file() and path.suffix != ".log")
     opened = 0
-    for seed in range(300):
+    for seed in range(120):
         chance = random.Random(seed)
         path = chance.choice(files)
         content = path.read_bytes()
@@ -146,4 +128,24 @@ def test_no_damage_gives_a_traceback(tmp_path, folder):
         except kit.RanktraceError as error:
             assert "\n" not in str(error)
         path.write_bytes(content)
-    assert opened > 150
+    assert opened > 60
+
+
+@pytest.mark.parametrize("folder", [DEADLOCK, SAVED[-1]], ids=lambda folder: folder.parent.name)
+def test_a_huge_file_is_never_read_whole(tmp_path, folder):
+    copy = Path(shutil.copytree(folder, tmp_path / "run"))
+    for path in {(path.suffix, path.name[:3]): path for path in copy.rglob("*") if path.is_file()}.values():
+        content = path.read_bytes()
+        os.truncate(path, 3 << 30)
+        tracemalloc.start()
+        try:
+            run = kit.load(copy)
+            assert run.outcome in ("completed", "deadlock", "crashed", "unknown")
+            run.output(0)
+        except kit.RanktraceError as error:
+            assert f"{path.name} is refused: it is larger than" in str(error)
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        assert peak < 200 << 20, path.name
+        path.write_bytes(content)

@@ -41,7 +41,7 @@ def unproven(evidence: Evidence) -> Conclusion | None:
         return None
     stall = find_stall(attempt, waits)
     if evidence.from_dumps:
-        finding = stall_finding(attempt, waits, stall, "error") if stall else None
+        finding = stall_finding(attempt, waits, stall, "error", from_dumps=True) if stall else None
         return Conclusion(Outcome.STALLED if stall else Outcome.UNKNOWN, finding, 0)
     finding = timeout_finding(attempt) if stopped is Outcome.TIMEOUT else None
     if stall:
@@ -100,7 +100,7 @@ def _is_preparing_data(trace: Trace) -> bool:
     return lightning.DATA_PREPARATION in (where.hook, *(frame.function for frame in where.stack))
 
 
-def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -> Finding:
+def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str, from_dumps: bool = False) -> Finding:
     wait = waits.blocked[stall.waiting[0]][0]
     waiting = verb(stall.waiting, "waits", "wait")
     sides, places = whereabouts(attempt, stall.awaited)
@@ -112,6 +112,9 @@ def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str) -
     elif stall.unseen:
         headline = f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here"
         advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
+        if from_dumps:
+            notes.append("a rank that never came does not time out, and so may write no dump")
+            advice = "look at the output of those ranks, or add their dumps if they wrote any"
     elif doubted := sorted(waits.doubts):
         doubts = [(rank, waits.doubts[rank]) for rank in doubted if waits.doubts[rank]]
         headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
