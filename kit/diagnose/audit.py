@@ -121,7 +121,9 @@ def logged_values(attempt: Attempt) -> list[LoggedValue]:
         checkable = not attempt.missing and known_from <= records.time <= known_until
         # A rank whose ring has wrapped within this epoch may have logged the key only in the part that is gone.
         if level == "epoch" and any(given.key.synced for given in records.inputs.values()):
-            checkable &= all(rank in records.inputs or first < _epoch_of(records.moment) for rank, first in wrapped.items())
+            checkable &= all(
+                rank in records.inputs or first < _epoch_of(records.moment) for rank, first in wrapped.items()
+            )
         communicators: dict[tuple[int, ...] | None, dict[int, _Input]] = defaultdict(dict)
         for rank, given in records.inputs.items():
             communicators[given.key.ranks][rank] = given

@@ -15,7 +15,8 @@ from ...frameworks import lightning
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
-from ...verdict.verdict import Finding, Mark, Place, Side, name_ranks
+from ...verdict.rank_names import name_ranks
+from ...verdict.verdict import Finding, Mark, Place, Severity, Side
 from ..evidence import Conclusion, Evidence
 from ..waits import Waits
 from ..wording import distinct, doing, library_call, most_telling, side_of, stack_places, verb, worth_showing
@@ -100,7 +101,9 @@ def _is_preparing_data(trace: Trace) -> bool:
     return lightning.DATA_PREPARATION in (where.hook, *(frame.function for frame in where.stack))
 
 
-def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: str, from_dumps: bool = False) -> Finding:
+def stall_finding(
+    attempt: Attempt, waits: Waits, stall: Stall, severity: Severity, from_dumps: bool = False
+) -> Finding:
     wait = waits.blocked[stall.waiting[0]][0]
     waiting = verb(stall.waiting, "waits", "wait")
     sides, places = whereabouts(attempt, stall.awaited)
