@@ -25,6 +25,8 @@ MAY_FINISH_ALONE_S = 5.0
 LAST_WORDS_S = 10.0
 # For whatever the job's first process has left behind.
 LEFTOVERS_S = 3.0
+# A rank cannot say that it is blocked while it is exiting, or while native code holds the interpreter's lock.
+_WITHOUT_HEARTBEAT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,16 @@ def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
     """`now` is in seconds since the job began."""
     recording = snapshot.recording
     attempts = [each for each in recording.attempts if each.launch_ids & snapshot.launches]
-    waiting = [each for each in attempts if any(map(_is_waiting, each.traces.values()))]
+    still_since = {trace.name: _still_since(trace, history, now) for each in attempts for trace in each.traces.values()}
+    waiting = [
+        attempt
+        for attempt in attempts
+        if any(_is_held_up(trace, now - still_since[trace.name][1]) for trace in attempt.traces.values())
+    ]
     names = {attempt.name for attempt in waiting}
     reported = history.reported_stalls
     history = History(
-        {trace.name: _still_since(trace, history, now) for each in attempts for trace in each.traces.values()},
+        still_since,
         {name: each for name, each in history.sightings.items() if name in names},
         {name: each for name, each in reported.items() if name in names},
         history.leftovers_since,
@@ -108,6 +115,11 @@ def _is_waiting(trace: Trace) -> bool:
     if trace.has_ended:  # Its heartbeat has stopped, and the device may keep its process from exiting.
         return not trace.exit.failure and bool(trace.on_device(trace.unfinished()).any())
     return bool(trace.heartbeat.flags & RankFlag.BLOCKED or (trace.calls["state"] == State.WAITING).any())
+
+
+def _is_held_up(trace: Trace, still_s: float) -> bool:
+    """A healthy rank is in some collective most of the time, so that alone is not worth a closer look."""
+    return _is_waiting(trace) and bool(trace.heartbeat.flags & RankFlag.BLOCKED or still_s >= _WITHOUT_HEARTBEAT_S)
 
 
 def _still_since(trace: Trace, history: History, now: float) -> tuple[tuple[int, int], float]:

@@ -100,6 +100,13 @@ def test_the_ends_of_traces_prove_nothing():
     assert decide(Snapshot(recording, frozenset({LAUNCH})), History(), 0).is_waiting
 
 
+def test_a_rank_that_is_only_passing_through_a_collective_gets_no_closer_look():
+    recording = slow_rank()
+    recording.traces[0].heartbeat.flags = 0
+
+    assert not decide(Snapshot(recording, frozenset({LAUNCH})), History(), 0).is_waiting
+
+
 def test_another_launchs_world_is_not_ours_to_stop():
     assert replay(Simulation(CROSSED).finish(), launches=["another"], patience=1) == []
 
@@ -190,7 +197,7 @@ def test_a_process_that_its_device_keeps_from_exiting_gets_time_first():
     recording = last_collective_unmatched()
     end(recording.traces[0], flags=RankFlag.EXITING)
 
-    assert gist(replay(recording)) == [(10.1, Outcome.DEADLOCK)]
+    assert gist(replay(recording, times=[0, 1, 10, 11])) == [(11, Outcome.DEADLOCK)]
 
 
 def test_sends_on_a_device_get_time_since_a_small_one_finishes_alone():
