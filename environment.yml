@@ -7,13 +7,13 @@ dependencies:
   # Unpinned, the solver settles on an old torch.
   - python=3.11
   - pytorch=2.13.0
-  - lightning>=2.2,<2.7
-  - torchmetrics>=1,<2
+  - lightning>=2.2
+  - torchmetrics>=1
   - click>=8.1,<9
   - jinja2>=3.1,<4
   - matplotlib-base>=3.7,<4
   - msgspec>=0.18,<1
-  - numpy>=1.24,<3
+  - numpy>=1.24
   - psutil>=5.9,<8
   - rapidfuzz>=3,<5
   - ipykernel>=7,<8

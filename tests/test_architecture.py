@@ -1,11 +1,13 @@
 """What import-linter, whose contracts are in pyproject.toml, cannot say about the structure."""
 
 import ast
+import importlib.metadata
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import kit
 
@@ -42,3 +44,11 @@ def test_a_class_name_has_one_meaning():
     names = Counter(node.name.lstrip("_") for part in parts for node in nodes(part) if isinstance(node, ast.ClassDef))
 
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_installing_never_downgrades_the_training_stack():
+    requirements = map(Requirement, importlib.metadata.requires("ranktrace"))
+    training = [each for each in requirements if each.name in {*TRAINING, "numpy"}]
+
+    assert len(training) == 4
+    assert all(each.specifier.contains("999") for each in training)
