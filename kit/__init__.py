@@ -8,15 +8,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import Run, compare, load, run
     from .backend.callback import SafeLogging
+    from .backend.errors import SafeLoggingError
     from .errors import RanktraceError
+    from .verdict.verdict import Finding, Verdict
 
-__all__ = ["RanktraceError", "Run", "SafeLogging", "compare", "load", "run"]
+__all__ = ["Finding", "RanktraceError", "Run", "SafeLogging", "SafeLoggingError", "Verdict", "compare", "load", "run"]
 
 # Loaded on first use: a notebook must not import torch, and a rank must not import the notebook stack.
 _HOMES = {
+    "Finding": ".verdict.verdict",
     "RanktraceError": ".errors",
     "Run": ".api",
     "SafeLogging": ".backend.callback",
+    "SafeLoggingError": ".backend.errors",
+    "Verdict": ".verdict.verdict",
     "compare": ".api",
     "load": ".api",
     "run": ".api",

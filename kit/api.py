@@ -94,12 +94,14 @@ def run(
     python: PathLike | None = None,
     patience: float | None = None,
     timeout: float | None = None,
+    stop: bool = True,
     cwd: PathLike | None = None,
     quiet: bool = False,
 ) -> Run:
     """Run a script, or any launcher's `command`, under the probe. A hang or a crash is a result, not an exception.
 
     The options are those of `ranktrace run`, except that a folder `out` that is in use gets a numbered sibling.
+    Ctrl-C ends the job, saves the run, and is then raised as KeyboardInterrupt.
     """
     options = Options.checked(
         script=script,
@@ -112,6 +114,7 @@ def run(
         python=python,
         patience=patience,
         timeout=timeout,
+        stop=stop,
         cwd=cwd,
     )
     if quiet:
@@ -127,7 +130,9 @@ def execute(
     """Run to the end, calling `show` about ten times a second. Setting `stop`, from any thread, interrupts the run."""
     from .launch.job import run_job
 
-    return Run(Diagnosis(*run_job(options, show or (lambda progress: None), stop or threading.Event())))
+    finished = run_job(options, show, stop)
+    finished.raise_signal()
+    return Run(finished.diagnosis)
 
 
 def compare(before: Run, after: Run) -> Comparison:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import sys
 from pathlib import Path
@@ -12,8 +13,9 @@ import click
 from . import api
 from .errors import RanktraceError
 from .launch.console import Console
+from .launch.job import run_job
 from .launch.options import DEVICES, Options
-from .verdict.verdict import Verdict
+from .verdict.privacy import printable
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -44,8 +46,9 @@ class _RunCommand(click.Command):
 @click.option("--python", metavar="EXE", help="Run the ranks in another environment. It needs torch, not ranktrace.")
 @click.option("--patience", type=float, metavar="S", help="Stop once ranks have waited this long for a live rank.")
 @click.option("--timeout", type=float, metavar="S", help="Stop the whole run after this many seconds.")
+@click.option("--no-stop", is_flag=True, help="Report a hang, and leave the job running: it is never signalled.")
 @click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]... | -- COMMAND...")
-def run(target: tuple[str, ...], is_command: bool, **given: Any) -> NoReturn:
+def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) -> NoReturn:
     """Run a script, unedited, and diagnose it. A proven deadlock ends the run at once.
 
     \b
@@ -59,17 +62,13 @@ def run(target: tuple[str, ...], is_command: bool, **given: Any) -> NoReturn:
         given["command"] = target
     else:
         given |= {"script": target[0], "args": target[1:]}
-    console = Console()
-    try:
-        finished = api.execute(Options.checked(**given, exact_out=True), console)
-    finally:
-        console.close()
-    _conclude(finished.verdict, f"\n{finished.verdict}\n\nThe run is in {finished.folder}")
-
-
-def _conclude(verdict: Verdict, text: str) -> NoReturn:
-    click.echo(text)
-    sys.exit(0 if verdict.ok else 1)
+    options = Options.checked(**given, stop=not no_stop, exact_out=True)
+    with contextlib.closing(Console()) as console:
+        finished = run_job(options, console)
+    diagnosis = finished.diagnosis
+    with contextlib.suppress(OSError):  # The terminal may have gone.
+        click.echo(f"\n{diagnosis.verdict}\n\nThe run is in {printable(str(diagnosis.folder))}")
+    sys.exit(finished.exit_status)
 
 
 @cli.command()
@@ -81,7 +80,8 @@ def diagnose(folder: Path, as_json: bool, markdown: bool) -> NoReturn:
     if as_json and markdown:
         raise RanktraceError("choose either --json or --markdown")
     verdict = api.load(folder).verdict
-    _conclude(verdict, verdict.to_json() if as_json else verdict.to_markdown() if markdown else str(verdict))
+    click.echo(verdict.to_json() if as_json else verdict.to_markdown() if markdown else str(verdict))
+    sys.exit(0 if verdict.ok else 1)
 
 
 @cli.command()
@@ -139,8 +139,15 @@ def main() -> None:
     try:
         cli(standalone_mode=False)
     except (RanktraceError, click.ClickException) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        click.echo(message if message.startswith("Usage:") else f"ranktrace: {message}", err=True)
-        sys.exit(2)
+        _fail(error.format_message() if isinstance(error, click.ClickException) else str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        _fail("there is not enough memory")
     except click.Abort:
         sys.exit(1)
+
+
+def _fail(message: str) -> NoReturn:
+    click.echo(message if message.startswith("Usage:") else f"ranktrace: {printable(message)}", err=True)
+    sys.exit(2)

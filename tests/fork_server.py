@@ -1,7 +1,8 @@
 """Starts a job by forking a process that has already imported torch and Lightning, which saves seconds on each test.
 
 The launcher, the guardian, the probe and the ranks are all the real ones. Only two `exec`s are left out: the server
-forks the guardian, and the guardian forks the job's first process.
+forks the guardian, and the guardian forks the job's first process. With `ranks`, that process forks the ranks, in
+place of torchrun.
 """
 
 import contextlib
@@ -17,7 +18,10 @@ from types import SimpleNamespace
 
 import psutil
 
+from kit.format.files import RUN_FILE
+from kit.format.settings import Settings
 from kit.launch import guardian
+from tests.nccl.fork_ranks import fork_ranks
 
 PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "lightning", "pytorch_lightning", "torchmetrics")
 # The script runs from this line, so that no frame of the tests' lies under it.
@@ -77,13 +81,17 @@ def _be_the_guardian(line, output):
     start_for_real = guardian.start_job
 
     def start_job(command, cwd, environment, output):
+        ranks = 0
+        if command[1:3] == ["-m", "torch.distributed.run"]:
+            ranks = int(command[4].removeprefix("--nproc_per_node="))
+            command = [command[0], *command[command.index("--") + 1 :]]
         if not command[1].endswith(".py"):
             return start_for_real(command, cwd, environment, output)
         if pid := os.fork():
             return SimpleNamespace(pid=pid)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), line, inheritable=False)
-        raise _BecameTheJob(_become_the_job(command, cwd, environment, output))
+        raise _BecameTheJob(_become_the_job(command, cwd, environment, output, ranks))
 
     guardian.start_job = start_job
     try:
@@ -93,7 +101,7 @@ def _be_the_guardian(line, output):
     os._exit(0)
 
 
-def _become_the_job(command, cwd, environment, output):
+def _become_the_job(command, cwd, environment, output, ranks):
     """What starting `python SCRIPT` would have done."""
     os.setsid()
     for number in signal.valid_signals():
@@ -105,6 +113,7 @@ def _become_the_job(command, cwd, environment, output):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
+    os.open(os.path.join(Settings.from_environment().folder, RUN_FILE), os.O_RDONLY)  # For `jobs.survivors`.
     sys.argv, script = command[1:], os.path.abspath(command[1])
     boot, *python_path = environment["PYTHONPATH"].split(os.pathsep)
     sys.path[:1] = [os.path.dirname(script), *python_path]
@@ -112,4 +121,6 @@ def _become_the_job(command, cwd, environment, output):
     with contextlib.suppress(KeyError):
         del sys.modules["sitecustomize"]
     runpy.run_path(os.path.join(boot, "sitecustomize.py"), run_name="sitecustomize")
+    if ranks:
+        fork_ranks(ranks)
     return compile(Path(script).read_bytes(), script, "exec")

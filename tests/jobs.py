@@ -6,6 +6,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,9 @@ from unittest import mock
 import psutil
 
 import kit
+from kit.format.launch import Outcome
 from kit.launch import guardian
+from kit.launch.processes import is_alive, kill_all
 from tests.fork_server import ForkServer
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -23,15 +26,23 @@ RANKTRACE = [sys.executable, "-c", "from kit.cli import main; main()"]
 
 
 def survivors(folder):
-    """The live processes that work in `folder`, or are traced into it. A forked job shows its server's environment."""
+    """The live processes of any job that was traced into `folder` or works there, launchers and guardians apart."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            traced = str(folder) in process.environ().get("RANKTRACE_PROBE", "")
-            works_there = Path(process.cwd()).is_relative_to(folder) and "ranktrace" not in str(process.cmdline())
-            if (traced or works_there) and process != psutil.Process() and process.status() != psutil.STATUS_ZOMBIE:
+            if process != psutil.Process() and _belongs_to(process, folder) and is_alive(process):
                 found.append(process)
     return found
+
+
+def _belongs_to(process, folder):
+    command = " ".join(process.cmdline())
+    if "tests.fork_server" in command:  # It shows the server's environment, so it holds a file of its run open.
+        return any(Path(file.path).is_relative_to(folder) for file in process.open_files())
+    if str(folder) + os.sep in process.environ().get("RANKTRACE_PROBE", ""):
+        return True
+    is_ours = any(name in command for name in ("kit.cli", "kit.launch.guardian", "bin/ranktrace"))
+    return Path(process.cwd()).is_relative_to(folder) and not is_ours
 
 
 @functools.cache
@@ -42,20 +53,52 @@ def fork_server():
 
 
 def run(folder, script=None, *args, forked=True, **options):
-    """Without `forked`, the job starts as a user's does."""
+    """Without `forked`, the job starts as a user's does. It may run out of time only if the test gives a `timeout`."""
+    may_time_out = "timeout" in options
     options.setdefault("timeout", DEADLINE_S)
     if script and (python := os.environ.get("RANKS_PYTHON")):  # To try other versions of torch and Lightning.
         options.setdefault("python", python)
-    forked &= not options.keys() & {"python", "ranks", "command"}
-    start = fork_server().start_guardian if forked else guardian.start_guardian
-    with mock.patch.object(guardian, "start_guardian", start):
+    with forking(forked and not options.keys() & {"python", "command"}), _deadline(folder):
         finished = kit.run(script, args, out=folder / "run", cwd=folder, quiet=True, **options)
     assert survivors(folder) == []
+    timed_out = any(launch.stopped is Outcome.TIMEOUT for launch in finished._recording.launches)
+    assert may_time_out or not timed_out, f"the job ran into the tests' deadline:\n{finished.verdict}"
     return finished
 
 
+def forking(wanted=True):
+    """Inside the block, this process's jobs are forked from the warm server."""
+    if not wanted:
+        return contextlib.nullcontext()
+    return mock.patch.object(guardian, "start_guardian", fork_server().start_guardian)
+
+
 @contextlib.contextmanager
-def started(folder, *words, env=None):
+def _deadline(folder):
+    """For a job that its own --timeout does not end, as with --no-stop."""
+    timer = threading.Timer(DEADLINE_S + 30, lambda: kill_all(survivors(folder)))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def assert_ended_by_watcher(run, outcome="deadlock"):
+    """For every hang test: the job was killed on the decider's proof of `outcome`, and the verdict repeats it."""
+    stopped = [launch for launch in run._recording.latest_launches if launch.stopped]
+    assert stopped, f"the job ended by itself:\n{run.verdict}"
+    for launch in stopped:
+        assert launch.stopped == outcome, f"the job was stopped as {launch.stopped}:\n{run.verdict}"
+        assert launch.proof.outcome == outcome
+        assert launch.proof.blocked, "the proof names no blocked rank"
+    assert run.outcome == outcome, run.verdict
+    proven = [launch.proof.finding["headline"] for launch in stopped if launch.proof.finding]
+    assert not proven or run.findings[0].headline in proven
+
+
+@contextlib.contextmanager
+def started(folder, *words, env=None, **options):
     """A `ranktrace` process. Its guardian ends the job when it is killed here."""
     process = subprocess.Popen(
         [*RANKTRACE, *map(str, words)],
@@ -65,6 +108,7 @@ def started(folder, *words, env=None):
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
+        **options,
     )
     with process:
         try:
@@ -87,7 +131,7 @@ def wait_until(condition, what, timeout=90):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.2)
+        time.sleep(0.05)
     return result
 
 

@@ -26,6 +26,9 @@ class Outcome(str, Enum):
 class RunFile:
     format: int = FORMAT
     job: str | None = None  # the same on all nodes of a job that has several
+    ports: str | None = None  # as `job`, but without the head node's address
+    scheduler_job: str | None = None  # the same after a requeue
+    restart: int = 0
 
 
 @dataclass(frozen=True)

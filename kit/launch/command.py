@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
-from ..format.settings import Settings
+from ..format.settings import PIPE_VARIABLE, Settings
 from .options import Options
 
 _BOOT = Path(__file__).parents[1] / "probe" / "boot"
@@ -67,14 +67,13 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def job_environment(options: Options, settings: Settings) -> dict[str, str]:
-    environment = {**os.environ, **settings.to_environment()}
+def job_environment(options: Options, settings: Settings, output: int) -> dict[str, str]:
+    environment = {**os.environ, **settings.to_environment(), PIPE_VARIABLE: f":{os.fstat(output).st_ino}"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
     # Output that a rank holds in a buffer is lost when the rank is killed.
     environment.setdefault("PYTHONUNBUFFERED", "1")
-    if environment.get("MPLBACKEND", "").startswith(
-        "module://matplotlib_inline"
-    ):  # The kernel's, and no use to a rank.
+    # A notebook kernel's, and no use to a rank.
+    if environment.get("MPLBACKEND", "").startswith("module://matplotlib_inline"):
         del environment["MPLBACKEND"]
     if options.fix:
         environment["RANKTRACE_FIX"] = "1"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,78 @@ from typing import Any
 from ..errors import RanktraceError
 
 DEVICES = ("auto", "cpu", "cuda")
+
+
+def check_option(name: str, value: Any) -> Any:
+    """The value to use for an option of a run, wherever it was given."""
+    try:
+        return _RULES[name](value)
+    except ValueError as wanted:
+        raise RanktraceError(f"{name} must be {wanted}, not {value!r}") from None
+    except FileNotFoundError:
+        raise RanktraceError(f"{name} {os.fspath(value)!r} is not an executable file") from None
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def _device(value: Any) -> str:
+    if value not in DEVICES:
+        raise ValueError(f"one of {', '.join(DEVICES)}")
+    return value
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError("a whole number of at least 1")
+    return value
+
+
+def _seconds(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError("a positive number of seconds")
+    return value
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or any("\0" in str(word) for word in value):
+        raise ValueError("a list of words")
+    return tuple(str(word) for word in value)
+
+
+def _path(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError("a path")
+    return os.path.expanduser(text)
+
+
+def _executable(value: Any) -> str:
+    if not (found := shutil.which(_path(value))):
+        raise FileNotFoundError
+    # Not resolved: a virtual environment's python is a link, and its own path selects the environment.
+    return os.path.abspath(found)
+
+
+# A rule returns the value to use, or raises ValueError with the words that complete "must be ...".
+_RULES: dict[str, Callable[[Any], Any]] = {
+    "script": _path,
+    "args": _words,
+    "command": _words,
+    "out": lambda value: Path(_path(value)),
+    "fix": _switch,
+    "ranks": _count,
+    "device": _device,
+    "python": _executable,
+    "patience": _seconds,
+    "timeout": _seconds,
+    "stop": _switch,
+    "cwd": lambda value: Path(_path(value)).absolute(),
+    "exact_out": _switch,
+}
 
 
 @dataclass(frozen=True)
@@ -26,53 +99,24 @@ class Options:
     python: str | None = None
     patience: float | None = None
     timeout: float | None = None
+    stop: bool = True  # whether the launcher may signal the job of its own accord
     cwd: Path = Path()
     exact_out: bool = False  # refuse an `out` that is in use, instead of taking a numbered sibling
 
     @classmethod
     def checked(cls, **given: Any) -> Options:
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in ("args", "command"):
-            if not isinstance(given.get(name, ()), list | tuple):
-                raise RanktraceError(f"{name} must be a list of words, not {given[name]!r}")
-            given[name] = tuple(str(word) for word in given.get(name, ()))
-        for name in ("script", "python", "out", "cwd"):
-            if name in given:
-                if not isinstance(given[name], str | os.PathLike) or not os.fspath(given[name]):
-                    raise RanktraceError(f"{name} must be a path, not {given[name]!r}")
-                given[name] = os.path.expanduser(given[name])
-        given["cwd"] = Path(given.get("cwd", ".")).absolute()
-        if "out" in given:
-            given["out"] = Path(given["out"])
-        if "python" in given:
-            # Not resolved: a virtual environment's python is a link, and its own path selects the environment.
-            found = shutil.which(given["python"])
-            if not found:
-                raise RanktraceError(f"python {given['python']!r} is not an executable file")
-            given["python"] = os.path.abspath(found)
-        options = cls(**given)
-        options._check_values()
+        given = {"cwd": ".", **{name: value for name, value in given.items() if value is not None}}
+        options = cls(**{name: check_option(name, value) for name, value in given.items()})
         options._check_target()
         return options
 
-    def _check_values(self) -> None:
-        if not isinstance(self.fix, bool):
-            raise RanktraceError(f"fix must be True or False, not {self.fix!r}")
-        if self.device not in DEVICES:
-            raise RanktraceError(f"device must be one of {', '.join(DEVICES)}, not {self.device!r}")
-        if self.ranks is not None and (type(self.ranks) is not int or self.ranks < 1):
-            raise RanktraceError(f"ranks must be a whole number of at least 1, not {self.ranks!r}")
-        for name, seconds in (("patience", self.patience), ("timeout", self.timeout)):
-            if seconds is not None and (type(seconds) not in (int, float) or not 0 < seconds < math.inf):
-                raise RanktraceError(f"{name} must be a positive number of seconds, not {seconds!r}")
-
     def _check_target(self) -> None:
-        if not self.cwd.is_dir():
+        if not os.path.isdir(self.cwd):
             raise RanktraceError(f"the working directory {self.cwd} does not exist")
         if bool(self.script) == bool(self.command):
             raise RanktraceError("give either a script or a command to run")
-        if self.script and not (self.cwd / self.script).is_file():
-            problem = "is a folder" if (self.cwd / self.script).is_dir() else "does not exist"
+        if self.script and not os.path.isfile(self.cwd / self.script):
+            problem = "is a folder" if os.path.isdir(self.cwd / self.script) else "does not exist"
             raise RanktraceError(f"the script {self.script} {problem}")
         if self.command:
             if self.ranks or self.python or self.args:
@@ -89,7 +133,7 @@ class Options:
 
     def reproduction(self) -> list[str]:
         """The `ranktrace run` command that does the same."""
-        words = ["ranktrace", "run", *(["--fix"] if self.fix else [])]
+        words = ["ranktrace", "run", *(["--fix"] if self.fix else []), *([] if self.stop else ["--no-stop"])]
         device = None if self.device == "auto" else self.device
         valued = {"ranks": self.ranks, "device": device, "python": self.python}
         for name, value in {**valued, "patience": self.patience, "timeout": self.timeout}.items():

@@ -9,13 +9,20 @@ import os
 import selectors
 import shutil
 import socket
+import subprocess
 import tempfile
 import threading
-from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
-LOG_LIMIT = 16 << 20
+from ..format.files import LOG_LIMIT
+from ..format.settings import MessageKind
+from .doorbell import Doorbell
+
 _CHUNK = 1 << 16
+_LARGEST_PIPE = 1 << 20
+# With this many characters not yet shown, the job waits for the display, as it would for a slow terminal.
+_BACKLOG = 1 << 20
 
 
 class Log:
@@ -33,81 +40,142 @@ class Log:
             self.path.replace(self.path.with_suffix(".earlier.log"))
             self.path.touch()
 
+    def move_to(self, path: Path) -> None:
+        """Appends, since an earlier attempt may have written there."""
+        before, self.path = self.path, path
+        with contextlib.suppress(OSError), open(before, "rb") as source, open(path, "ab") as target:
+            shutil.copyfileobj(source, target)
+            before.unlink()
+
 
 class Output:
-    def __init__(self, folder: Path, launch: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, launch: str, wake: Callable[[], None]) -> None:
+        self._folder, self._wake = folder, wake
         # A socket's path may be only about 100 bytes long.
         self._scratch = tempfile.mkdtemp(prefix="ranktrace-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
         self.socket_path = os.path.join(self._scratch, "probe")
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(self.socket_path)
+        self._socket.setblocking(False)
+        self._closing = Doorbell()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
+        self._selector.register(self._closing, selectors.EVENT_READ)
         self._first = Log(folder / f"launch-{launch}.log", shown=True)
         self._logs: dict[str, Log] = {}
+        self._pipes: dict[int, Log] = {}
         read_end, self.job_pipe = os.pipe()
-        self._selector.register(read_end, selectors.EVENT_READ, self._first)
+        self._listen(read_end, self._first)
         self.job_pid = 0
-        self._shown: deque[str] = deque(maxlen=256)
-        self._messages: deque[tuple[str, str]] = deque(maxlen=256)
-        self._closing = False
+        self._taken = threading.Condition()  # guards the next four
+        self._shown: list[str] = []
+        self._backlog = 0
+        self._messages: dict[tuple[MessageKind, str], None] = {}
+        self._is_closed = False
         self._thread = threading.Thread(target=self._pump, name="ranktrace-output", daemon=True)
         self._thread.start()
 
-    def take_text(self) -> str:
-        """What rank 0, and the job's launcher, have printed since the last call."""
-        return "".join([self._shown.popleft() for _ in range(len(self._shown))])
+    def take(self) -> tuple[str, list[tuple[MessageKind, str]]]:
+        """What rank 0 and the job's launcher have printed since the last call, and what the probes have said."""
+        with self._taken:
+            taken = "".join(self._shown), list(self._messages)
+            self._shown, self._messages, self._backlog = [], {}, 0
+            self._taken.notify()
+        return taken
 
-    def take_messages(self) -> list[tuple[str, str]]:
-        return [self._messages.popleft() for _ in range(len(self._messages))]
-
-    def close(self) -> None:
-        self._closing = True
-        self._thread.join(5)
-        for key in list(self._selector.get_map().values()):
-            if key.data:
-                os.close(key.fd)
-        self._selector.close()
-        self._socket.close()
+    def close(self, job_goes_on: bool = False) -> None:
+        with self._taken:
+            self._is_closed = True
+            self._taken.notify()
+        self._closing.ring()
+        self._thread.join()
+        self._receive()
+        for pipe in list(self._pipes):
+            for _ in range(_LARGEST_PIPE // _CHUNK):
+                if not self._copy(pipe):
+                    break
+        for pipe, log in self._pipes.items():
+            if job_goes_on:
+                _hand_over(pipe, log)
+            os.close(pipe)
+        for each in (self._selector, self._socket, self._closing):
+            each.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _pump(self) -> None:
-        while (ready := self._selector.select(0 if self._closing else 0.1)) or not self._closing:
-            for key, _ in ready:
-                self._copy(key.fd, key.data) if key.data else self._receive()
+    def _listen(self, pipe: int, log: Log) -> None:
+        os.set_inheritable(pipe, False)
+        os.set_blocking(pipe, False)
+        self._pipes[pipe] = log
+        self._selector.register(pipe, selectors.EVENT_READ)
 
-    def _copy(self, pipe: int, log: Log) -> None:
-        data = os.read(pipe, _CHUNK)
+    def _pump(self) -> None:
+        while not self._is_closed:
+            for key, _ in self._selector.select():
+                if key.fd in self._pipes:
+                    self._copy(key.fd)
+                else:
+                    self._receive()
+            with self._taken:
+                while self._backlog > _BACKLOG and not self._is_closed:
+                    self._wake()
+                    self._taken.wait()
+
+    def _copy(self, pipe: int) -> bool:
+        """Whether there was anything."""
+        try:
+            data, log = os.read(pipe, _CHUNK), self._pipes[pipe]
+        except BlockingIOError:
+            return False
         if not data:
             self._selector.unregister(pipe)
+            del self._pipes[pipe]
             os.close(pipe)
-            return
+            return False
         if log.shown:
-            self._shown.append(log.decode(data))
+            with self._taken:
+                self._shown.append(log.decode(data))
+                self._backlog += len(data)
         try:
             log.write(data)
         except OSError as error:
-            self._messages.append(("fault", f"{log.path.name} could not be written: {error.strerror}"))
+            self._add_message(MessageKind.FAULT, f"{log.path.name} could not be written: {error.strerror}")
+        return True
+
+    def _add_message(self, kind: MessageKind, text: str) -> None:
+        with self._taken:
+            if (kind, text) not in self._messages:
+                self._messages[kind, text] = None
+                self._backlog += len(text)
 
     def _receive(self) -> None:
-        data, pipes, _, _ = socket.recv_fds(self._socket, _CHUNK, 1)
-        message = json.loads(data)
-        if message["is"] != "output":
-            self._messages.append((message["is"], message["text"]))
-            return
-        rank = message["text"]
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                data, pipes, _, _ = socket.recv_fds(self._socket, _CHUNK, 1)
+                message = json.loads(data)
+                kind, text = MessageKind(message["is"]), message["text"]
+                if kind is not MessageKind.OUTPUT:
+                    self._add_message(kind, text)
+                if kind is MessageKind.BLOCKED:
+                    self._wake()
+                for pipe in pipes:
+                    self._listen(pipe, self._log_of(text, message["pid"]))
+
+    def _log_of(self, rank: str, pid: int) -> Log:
         if rank not in self._logs:
             path = self._folder / f"rank{rank}.log"
-            if message["pid"] == self.job_pid and self._first not in self._logs.values():
+            if pid == self.job_pid and self._first not in self._logs.values():
                 # The job's first process has become a rank, so what it printed until now is that rank's too.
-                with contextlib.suppress(OSError):
-                    self._first.path.replace(path)
-                self._first.path, self._logs[rank] = path, self._first
+                self._first.move_to(path)
+                self._logs[rank] = self._first
             else:
                 self._logs[rank] = Log(path, shown=rank == "0")
             with contextlib.suppress(OSError):
                 path.touch()
-        for pipe in pipes:
-            os.set_inheritable(pipe, False)
-            self._selector.register(pipe, selectors.EVENT_READ, self._logs[rank])
+        return self._logs[rank]
+
+
+def _hand_over(pipe: int, log: Log) -> None:
+    """A process that outlives the launcher would get SIGPIPE for printing to a pipe that nobody reads."""
+    os.set_blocking(pipe, True)
+    with contextlib.suppress(OSError), open(log.path, "ab") as file:
+        subprocess.Popen(["cat"], stdin=pipe, stdout=file, stderr=file, cwd=os.sep, start_new_session=True)

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import psutil
 
+_DYING_S = 10.0
+
 
 def descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """One pass over the machine's processes, however many roots there are."""
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            children[process.ppid()].append(process)
     found: set[psutil.Process] = set()
-    for root in roots:
-        if root not in found:
-            with contextlib.suppress(psutil.Error):
-                found.update(root.children(recursive=True))
+    parents = [root for root in roots if root.is_running()]  # A pid may have been given to a stranger since.
+    while parents:
+        fresh = children.pop(parents.pop().pid, [])
+        found.update(fresh)
+        parents += fresh
     return found
 
 
@@ -28,19 +38,35 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def kill_all(processes: Iterable[psutil.Process], deadline_s: float = 10) -> None:
-    """Freeze first: then none can start another, nor record its peers' deaths as a failure of its own."""
+def kill_all(processes: Iterable[psutil.Process], below: Iterable[psutil.Process] = ()) -> None:
+    """Kill `processes`, their descendants and those of `below`, and wait until they have gone.
+
+    They are frozen first: then none can start another, nor record its peers' deaths as a failure of its own.
+    """
     frozen: set[psutil.Process] = set()
-    fresh = set(processes)
-    while fresh:
+    fresh, below = set(processes), list(below)
+    while True:
         for process in fresh:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
         frozen |= fresh
-        fresh = descendants(frozen) - frozen
+        if not (fresh := descendants([*frozen, *below]) - frozen):
+            break
     for process in frozen:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    end = time.monotonic() + deadline_s
-    while any(map(is_alive, frozen)) and time.monotonic() < end:
-        time.sleep(0.01)
+    deadline = time.monotonic() + _DYING_S
+    while any(map(is_alive, frozen)) and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def end_descendants() -> Iterator[None]:
+    """On leaving, kill the descendants of this process that were started inside the block and still run."""
+    earlier = descendants([psutil.Process()])
+    try:
+        yield
+    finally:
+        started = descendants([psutil.Process()]) - earlier
+        kill_all(started)
+        psutil.wait_procs(started, timeout=0)

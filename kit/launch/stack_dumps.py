@@ -20,10 +20,17 @@ from .processes import descendants
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MOST_WORKERS = 16
+# faulthandler stops at 100 threads of 100 frames.
+_LONGEST_DUMP = 16 << 20
 
 
 def _dump_file(trace: Trace) -> Path:
     return Path(str(trace.path) + files.FAULTHANDLER_SUFFIX)
+
+
+def _read_dump(trace: Trace) -> str:
+    with open(_dump_file(trace), encoding="ascii", errors="replace") as file:
+        return file.read(_LONGEST_DUMP)
 
 
 def _parse(text: str, trace: Trace) -> Stack:
@@ -49,7 +56,7 @@ def record_live_stacks(folder: Path, trace: Trace, rank: psutil.Process) -> None
             text = ""
             for _ in range(10):
                 time.sleep(0.02)
-                text, before = _dump_file(trace).read_text(errors="replace"), text
+                text, before = _read_dump(trace), text
                 if text and text == before:
                     break
             return _parse(text, trace)
@@ -72,7 +79,7 @@ def record_live_stacks(folder: Path, trace: Trace, rank: psutil.Process) -> None
 def record_fatal_stack(folder: Path, trace: Trace) -> None:
     """Copy what faulthandler wrote on a fatal signal into the trace, with source lines, and into the rank's log."""
     with contextlib.suppress(OSError):
-        _, found, text = _dump_file(trace).read_text(errors="replace").partition("Fatal Python error: ")
+        _, found, text = _read_dump(trace).partition("Fatal Python error: ")
         if found and trace.exit.status != 0:
             blocks = text.split("\n\n")
             # A signal from one of the backend's own threads has no current thread. The main thread comes last.

@@ -1,168 +1,174 @@
-"""Reads the traces while the job runs, and says when to stop it. It uses the same diagnosis as the post-mortem."""
+"""Feeds the decider while the job runs, and carries its decisions to the user and to the job's other launchers."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import os
-import socket
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
-import numpy as np
-import psutil
-
-from ..diagnose.kept import lasting_findings, new_findings, saved_finding
 from ..diagnose.live import Action, Decision, History, Snapshot, decide
 from ..diagnose.summary import describe_world
-from ..diagnose.wording import doing
-from ..format.ends import record_exit
-from ..format.launch import Launch, Outcome, Proof
-from ..format.records import RankFlag, State
-from ..frameworks.purposes import classify_stack
+from ..format.launch import Outcome, Proof
 from ..model.recording import Attempt, Recording
-from ..model.trace import Trace
-from ..sources.run_folder import MOST_VALUES, FolderReader
-from . import stack_dumps
-from .folder import write_launch
+from ..sources.run_folder import FolderReader
+from .live_audit import LiveAudit
+from .node import NodeLock
+from .notices import Notices, StopNotice
 from .options import Options
-from .processes import is_alive
 from .progress import RankProgress
+from .ranks import RankProcesses, may_hold_others_up
+from .reading import PacedReader
+from .record import LaunchRecord
 
-_TAIL = 256
-_LOOK_EVERY_S = 1.0
+_OTHER_LAUNCHERS_EVERY_S = 0.2
 
 
 class Watcher:
-    def __init__(self, folder: Path, launch: Launch, options: Options, capacity: int) -> None:
-        self._folder, self._launch, self._options, self._capacity = folder, launch, options, capacity
-        self.reader = FolderReader([folder], classify_stack, launch)
-        self.messages: list[str] = []
+    """Every launcher has one for its own ranks and limits. Only the one that holds the node's lock looks for hangs."""
+
+    def __init__(
+        self,
+        record: LaunchRecord,
+        options: Options,
+        reader: FolderReader,
+        node: NodeLock,
+        ranks: RankProcesses,
+        audit: LiveAudit,
+    ) -> None:
+        self._record, self._options, self._node, self._ranks, self._audit = record, options, node, ranks, audit
+        self._own = frozenset([record.launch.id])
+        self.reader = PacedReader(reader)
+        self._notices = Notices(record.folder, record.launch.id)
         self.progress: list[RankProgress] = []
-        self.processes: dict[str, psutil.Process] = {}  # this launch's live ranks on this host, by trace
-        self.is_waiting = False
-        self.guardian_pid = 0
-        self._host = socket.gethostname()
-        self._known: set[str] = set()
-        self._history = History()
-        self._recording = Recording(is_tail=True)
+        self._began = time.monotonic()
+        self._timeout = options.timeout
+        self._worlds_history, self._limits_history = History(), History()
+        self._told_to_stop: frozenset[str] = frozenset()
         self._announced = ""
-        self._next_look = self._next_analysis = 0.0
-        self._audited: dict[str, int] = {}
+        self._next_contact = 0.0
 
-    def look(self, now: float, status: int | None) -> Proof | None:
-        """Why the job must be stopped, if it must. `now` is in seconds since it began."""
-        recording = dataclasses.replace(self._recording, is_tail=True)
-        # Ranks use every core, so between full looks only the traces' names and flags are read.
-        if now >= self._next_analysis and (now >= self._next_look or self.is_waiting or self.reader.has_news()):
-            recording = self._read(now)
-        decision = self._decide(recording, now, status)
-        outcome = decision.proof.outcome if decision.proof else None
-        if decision.action is Action.REPORT_STALL or outcome in (Outcome.STALLED, Outcome.TIMEOUT):
-            self.record_stacks()
-            decision = self._decide(self.reader.read(values=False), now, status)
-        self._history, self.is_waiting = decision.history, decision.is_waiting
+    def look(self, status: int | None) -> StopNotice | None:
+        """The decider's reason to stop the job, if it has one. `status` is that of the job's first process."""
+        with self._surviving_faults():
+            if notice := self._hear_other_launchers() or self._look_at_ranks():
+                return notice
+        return self._check_limits(status)
+
+    def finish(self) -> StopNotice | None:
+        """Ranks may have died of another launcher's stop before this one heard of it."""
+        with self._surviving_faults():
+            self._ranks.record_exits()
+            return self._notices.take_stop()
+        return None
+
+    def close(self) -> None:
+        self._node.close()
+        with self._surviving_faults():
+            self._audit.finish()
+
+    @contextlib.contextmanager
+    def _surviving_faults(self) -> Iterator[None]:
+        """A fault in the watcher, or a folder that was removed, must not end the training."""
+        try:
+            yield
+        except Exception as error:
+            self._record.fault(f"the watcher failed: {type(error).__name__}: {error}")
+
+    def _now(self) -> float:
+        return time.monotonic() - self._began
+
+    def _hear_other_launchers(self) -> StopNotice | None:
+        if self._now() < self._next_contact:
+            return None
+        self._next_contact = self._now() + _OTHER_LAUNCHERS_EVERY_S
+        self._node.try_to_take()
+        if self._notices.are_stacks_wanted():
+            self._record_own_stacks()
+            self._notices.say_stacks_are_recorded()
+        return self._notices.take_stop()
+
+    def _check_limits(self, status: int | None) -> StopNotice | None:
+        """The time limit and leftover processes, which no trace bears on."""
+        snapshot = Snapshot(Recording(), self._own, status, bool(self._ranks.alive), timeout=self._timeout)
+        decision = decide(snapshot, self._limits_history, self._now())
+        self._limits_history = decision.history
+        if decision.proof and decision.proof.outcome is Outcome.TIMEOUT:
+            self._timeout = None
+            with self._surviving_faults():
+                self._record_own_stacks()
+        return StopNotice.now(decision.proof) if decision.proof else None
+
+    def _look_at_ranks(self) -> StopNotice | None:
+        self._audit.keep_findings()
+        is_confirming = self._worlds_history.sightings and not self._record.launch.proof
+        if not (is_confirming or self.reader.may_read()):
+            return None
+        # Readers leave out what happens after a stop, so nothing can be proven of a job that was told to end.
+        is_watching = self._node.is_held and not self._record.launch.stopped
+        launches = self._node.launches()
+        with self.reader.counting_the_cost():
+            if not self.reader.is_due(launches, is_watching):
+                return None
+            self._ranks.record_exits()
+            tails = self.reader.read_tails(launches)
+            self._ranks.follow(tails.traces)
+            if not is_watching:
+                self.progress, self._worlds_history = [], History()
+                return None
+            self._show(tails.attempt)
+            self._audit.start_if_due(tails.traces)
+            recording = self.reader.read_enough(tails, launches)
+            decision = self._decide(recording, launches)
+        if self._options.stop and _is_about_a_stall(decision):
+            self._record_stacks(recording, launches)
+            recording = self.reader.read_enough(self.reader.read_tails(launches), launches)
+            decision = self._decide(recording, launches)
+        return self._act(decision, recording)
+
+    def _decide(self, recording: Recording, launches: frozenset[str]) -> Decision:
+        snapshot = Snapshot(recording, launches - self._told_to_stop, patience=self._options.patience)
+        return decide(snapshot, self._worlds_history, self._now())
+
+    def _act(self, decision: Decision, recording: Recording) -> StopNotice | None:
+        self._worlds_history = decision.history
         if decision.stall_is_over:
-            self.messages.append("the stall is over")
+            self._record.say("the stall is over")
         if decision.stall:
-            self.messages.append(str(decision.stall))
-        return decision.proof
+            self._record.say(str(decision.stall))
+        if not decision.proof:
+            return None
+        notice = StopNotice.now(decision.proof)
+        if not self._options.stop:
+            return notice
+        concerned = _launches_of(decision.proof, recording)
+        self._notices.send_stop(concerned, notice)
+        self._told_to_stop |= concerned - self._own
+        return notice if self._own <= concerned else None
 
-    def _decide(self, recording: Recording, now: float, status: int | None) -> Decision:
-        limits = self._options.patience, self._options.timeout
-        snapshot = Snapshot(recording, frozenset({self._launch.id}), status, bool(self.processes), *limits)
-        return decide(snapshot, self._history, now)
-
-    def _read(self, now: float) -> Recording:
-        began = time.monotonic()
-        recording = self.reader.read(tail=_TAIL, values=False)
-        for trace in recording.traces:
-            self._follow(trace)
-        self.progress = [_progress(trace) for trace in recording.attempt.traces.values()]
-        self._announce(recording.attempt)
-        self._next_look = now + max(_LOOK_EVERY_S, 10 * (time.monotonic() - began))
-        self._keep_findings(recording.traces)
-        if any(trace.heartbeat.flags & RankFlag.BLOCKED or trace.has_ended for trace in recording.traces):
-            recording = self.reader.read(values=False)
-            # Long traces take a while to read, and a slow checkpoint should not cost a core.
-            self._next_analysis = now if self._history.sightings else now + 5 * (time.monotonic() - began)
-        self._recording = recording
-        return recording
-
-    def _follow(self, trace: Trace) -> None:
-        name, process = trace.name, trace.process
-        if name not in self._known and (process.launch, process.host) == (self._launch.id, self._host):
-            self._known.add(name)
-            with contextlib.suppress(psutil.Error):
-                rank = psutil.Process(process.pid)
-                # In a container a rank has another pid than the one it knows, and that one is a stranger's.
-                if any(parent.pid == self.guardian_pid for parent in rank.parents()):
-                    self.processes[name] = rank
-        if name in self.processes and not is_alive(self.processes[name]):
-            pid = self.processes.pop(name).pid
-            record_exit(str(self._folder), self._launch.id, pid, _zombie_status(pid))
-
-    def _announce(self, attempt: Attempt) -> None:
-        if any(len(trace.signatures) > 1 for trace in attempt.traces.values()):
-            world = describe_world(attempt)
-            self.messages += [world] * (world != self._announced)
+    def _show(self, attempt: Attempt) -> None:
+        self.progress = [RankProgress.of(trace) for trace in attempt.traces.values()]
+        has_communicated = any(len(trace.signatures) > 1 for trace in attempt.traces.values())
+        if has_communicated and (world := describe_world(attempt)) != self._announced:
             self._announced = world
+            self._record.say(world)
 
-    def record_stacks(self) -> None:
-        for attempt in self.reader.read(tail=_TAIL, values=False).attempts:
-            for trace in attempt.traces.values():
-                if not _is_waiting(trace) and (process := self.processes.get(trace.name)):
-                    stack_dumps.record_live_stacks(self._folder, trace, process)
+    def _record_stacks(self, recording: Recording, launches: frozenset[str]) -> None:
+        traces = [trace for each in recording.attempts if each.launch_ids & launches for trace in each.traces.values()]
+        with self._notices.asking_for_stacks({trace.process.launch for trace in filter(may_hold_others_up, traces)}):
+            self._ranks.record_stacks(traces)
 
-    def record_endings(self) -> None:
-        for attempt in self.reader.read(tail=0, values=False).attempts:
-            for trace in attempt.traces.values():
-                if trace.process.launch == self._launch.id:
-                    stack_dumps.record_fatal_stack(self._folder, trace)
-
-    def _keep_findings(self, traces: list[Trace]) -> None:
-        """Audit a long run each time its rings have turned a third of the way, before they forget the evidence."""
-        if not any(trace.rank == 0 and trace.process.launch == self._launch.id for trace in traces):
-            return  # One node does it for all.
-        counts = {trace.name: max(trace.recorded, trace.dropped_values) for trace in traces}
-        third = min(self._capacity, MOST_VALUES // len(traces)) // 3
-        if all(count - self._audited.get(stem, 0) < third for stem, count in counts.items()):
-            return
-        self._audited = counts
-        recording: Recording = self.reader.read()
-        kept = [saved_finding(each) for each in self._launch.kept_findings]
-        for finding in new_findings(lasting_findings(recording), kept)[: max(20 - len(kept), 0)]:
-            self._launch.kept_findings.append(dataclasses.asdict(finding))
-            self.messages.append(str(finding))
-            write_launch(self._folder, self._launch)
+    def _record_own_stacks(self) -> None:
+        if self._options.stop:
+            traces = self.reader.read_tails(self._own).traces
+            self._ranks.follow(traces)
+            self._ranks.record_stacks(traces)
 
 
-def _is_waiting(trace: Trace) -> bool:
-    blocked = trace.heartbeat.flags & RankFlag.BLOCKED or (trace.calls["state"] == State.WAITING).any()
-    return bool(blocked) and not trace.has_ended and not trace.incomplete
+def _is_about_a_stall(decision: Decision) -> bool:
+    return decision.action is Action.REPORT_STALL or bool(decision.proof and decision.proof.outcome is Outcome.STALLED)
 
 
-def _progress(trace: Trace) -> RankProgress:
-    waiting = np.flatnonzero(trace.calls["state"] == State.WAITING)
-    ended, waiting_in = trace.has_ended, ""
-    if len(waiting) and not ended and trace.heartbeat.flags & RankFlag.BLOCKED:
-        collective = trace.collective(waiting[0])
-        waiting_in = collective.op + f" ({doing(collective)})" * (collective.purpose.kind not in ("script", "meeting"))
-    return RankProgress(
-        rank=trace.rank,
-        epoch=trace.heartbeat.moment.epoch if trace.heartbeat.moment.epoch >= 0 else None,
-        step=trace.heartbeat.moment.current_step or None,
-        hook=trace.heartbeat.whereabouts.hook if trace.heartbeat.whereabouts else "",
-        collectives=trace.recorded,
-        state="ended" if ended else "waiting" if waiting_in else "running",
-        waiting_in=waiting_in,
-    )
-
-
-def _zombie_status(pid: int) -> int | None:
-    """Linux shows the status of a process that its parent has not collected yet."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        if fields[0] == "Z":
-            return os.waitstatus_to_exitcode(int(fields[49]))
-    return None
+def _launches_of(proof: Proof, recording: Recording) -> frozenset[str]:
+    """The launches that have a rank in the world that a proof is about."""
+    about = [each for each in recording.attempts if any(trace.name == proof.trace for trace in each.traces.values())]
+    return frozenset(launch for attempt in about for launch in attempt.launch_ids)

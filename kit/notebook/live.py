@@ -23,31 +23,25 @@ _KEPT_CHARACTERS = 20_000
 
 def watch(options: Options) -> Diagnosis:
     """Run with the display that suits this process. Stop returns the run so far; an interrupt is raised again."""
-    kernel, stop = _kernel(), _StopButtonEvent()
+    kernel, stop = _kernel(), threading.Event()
     if kernel is None:
         from ..launch.console import Console
 
         with closing(Console()) as console:
-            run = Diagnosis(*run_job(options, console, stop))
+            finished = run_job(options, console)
     elif _is_attended(kernel) and importlib.util.find_spec("ipywidgets"):
-        with _displayed(LivePanel(options.name, stop.press), kernel) as panel:
-            run = Diagnosis(*run_job(options, panel.show, stop))
+        with _displayed(LivePanel(options.name, stop.set), kernel) as panel:
+            finished = run_job(options, panel.show, stop)
     else:
-        run = Diagnosis(*run_job(options, lambda progress: _print_all(progress.messages), stop))
-    if not stop.pressed and any(launch.stopped == "interrupted" for launch in run.recording.launches):
-        print(f"Interrupted. The ranks have ended, and the run so far is in {run.folder}")
-        raise KeyboardInterrupt
-    return run
+        finished = run_job(options, lambda progress: _print_all(_news(progress)))
+    if finished.signal:
+        print(f"Interrupted. The ranks have ended, and the run so far is in {finished.diagnosis.folder}", flush=True)
+        finished.raise_signal()
+    return finished.diagnosis
 
 
-class _StopButtonEvent(threading.Event):
-    """Remembers whether it was the button that set it."""
-
-    pressed = False
-
-    def press(self) -> None:
-        self.pressed = True
-        self.set()
+def _news(progress: Progress) -> list[str]:
+    return [*progress.messages, progress.verdict] if progress.verdict else progress.messages
 
 
 class LivePanel:
@@ -68,7 +62,7 @@ class LivePanel:
         self.show(Progress(0.0))
 
     def show(self, progress: Progress) -> None:
-        self.messages += progress.messages
+        self.messages += _news(progress)
         self._output = (self._output + progress.output)[-_KEPT_CHARACTERS:]
         self.title.value = f"<b>{escape(self._name)}</b> has run for {progress.elapsed:.0f} s"
         self.body.value = (

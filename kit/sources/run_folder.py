@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Set
 from pathlib import Path
 
 import msgspec
@@ -25,6 +26,7 @@ from .table import EntryPool
 from .trace_files import TraceReader
 
 TABLES = f"{files.TRACE_FOLDER}/*{files.TABLE_SUFFIX}"
+_ENDS = f"{files.TRACE_FOLDER}/*{files.ENDS_SUFFIX}"
 # Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
 MOST_CALLS, MOST_VALUES = 16_000_000, 2_000_000
 
@@ -49,11 +51,13 @@ class FolderReader:
         self._pool = EntryPool(classify)
         self._ends: dict[Path, tuple[int, list[End]]] = {}
 
-    def _find(self, pattern: str) -> list[Path]:
-        return sorted({path.name: path for folder in self._folders for path in folder.glob(pattern)}.values())
+    def _find(self, pattern: str, only: Set[str] | None) -> list[Path]:
+        paths = {path.name: path for folder in self._folders for path in folder.glob(pattern)}.values()
+        return sorted(path for path in paths if only is None or not only.isdisjoint(path.stem.split("-")[:2]))
 
-    def read(self, tail: int | None = None, values: bool = True) -> Recording:
-        launches = {launch.id: launch for launch in map(read_launch, self._find("launch-*.json"))}
+    def read(self, tail: int | None = None, values: bool = True, only: Set[str] | None = None) -> Recording:
+        """With `only`, no file of any other launch is opened."""
+        launches = {launch.id: launch for launch in map(read_launch, self._find("launch-*.json", only))}
         if self._own_launch:
             launches[self._own_launch.id] = self._own_launch
         recording = Recording(
@@ -62,13 +66,13 @@ class FolderReader:
             is_tail=tail is not None,
         )
         # Before the traces, so that a rank that has ended is never seen without its last records.
-        ends = {path.stem: self._read_ends(path) for path in self._find(f"{files.TRACE_FOLDER}/*{files.ENDS_SUFFIX}")}
+        ends = {path.stem: self._read_ends(path) for path in self._find(_ENDS, only)}
         for launch in recording.launches:
             for end in ends.get(launch.id, ()):
                 if isinstance(end, AbandonedEntry) and not launch.stopped:
                     launch.stopped, launch.stopped_at = Outcome.INTERRUPTED, end.time
         stops = {launch.id: launch.stopped_at for launch in recording.launches if launch.stopped}
-        traces = self._read_traces(recording, tail, values, stops)
+        traces = self._read_traces(self._find(TABLES, only), recording, tail, values, stops)
         recording.stray_failures = apply_ends(traces, ends, stops)
         succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
         for trace in traces:
@@ -81,8 +85,9 @@ class FolderReader:
                 align_clocks(attempt)
         return recording
 
-    def _read_traces(self, recording: Recording, tail: int | None, values: bool, stops: dict[str, int]) -> list[Trace]:
-        paths = self._find(TABLES)
+    def _read_traces(
+        self, paths: list[Path], recording: Recording, tail: int | None, values: bool, stops: dict[str, int]
+    ) -> list[Trace]:
         most_calls, most_values = (limit // max(len(paths), 1) for limit in (MOST_CALLS, MOST_VALUES))
         most_calls = most_calls if tail is None else min(tail, most_calls)
         traces = []
@@ -95,10 +100,9 @@ class FolderReader:
                 recording.unreadable.append(str(error))
         return traces
 
-    def has_news(self) -> bool:
+    def has_news(self, only: Set[str] | None = None) -> bool:
         """Whether a trace has appeared since the last read, or a rank's probe says that it is blocked."""
-        appeared = len(self._find(TABLES)) != len(self._readers)
-        return appeared or any(reader.is_blocked() for reader in self._readers.values())
+        return any(path not in self._readers or self._readers[path].is_blocked() for path in self._find(TABLES, only))
 
     def _read_ends(self, path: Path) -> list[End]:
         size = path.stat().st_size

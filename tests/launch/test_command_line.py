@@ -110,7 +110,7 @@ def test_a_rank_that_fails_before_it_joins_is_named_and_not_the_peer_that_torchr
         "dist.init_process_group('gloo')\n"
     )
 
-    run = jobs.run(tmp_path, "train.py", ranks=2)
+    run = jobs.run(tmp_path, "train.py", ranks=2, forked=False)
 
     assert run.outcome == "crashed"
     assert run.findings[0].headline.startswith("crash: rank 1 raised FileNotFoundError")

@@ -24,13 +24,14 @@ def test_ranks_that_ignore_signals_in_sessions_of_their_own_end_with_the_launche
     with jobs.started(tmp_path, *run_words("runs_for_ever", 2)) as launcher:
         jobs.read_until(launcher, "ready")
         assert len(jobs.survivors(tmp_path)) == 3
-        (guardian,) = psutil.Process(launcher.pid).children()
+        helpers = psutil.Process(launcher.pid).children()
+        assert helpers
 
         launcher.send_signal(number)
         launcher.communicate(timeout=60)  # The guardian shares the launcher's output, so this waits for it too.
 
     assert jobs.survivors(tmp_path) == []
-    jobs.wait_until(lambda: not is_alive(guardian), "the guardian, which has closed its output, is gone", timeout=10)
+    jobs.wait_until(lambda: not any(map(is_alive, helpers)), "the guardian, which has closed its output, is gone", timeout=10)
     assert launcher.returncode == (-number if number == signal.SIGKILL else 1)
     assert json.loads((tmp_path / "run" / "verdict.json").read_text())["outcome"] == "interrupted"
     run = kit.load(tmp_path / "run")

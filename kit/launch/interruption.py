@@ -1,0 +1,45 @@
+"""How long a job is given once the user, or a scheduler, has told it to end."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+
+from ..format.launch import Outcome
+from .identity import scheduler_job
+from .record import LaunchRecord
+
+GRACE_S = 3.0
+
+
+class Interruption:
+    def __init__(self, record: LaunchRecord, may_stop: bool) -> None:
+        self._record, self._may_stop = record, may_stop
+        self.signal: signal.Signals | None = None  # the first one
+        self._deadline = math.inf
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def add(self, number: signal.Signals) -> None:
+        """A scheduler may send SIGTERM more than once, so only Ctrl-C cuts the wait short."""
+        if self.signal:
+            if number is signal.SIGINT:
+                self._deadline = 0.0
+            return
+        self.signal = number
+        self._record.mark_stopped(Outcome.INTERRUPTED)
+        if self._has_no_limit(number):
+            self._record.say(f"{number.name}: waiting for the job to end by itself (Ctrl-C kills it)")
+        else:
+            self._deadline = time.monotonic() + GRACE_S
+
+    def _has_no_limit(self, number: signal.Signals) -> bool:
+        if scheduler_job():
+            return True
+        proof = self._record.launch.proof
+        if proof and proof.outcome is Outcome.DEADLOCK:
+            return False  # Ranks that are blocked for good can run no handler.
+        return number is signal.SIGTERM or not self._may_stop

@@ -1,0 +1,51 @@
+"""A launcher's own record in the run folder, and what it has to tell the user."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from ..format.launch import Launch, Outcome
+from ..verdict.privacy import printable
+from .folder import write_launch
+
+_MOST_NOTES = 20
+
+
+class LaunchRecord:
+    def __init__(self, folder: Path, launch: Launch) -> None:
+        self.folder, self.launch = folder, launch
+        self._messages: list[str] = []
+        self._noted: set[str] = set()
+
+    def save(self) -> None:
+        write_launch(self.folder, self.launch)
+
+    def say(self, text: str) -> None:
+        self._messages.append(printable(text))
+
+    def take_messages(self) -> list[str]:
+        messages, self._messages = self._messages, []
+        return messages
+
+    def note(self, text: str) -> None:
+        """An override or a fallback."""
+        self._keep(self.launch.notes, text, text)
+
+    def fault(self, text: str) -> None:
+        self._keep(self.launch.probe_faults, text, f"the trace will be incomplete: {text}")
+
+    def _keep(self, kept: list[str], text: str, message: str) -> None:
+        if message in self._noted:
+            return
+        self._noted.add(message)
+        self.say(message)
+        if len(kept) < _MOST_NOTES:
+            kept.append(text)
+            self.save()
+
+    def mark_stopped(self, outcome: Outcome, at: int = 0) -> None:
+        """Readers put whatever happens after this down to the stop. The first reason stands."""
+        if not self.launch.stopped:
+            self.launch.stopped, self.launch.stopped_at = outcome, at or time.time_ns()
+        self.save()
