@@ -52,7 +52,7 @@ def check_whole_run(run):
     assert run.findings[0].places[0].source == "dist.barrier()"
     first, second = run._recording.attempt.traces.values()
     assert np.abs(first.calls["end"][:20] - second.calls["end"][:20]).max() < 60e9
-    assert abs(second.process.clock_shift / 1e9 - SKEW_S) < 60
+    assert abs(second.clock_shift / 1e9 - SKEW_S) < 60
 
 
 def test_nodes_that_share_a_folder_end_the_deadlock(tmp_path):
