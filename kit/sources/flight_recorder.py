@@ -43,6 +43,7 @@ def read_dumps(folder: Path, classify: ClassifyStack) -> Recording:
     limits = [LIMIT, *assign_positions(ops, are_whole=not any(dump.left_out for dump in dumps.values()))]
     if len(dumps) < world and any(op.backend == "nccl2" for own in ops.values() for op in own):
         limits.append(ONLY_WAITERS_DUMP)
+    _reopen_uneven(ops, members)
     attempt = Attempt({})
     for rank, dump in dumps.items():
         trace = Trace(Process(rank, world), path=found.paths[rank], dropped_calls=dump.left_out)
@@ -87,6 +88,18 @@ def _users(ops: dict[int, list[DumpedOp]]) -> Members:
         for op in own:
             users[op.group].add(rank)
     return {name: tuple(sorted(ranks)) for name, ranks in users.items()}
+
+
+def _reopen_uneven(ops: dict[int, list[DumpedOp]], members: Members) -> None:
+    """torch 2.14 marks a synchronous uneven collective finished at once. It is not, if a peer has not matched it."""
+    issued = Counter((op.group, op.position, op.op) for own in ops.values() for op in own if op.is_uneven)
+    dumped = {group: len(ops.keys() & ranks) for group, ranks in members.items()}
+    for own in ops.values():
+        for op in reversed(own):
+            if op.is_uneven and issued[op.group, op.position, op.op] < dumped[op.group]:
+                op.done, op.end = False, 0
+            elif op.done:
+                break
 
 
 def _add_calls(trace: Trace, ops: list[DumpedOp], members: Members, classify: ClassifyStack) -> None:

@@ -28,6 +28,7 @@ _OPS = (
 # The tensors of these may differ between the ranks.
 _UNSIZED = ("barrier", "gather", "scatter", "all_to_all", "coalesced")
 _CLOSING = re.compile(r"([A-Z_]+_)?coalesced")
+_UNEVEN = ("ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced")
 _MESSAGE = re.compile(r"(send|recv)\w*(?: \d+(?:->|<-)(\d{1,7}))?")
 _DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"},
@@ -50,6 +51,7 @@ class DumpedOp:
     position: int = 0  # the number that it shares with its counterparts
     peer: int | None = None  # a rank within the group
     joins_batch: bool = False  # it was launched together with the one before
+    is_uneven: bool = False  # an all_gather or a reduce_scatter that was launched in parts
 
     @property
     def is_message(self) -> bool:
@@ -94,6 +96,7 @@ def _ops_of(launch: list[DumpEntry], dump: Dump) -> list[DumpedOp]:
         # An uneven all_gather is launched as broadcasts, and only the closing entry has its name.
         named = collectives[0] if collectives and last.name == "coalesced" else last
         ops.append(make(_op_named(named.name), collectives))
+        ops[-1].is_uneven = last.name in _UNEVEN
     for op in ops[1:]:
         op.joins_batch = True
     return ops

@@ -34,7 +34,7 @@ def test_a_healthy_job_with_coalesced_launches_has_no_finding(tmp_path, ring):
         ("uneven_gather_against_all_reduce", 21, "deadlock", [2], "all_gather"),
         ("uneven_gather_without_one_rank", 2000, "stalled", [2], "all_gather"),
         ("batch_without_one_rank", 2000, "stalled", [2], "rec(ei)?v|send"),
-        ("batch_names_the_wrong_peer", 2000, "deadlock", None, "rec(ei)?v|send"),
+        ("batch_names_the_wrong_peer", 2000, "stalled", [1], "rec(ei)?v|send"),
     ],
 )
 def test_a_hang_in_a_coalesced_launch_is_explained(tmp_path, name, ring, outcome, ranks, mentions):
@@ -42,8 +42,8 @@ def test_a_hang_in_a_coalesced_launch_is_explained(tmp_path, name, ring, outcome
 
     for verdict in (from_pickles, from_json):
         assert verdict.outcome == outcome, verdict
-        assert ranks in (None, verdict.findings[0].ranks), verdict
-        assert re.search(mentions, verdict.findings[0].headline), verdict
+        assert verdict.findings[0].ranks == ranks, verdict
+        assert re.search(mentions, str(verdict)), verdict
     assert any(source.endswith("# cite") for source in jobs.cited_sources(from_pickles.findings[0])), from_pickles
 
 

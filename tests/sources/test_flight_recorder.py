@@ -142,6 +142,7 @@ def test_nccl_ranks_that_both_receive(tmp_path):
     ("name", "outcome", "headline"),
     [
         ("uneven_gather_against_all_reduce", "deadlock", "rank 2 is calling all_gather"),
+        ("uneven_gather_without_one_rank", "stalled", "wait for rank 2"),
         ("batch_without_one_rank", "stalled", "rank 2"),
     ],
 )
