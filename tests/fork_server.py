@@ -6,6 +6,7 @@ place of torchrun.
 """
 
 import contextlib
+import functools
 import gc
 import os
 import runpy
@@ -33,20 +34,35 @@ class ForkServer:
 
     def __init__(self, python=sys.executable):
         self._line, theirs = socket.socketpair()
-        self._line.settimeout(120)
         with theirs:
             command = [python, "-u", "-c", _SERVE, str(theirs.fileno())]
             options = {"stdin": subprocess.DEVNULL, "pass_fds": [theirs.fileno()], "start_new_session": True}
             self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **options)
 
+    def fileno(self):
+        return self._line.fileno()
+
     def start_guardian(self, line, output):
-        socket.send_fds(self._line, [b"start"], [line, output])
-        return psutil.Process(int(self._line.recv(32)))
+        return ask_for_guardian(self._line, line, output)
 
     def stop(self):
         self._line.close()
         self._process.kill()
         self._process.wait()
+
+
+def ask_for_guardian(server, line, output):
+    """The answer comes on a socket of its own, since several launchers may share the server's."""
+    answer, theirs = socket.socketpair()
+    answer.settimeout(120)
+    with answer, theirs:
+        socket.send_fds(server, [b"?"], [line, output, theirs.fileno()])
+        return psutil.Process(int(answer.recv(32)))
+
+
+def use_server(descriptor):
+    """For a launcher in a process of its own, which has inherited the server's socket."""
+    guardian.start_guardian = functools.partial(ask_for_guardian, socket.socket(fileno=descriptor))
 
 
 class _BecameTheJob(BaseException):
@@ -62,14 +78,15 @@ def serve():
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Guardians that have ended leave no zombie.
     with socket.socket(fileno=int(sys.argv[1])) as line:
-        while descriptors := socket.recv_fds(line, 32, 2)[1]:
+        while descriptors := socket.recv_fds(line, 1, 3)[1]:
             if (pid := os.fork()) == 0:
                 break
-            line.sendall(str(pid).encode())
+            os.write(descriptors[2], str(pid).encode())
             for descriptor in descriptors:
                 os.close(descriptor)
         else:
             os._exit(0)
+    os.close(descriptors.pop())
     return _be_the_guardian(*descriptors)
 
 

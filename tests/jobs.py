@@ -60,7 +60,7 @@ def run(folder, script=None, *args, forked=True, **options):
         options.setdefault("python", python)
     with forking(forked and not options.keys() & {"python", "command"}), _deadline(folder):
         finished = kit.run(script, args, out=folder / "run", cwd=folder, quiet=True, **options)
-    assert survivors(folder) == []
+    assert survivors(folder) == [], "processes outlived the job"
     timed_out = any(launch.stopped is Outcome.TIMEOUT for launch in finished._recording.launches)
     assert may_time_out or not timed_out, f"the job ran into the tests' deadline:\n{finished.verdict}"
     return finished
@@ -98,10 +98,15 @@ def assert_ended_by_watcher(run, outcome="deadlock"):
 
 
 @contextlib.contextmanager
-def started(folder, *words, env=None, **options):
-    """A `ranktrace` process. Its guardian ends the job when it is killed here."""
+def started(folder, *words, env=None, forked=False, prelude="", **options):
+    """A `ranktrace` process, which first runs the code `prelude`. Its guardian ends the job when it is killed here."""
+    if forked:
+        server = fork_server().fileno()
+        options["pass_fds"] = [server]
+        prelude += f"\nimport sys; sys.path.append({str(Path(__file__).parents[1])!r})"
+        prelude += f"\nfrom tests.fork_server import use_server; use_server({server})"
     process = subprocess.Popen(
-        [*RANKTRACE, *map(str, words)],
+        [*RANKTRACE[:-1], f"{prelude}\n{RANKTRACE[-1]}", *map(str, words)],
         cwd=folder,
         env={**os.environ, **(env or {})},
         stdout=subprocess.PIPE,

@@ -1,6 +1,8 @@
 """The command as a user meets it: bad input, odd input, and exit statuses."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +10,37 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kit
+from kit import cli
 from tests import jobs
 
 
 def ranktrace(folder, *words):
     command = [*jobs.RANKTRACE, *map(str, words)]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=jobs.DEADLINE_S)
+
+
+NO_HOME = "~no-such-user/x"
+
+
+@pytest.fixture
+def ranktrace_here(tmp_path, monkeypatch, capsys):
+    """The command, without the time that it takes to start."""
+
+    def call(*words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["ranktrace", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        return subprocess.CompletedProcess(words, exited.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def healthy_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
+    (folder / "go").touch()
+    return jobs.run(folder, jobs.PLAIN, "slow_rank", 2).folder
 
 
 @pytest.mark.parametrize(
@@ -32,22 +59,72 @@ def ranktrace(folder, *words):
         ("run --ranks 2 -- python ok.py", "go with a script"),
         ("run --out used ok.py", "used is not empty"),
         ("run --out ok.py ok.py", "cannot create the run folder"),
+        (f"run {NO_HOME}", "does not exist"),
+        (f"run --python {NO_HOME} ok.py", "is not an executable"),
+        (f"run {'x' * 300}.py", "does not exist"),
+        ("run \x1b[2Jmissing.py", "the script missing.py does not exist"),
         ("diagnose missing", "does not exist"),
         ("diagnose used", "neither a run folder nor"),
         ("report used used used -o page.html", "one run or two"),
         ("export ok.py -o trace.json", "is a file"),
     ],
 )
-def test_bad_input_gets_one_line_that_names_the_cause(tmp_path, words, cause):
+def test_bad_input_gets_one_line_that_names_the_cause(tmp_path, ranktrace_here, words, cause):
     (tmp_path / "ok.py").touch()
     (tmp_path / "used").mkdir()
     (tmp_path / "used" / "notes.txt").write_text("mine")
 
-    done = ranktrace(tmp_path, *words.split())
+    done = ranktrace_here(*words.split())
 
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert cause in done.stderr
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes.txt", "ok.py", "used"]
+
+
+@pytest.mark.parametrize(
+    "words", ["diagnose", "report {run} -o", "export {run} -o", "demo 01 --out", "run -- true", "report -o page.html"]
+)
+def test_the_home_of_an_unknown_user_is_refused(tmp_path, ranktrace_here, healthy_run, words):
+    (tmp_path / NO_HOME).parent.touch()  # As in a shell, the path may be taken literally. This makes that fail too.
+    words = [word.format(run=healthy_run) for word in words.split()]
+
+    done = ranktrace_here(*(["run", "--out", NO_HOME, *words[1:]] if words[0] == "run" else [*words, NO_HOME]))
+
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["script", "out", "python", "cwd"])
+@pytest.mark.parametrize("path", [NO_HOME, "a\0b", b"bytes", 3])
+def test_a_bad_path_is_refused_from_python_too(tmp_path, monkeypatch, name, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / NO_HOME).parent.touch()
+
+    with pytest.raises(kit.RanktraceError):
+        kit.run(**{"script": jobs.PLAIN, name: path}, quiet=True)
+
+
+def test_the_launcher_reads_no_huge_file_whole(tmp_path, healthy_run):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))"
+    os.truncate(shutil.copytree(healthy_run, tmp_path / "used") / "run.json", 3 << 30)
+    with jobs.started(tmp_path, "run", "--out", "used", "--", "true", env={"NODE_RANK": "1"}, prelude=limit) as joiner:
+        assert "used is not empty" in joiner.communicate(timeout=60)[0]
+
+    (tmp_path / "train.py").write_text(
+        "import glob, os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "(dump,) = glob.glob('run/trace/*.faulthandler')\n"
+        "os.truncate(dump, 3 << 30)\n"
+    )
+    with jobs.started(tmp_path, "run", "--out", "run", "train.py", forked=True, prelude=limit) as launcher:
+        shown = launcher.communicate(timeout=jobs.DEADLINE_S)[0]
+
+    assert "Traceback" not in shown
+    assert "The run is in" in shown
+
+
+def test_the_public_names_are_there():
+    assert (kit.Verdict.__name__, kit.Finding.__name__) == ("Verdict", "Finding")
+    assert issubclass(kit.SafeLoggingError, RuntimeError)
 
 
 def test_cuda_without_a_gpu_is_refused(tmp_path, monkeypatch):
@@ -70,6 +147,7 @@ def test_odd_paths_encodings_and_output(tmp_path):
 
     done = ranktrace(folder, "run", "--out", "é run", "--ranks", 2, "entraîne moi.py", "--fix;$(x)")
 
+    jobs.assert_ended_by_watcher(kit.load(folder / "é run"))
     assert done.returncode == 1
     assert f"entraîne moi.py:4  {lines[3]}" in done.stdout
     assert b"raw \xff\xfe --fix;$(x)\n" in (folder / "é run" / "rank1.log").read_bytes()
@@ -131,6 +209,7 @@ def test_runs_side_by_side_get_a_folder_each(tmp_path):
 
 
 def test_the_notebook_side_never_imports_torch():
-    code = "import sys, kit, kit.cli, kit.launch.job, kit.view.report; kit.run; assert 'torch' not in sys.modules"
+    code = "import sys, kit, kit.cli, kit.launch.job, kit.view.report; kit.run, kit.Verdict, kit.SafeLoggingError"
+    code += "; assert not {'torch', 'kit.probe'} & sys.modules.keys()"
 
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import threading
 
 import psutil
@@ -9,10 +10,12 @@ import pytest
 
 import kit
 from kit.api import execute
-from kit.launch import output
+from kit.launch import guardian, live_audit, output
 from kit.launch.options import Options
-from kit.launch.processes import is_alive
+from kit.launch.processes import end_descendants, is_alive, kill_all
 from tests import jobs
+
+IMPATIENT = "import kit.diagnose.live as live; live.REPORT_AFTER_S = 1.5"
 
 
 def run_words(*program):
@@ -21,17 +24,20 @@ def run_words(*program):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_ranks_that_ignore_signals_in_sessions_of_their_own_end_with_the_launcher(tmp_path, number):
-    with jobs.started(tmp_path, *run_words("runs_for_ever", 2)) as launcher:
+    with jobs.started(tmp_path, *run_words("runs_for_ever", 2), forked=number != signal.SIGKILL) as launcher:
         jobs.read_until(launcher, "ready")
         assert len(jobs.survivors(tmp_path)) == 3
-        helpers = psutil.Process(launcher.pid).children()
+        job = jobs.survivors(tmp_path)
+        helpers = {*psutil.Process(launcher.pid).children(), *(each.parent() for each in job)} - {*job}
         assert helpers
 
         launcher.send_signal(number)
         launcher.communicate(timeout=60)  # The guardian shares the launcher's output, so this waits for it too.
 
     assert jobs.survivors(tmp_path) == []
-    jobs.wait_until(lambda: not any(map(is_alive, helpers)), "the guardian, which has closed its output, is gone", timeout=10)
+    jobs.wait_until(
+        lambda: not any(map(is_alive, helpers)), "the guardian, which has closed its output, is gone", timeout=10
+    )
     assert launcher.returncode == (-number if number == signal.SIGKILL else 1)
     assert json.loads((tmp_path / "run" / "verdict.json").read_text())["outcome"] == "interrupted"
     run = kit.load(tmp_path / "run")
@@ -48,14 +54,15 @@ def test_the_stop_event_interrupts_and_progress_names_each_rank(tmp_path):
             stop.set()
 
     options = Options.checked(script=jobs.PLAIN, args=["slow_rank", 2], out=tmp_path / "run", cwd=tmp_path, timeout=120)
-    run = execute(options, show, stop)
+    with jobs.forking():
+        run = execute(options, show, stop)
 
     assert run.outcome == "interrupted"
     assert jobs.survivors(tmp_path) == []
 
 
 def test_a_stall_is_shown_with_the_slow_ranks_stack_and_leaves_no_finding(tmp_path):
-    with jobs.started(tmp_path, *run_words("slow_rank", 2)) as launcher:
+    with jobs.started(tmp_path, *run_words("slow_rank", 2), forked=True, prelude=IMPATIENT) as launcher:
         shown = jobs.read_until(launcher, "the run goes on")
         (tmp_path / "go").touch()
         launcher.communicate(timeout=60)
@@ -73,6 +80,58 @@ def test_the_time_limit_ends_a_script_and_what_it_started(tmp_path):
     run = jobs.run(tmp_path, "wait.py", timeout=1)
 
     assert (run.outcome, run.findings[0].kind) == ("timeout", "timeout")
+
+
+def test_a_test_that_gave_no_time_limit_fails_when_its_job_runs_out_of_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "DEADLINE_S", 0.3)
+    (tmp_path / "wait.py").write_text("import time; time.sleep(100)")
+
+    with pytest.raises(AssertionError, match="ran into the tests' deadline"):
+        jobs.run(tmp_path, "wait.py")
+
+
+@pytest.mark.parametrize("forked", [True, False])
+def test_a_survivor_is_found_wherever_it_has_gone(tmp_path, monkeypatch, forked):
+    monkeypatch.setattr(guardian, "kill_all", lambda *_, **__: None)
+    (tmp_path / "hide.py").write_text("import os, time; os.chdir('/'); time.sleep(100)")
+
+    try:
+        with pytest.raises(AssertionError, match="outlived"):
+            jobs.run(tmp_path, "hide.py", timeout=1, forked=forked)
+    finally:
+        kill_all(jobs.survivors(tmp_path))
+
+
+def test_a_block_ends_the_processes_that_it_started_and_no_other():
+    with subprocess.Popen(["sleep", "100"]) as earlier:
+        with end_descendants():
+            shell = psutil.Popen(["sh", "-c", "sleep 100 & wait"])
+            (grandchild,) = jobs.wait_until(shell.children, "the shell has started its child")
+
+        assert (is_alive(shell), is_alive(grandchild), earlier.poll()) == (False, False, None)
+        earlier.kill()
+
+
+def test_a_slow_audit_does_not_hold_up_the_verdict(tmp_path, monkeypatch):
+    audits = []
+
+    def audit_until_the_job_is_gone(recording):
+        audits.append(len(jobs.survivors(tmp_path)))
+        jobs.wait_until(lambda: not jobs.survivors(tmp_path), "the watcher has ended the job")
+        audits.append(0)
+        return []
+
+    monkeypatch.setenv("RANKTRACE_CAP", "1000")
+    monkeypatch.setattr(live_audit, "lasting_findings", audit_until_the_job_is_gone)
+    (tmp_path / "train.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "for _ in range(400): dist.barrier()\n"
+        "dist.recv(torch.ones(1), 1 - dist.get_rank())\n"
+    )
+
+    jobs.assert_ended_by_watcher(jobs.run(tmp_path, "train.py", ranks=2))
+    assert audits == [3, 0]
 
 
 def test_a_log_is_capped_and_keeps_its_end(tmp_path, monkeypatch):

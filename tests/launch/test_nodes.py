@@ -59,6 +59,7 @@ def test_nodes_that_share_a_folder_end_the_deadlock(tmp_path):
     run_nodes(tmp_path, ["shared", "shared"])
 
     check_whole_run(kit.load(tmp_path / "shared"))
+    jobs.assert_ended_by_watcher(kit.load(tmp_path / "shared"))
 
 
 def test_every_node_of_a_healthy_job_exits_with_0_whichever_ends_first(tmp_path):

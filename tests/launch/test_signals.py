@@ -1,0 +1,123 @@
+"""A signal reaches the processes that it would have reached untraced, once, and the job has the time to act on it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import kit
+from kit.launch.interruption import GRACE_S
+from tests import jobs
+
+PROGRAM = jobs.PROGRAMS / "signals.py"
+IN_SLURM = {"SLURM_JOB_ID": "7"}
+
+
+def to_process(pid, number):
+    os.kill(pid, number)
+
+
+def to_group(pid, number):
+    os.killpg(pid, number)
+
+
+def to_tree(pid, number):
+    """As SLURM's proctrack/linuxproc does."""
+    root = psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        process.send_signal(number)
+
+
+def logged(folder):
+    log = folder / "signals.log"
+    return log.read_text().splitlines() if log.exists() else []
+
+
+def send(folder, process, *signals):
+    """Each signal waits until the one before it has arrived."""
+    jobs.wait_until(lambda: len(list(folder.glob("ready-*"))) == 2, "the job is ready")
+    for way, number in signals:
+        line = f"0 task {number.name}"
+        before = logged(folder).count(line)
+        way(process.pid, number)
+        jobs.wait_until(lambda: logged(folder).count(line) > before, f"{line} is logged")  # noqa: B023
+        time.sleep(0.3)  # A signal that comes twice must not be merged with the next.
+
+
+def traced(folder, *args, options=(), **keywords):
+    words = "run", "--out", "run", "--timeout", 60, *options, PROGRAM, *args
+    return jobs.started(folder, *words, start_new_session=True, **keywords)
+
+
+@pytest.mark.parametrize("last", [(to_process, signal.SIGTERM), (to_tree, signal.SIGTERM), (to_group, signal.SIGINT)])
+def test_the_same_processes_get_the_same_signals_as_untraced(tmp_path, last):
+    signals = [(to_tree, signal.SIGUSR1), (to_process, signal.SIGUSR1), (to_group, signal.SIGQUIT), last]
+    for name in ("untraced", "traced"):
+        (tmp_path / name).mkdir()
+    command = [sys.executable, PROGRAM, "0.5", "3"]
+
+    with subprocess.Popen(command, cwd=tmp_path / "untraced", start_new_session=True) as plain:
+        send(tmp_path / "untraced", plain, *signals)
+    with traced(tmp_path / "traced", 0.5, 3, env=IN_SLURM) as launcher:
+        send(tmp_path / "traced", launcher, *signals)
+        launcher.communicate(timeout=60)
+
+    assert sorted(logged(tmp_path / "traced")) == sorted(logged(tmp_path / "untraced"))
+    assert logged(tmp_path / "traced").count("0 worker SIGUSR1") == 1
+    assert launcher.returncode == plain.returncode == 3
+    assert kit.load(tmp_path / "traced" / "run").outcome == "interrupted"
+    assert jobs.survivors(tmp_path) == []
+
+
+def test_after_sigterm_the_job_is_not_killed_however_often_it_comes(tmp_path):
+    with traced(tmp_path, GRACE_S + 1.5, 0) as launcher:
+        send(tmp_path, launcher, (to_process, signal.SIGTERM), (to_process, signal.SIGTERM))
+        launcher.communicate(timeout=60)
+
+    assert logged(tmp_path) == ["0 task SIGTERM", "0 task SIGTERM", "0 saved"]
+    assert launcher.returncode == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--no-stop"]])
+def test_a_second_ctrl_c_kills_the_job(tmp_path, options):
+    with traced(tmp_path, 100, 0, options=options, env=IN_SLURM) as launcher:
+        send(tmp_path, launcher, (to_group, signal.SIGINT))
+        assert kit.load(tmp_path / "run").outcome == "interrupted"
+        jobs.wait_until((tmp_path / "run" / "verdict.json").exists, "a verdict is saved, in case of SIGKILL")
+        to_group(launcher.pid, signal.SIGINT)
+        launcher.communicate(timeout=30)
+
+    assert "0 saved" not in logged(tmp_path)
+    assert jobs.survivors(tmp_path) == []
+
+
+def test_under_nohup_a_hangup_ends_nothing(tmp_path):
+    with traced(tmp_path, 0, 0, prelude="import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)") as launcher:
+        send(tmp_path, launcher)
+        to_group(launcher.pid, signal.SIGHUP)
+        send(tmp_path, launcher, (to_process, signal.SIGUSR2))
+
+        assert len(jobs.survivors(tmp_path)) == 3
+        assert not kit.load(tmp_path / "run")._recording.launches[0].stopped
+        launcher.terminate()
+        launcher.communicate(timeout=60)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 42), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_sweep_does_not_go_on_after_a_quiet_run_was_interrupted(tmp_path, number, status):
+    sweep = (
+        "import signal, sys, kit\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"try: kit.run({str(PROGRAM)!r}, [0, 0], out='run', quiet=True, timeout=60)\n"
+        "except KeyboardInterrupt: sys.exit(42)\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", sweep], cwd=tmp_path) as process:
+        send(tmp_path, process, (to_process, number))
+
+    assert process.returncode == status
+    assert '"outcome": "interrupted"' in (tmp_path / "run" / "verdict.json").read_text()
+    assert jobs.survivors(tmp_path) == []
