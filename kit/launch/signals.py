@@ -22,11 +22,14 @@ _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # SLURM warns of a time limit with
 _OTHERS = (signal.SIGQUIT, signal.SIGALRM, signal.SIGXCPU, signal.SIGCONT, signal.SIGURG)
 PASSED_SIGNALS = (*ENDING_SIGNALS, *_WARNINGS, *_OTHERS)
 
-# Asked with a signal's number, it answers whether that signal is waiting for it.
+# Asked with a signal's number, it answers whether that signal is waiting for it. Whoever signals a whole tree may get
+# to it a moment after the launcher.
 _WITNESS = """
-import os, signal
+import os, signal, time
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 while asked := os.read(0, 1):
+    if asked[0] not in signal.sigpending():
+        time.sleep(0.1)
     seen = asked[0] in signal.sigpending() and signal.sigwait([asked[0]])
     os.write(1, b"y" if seen else b"n")
 """
