@@ -38,7 +38,7 @@ def run(folder, script, *args, ranks=2, env=None, forked=True, **options):
             return jobs.run(folder, script, *args, python=python(), ranks=ranks, **options)
         # The server's Python takes the place of the tests' own.
         with mock.patch.object(jobs, "fork_server", _fork_server), mock.patch.object(sys, "executable", python()):
-            return jobs.run(folder, _FORK_RANKS, ranks, script, *args, **options)
+            return jobs.run(folder, script, *args, ranks=ranks, **options)
 
 
 def run_untraced(folder, script, *args, ranks=2, env=None):

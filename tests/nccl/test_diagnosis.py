@@ -50,9 +50,9 @@ def test_a_healthy_job_is_left_alone(tmp_path, name, ranks, result):
     "wait", ["in_item", "in_a_copy_to_the_host", "in_synchronize", "in_an_event", "in_a_full_launch_queue"]
 )
 def test_a_mismatch_is_found_wherever_the_host_comes_to_wait(tmp_path, wait):
-    run = standin.run(tmp_path, HANGS, wait, ranks=3, timeout=60)
+    run = standin.run(tmp_path, HANGS, wait, ranks=3, timeout=40)
 
-    jobs.assert_stopped_by_the_watcher(run)
+    jobs.assert_ended_by_watcher(run)
     assert (run.outcome, run.verdict.backend, run.findings[0].ranks) == ("deadlock", "nccl", [2]), run.verdict
     assert cites_its_line(run.findings[0]), run.verdict
 
@@ -71,24 +71,23 @@ def test_a_mismatch_is_found_wherever_the_host_comes_to_wait(tmp_path, wait):
     ],
 )
 def test_a_deadlock_is_proven(tmp_path, name, ranks, mentions):
-    run = standin.run(tmp_path, HANGS, name, ranks=ranks, timeout=60)
+    run = standin.run(tmp_path, HANGS, name, ranks=ranks, timeout=40)
 
-    jobs.assert_stopped_by_the_watcher(run)
-    assert run.outcome == "deadlock", run.verdict
+    jobs.assert_ended_by_watcher(run)
     assert cites_its_line(run.findings[0]), run.verdict
     assert re.search(mentions, words_of(run.findings[0])), run.verdict
 
 
 def test_a_wait_for_gradients_is_a_stall_of_the_rank_that_never_came(tmp_path):
-    run = standin.run(tmp_path, HANGS, "gradients_wait_for_a_stuck_rank", patience=4, timeout=60)
+    run = standin.run(tmp_path, HANGS, "gradients_wait_for_a_stuck_rank", patience=4, timeout=40)
 
-    jobs.assert_stopped_by_the_watcher(run)
+    jobs.assert_ended_by_watcher(run, "stalled")
     assert (run.outcome, run.findings[0].kind, run.findings[0].ranks) == ("stalled", "stall", [1]), run.verdict
     assert cites_its_line(run.findings[0]), run.verdict
 
 
 def test_the_ranks_that_the_watchdog_aborted_are_not_blamed(tmp_path):
-    run = standin.run(tmp_path, CRASHES, "never_comes", ranks=3, env=QUICK_ABORT, timeout=90)
+    run = standin.run(tmp_path, CRASHES, "never_comes", ranks=3, env=QUICK_ABORT)
 
     assert (run.outcome, run.findings[0].ranks) == ("crashed", [2]), run.verdict
     assert cites_its_line(run.findings[0]), run.verdict
@@ -105,7 +104,7 @@ def test_the_ranks_that_the_watchdog_aborted_are_not_blamed(tmp_path):
     ],
 )
 def test_a_ranks_own_fault_is_blamed_and_not_the_network(tmp_path, name, mentions, network):
-    run = standin.run(tmp_path, CRASHES, name, ranks=3, env=QUICK_ABORT | network, timeout=90)
+    run = standin.run(tmp_path, CRASHES, name, ranks=3, env=QUICK_ABORT | network)
 
     finding = run.findings[0]
     assert (run.outcome, finding.ranks) == ("crashed", [2]), run.verdict
