@@ -32,7 +32,7 @@ test-wheel: $(VENV)/installed
 
 # Needs root, and Debian's slurmd, slurmctld, slurm-client and iproute2.
 test-slurm: $(VENV)/installed
-	$(BIN)/pytest tests/slurm
+	tests/slurm/with_cluster.sh $(BIN)/pytest tests/slurm
 
 # torch's real NCCL process group on the stand-in GPU. Needs g++, and 6 GB for a CUDA build of torch.
 NCCL_TORCH ?= 2.14.1
