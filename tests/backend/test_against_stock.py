@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 STEP_HOOKS = [
     "on_train_batch_start",
@@ -352,6 +352,6 @@ def warnings_of(fixed):
 
 
 def test_stocks_warnings_are_kept():
-    stock, fixed = (run_ranks(2, warnings_of, fixed)[0] for fixed in (False, True))
+    stock, fixed = (run_on_new_ranks(2, warnings_of, fixed)[0] for fixed in (False, True))
     assert len(stock) == 2
     assert fixed == stock

@@ -11,7 +11,7 @@ import torchmetrics
 
 from kit.backend.transport import departures
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 pytestmark = toys.needs_lightning_2
 STEP_HOOKS = [
@@ -93,7 +93,7 @@ def slower_than_the_grace():
 
 @toys.both_transports
 def test_a_rank_answers_from_inside_the_scripts_next_collective(transport):
-    assert run_ranks(3, toys.over, transport, slower_than_the_grace) == [([6.0, 6.0], 6.0, [])] * 3
+    assert run_on_new_ranks(3, toys.over, transport, slower_than_the_grace) == [([6.0, 6.0], 6.0, [])] * 3
 
 
 def with_a_key_on_the_slow_rank_only():
@@ -119,7 +119,7 @@ def with_a_metric_that_the_script_resets():
 
 
 def test_a_metric_is_read_as_it_was_when_its_rank_raised():
-    assert run_ranks(2, with_a_metric_that_the_script_resets) == [6.0] * 2
+    assert run_on_new_ranks(2, with_a_metric_that_the_script_resets) == [6.0] * 2
 
 
 def rank_zero_ends_at_once():
@@ -131,7 +131,7 @@ def rank_zero_ends_at_once():
 
 
 def test_the_store_outlasts_the_slow_ranks_read():
-    assert run_ranks(2, rank_zero_ends_at_once) == [1.5] * 2
+    assert run_on_new_ranks(2, rank_zero_ends_at_once) == [1.5] * 2
 
 
 def model_is_freed():
@@ -146,7 +146,7 @@ def model_is_freed():
 
 
 def test_a_pruned_trials_model_is_not_kept():
-    assert run_ranks(2, model_is_freed) == [True] * 2
+    assert run_on_new_ranks(2, model_is_freed) == [True] * 2
 
 
 class Tuned(toys.Toy):

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 
 def error_with(hook, options_of_last_rank, from_batch=0):
@@ -120,14 +120,14 @@ def when_the_last_rank_is_stuck(script):
 
 @toys.both_transports
 def test_a_meeting_ends_at_the_strategys_timeout_and_names_who_is_missing(transport):
-    for kind, message in run_ranks(3, toys.over, transport, when_the_last_rank_is_stuck, "meet", seconds=60):
+    for kind, message in run_on_new_ranks(3, toys.over, transport, when_the_last_rank_is_stuck, "meet", seconds=60):
         assert kind == "SafeLoggingError"
         assert "waited 2 s" in message
         assert "rank 2 (in on_train_epoch_end)" in message
 
 
 def test_a_read_ends_at_the_strategys_timeout_and_names_the_key_and_who_is_missing():
-    for kind, message in run_ranks(2, when_the_last_rank_is_stuck, "read", seconds=60):
+    for kind, message in run_on_new_ranks(2, when_the_last_rank_is_stuck, "read", seconds=60):
         assert kind == "SafeLoggingError"
         assert "'score' in on_train_epoch_end" in message
         assert "waited 2 s for rank 1" in message
@@ -139,7 +139,7 @@ def with_the_callback_on_rank_zero_only():
 
 
 def test_a_rank_without_the_callback_is_named():
-    kind, message = run_ranks(2, with_the_callback_on_rank_zero_only)[0]
+    kind, message = run_on_new_ranks(2, with_the_callback_on_rank_zero_only)[0]
     assert kind == "SafeLoggingError"
     assert "for rank 1. Every rank's Trainer needs the callback" in message
 

@@ -20,7 +20,7 @@ import torch
 import kit
 from kit.backend.callback import SafeLogging
 from tests.backend import toys
-from tests.backend.ranks import free_port, run_ranks
+from tests.backend.ranks import free_port, run_on_new_ranks, run_ranks
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -92,7 +92,7 @@ def test_keys_in_different_orders_are_matched_under_each_launcher(tmp_path, laun
     (tmp_path / "train.py").write_text(SCRIPT)
     arguments = [package, launcher.replace("torchrun", "ddp"), switch]
     fix = "1" if switch == "environment" else "0"
-    assert not any(run_ranks(1, launch, tmp_path, launcher, arguments, fix)[0])
+    assert not any(run_on_new_ranks(1, launch, tmp_path, launcher, arguments, fix)[0])
     assert json.loads((tmp_path / "shown.json").read_text()) == {"a": 1.5, "b": 10.5}
 
 
@@ -125,7 +125,7 @@ def with_callbacks_from_two_copies():
 
 
 def test_several_callbacks_install_once():
-    assert run_ranks(2, with_callbacks_from_two_copies) == [({"x": 6.0}, 1)] * 2
+    assert run_on_new_ranks(2, with_callbacks_from_two_copies) == [({"x": 6.0}, 1)] * 2
 
 
 def attributes_of(trainer, model):
@@ -216,7 +216,7 @@ def compiled():
 
 @toys.needs_lightning_2
 def test_a_compiled_module():
-    assert run_ranks(1, compiled) == [{"x": 3.0}]
+    assert run_on_new_ranks(1, compiled) == [{"x": 3.0}]
 
 
 def tuned():
@@ -252,6 +252,6 @@ def refusal(kind):
     ("kind", "told"), [("version", "not 2.1.4"), ("reduce", "OwnReduce.reduce"), ("strategy", "not DeepSpeedStrategy")]
 )
 def test_what_is_not_supported_is_refused_at_set_up(kind, told):
-    for (error, message), steps, half_installed in run_ranks(2, refusal, kind):
+    for (error, message), steps, half_installed in run_on_new_ranks(2, refusal, kind):
         assert (error, steps, half_installed) == ("SafeLoggingError", [], False)
         assert told in message

@@ -12,7 +12,7 @@ from kit.backend import metric_objects
 from kit.backend.errors import SafeLoggingError
 from kit.backend.lightning_internals.results import ResultsAdapter
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks
 
 pytestmark = toys.needs_lightning_2
 
@@ -115,7 +115,7 @@ def after_each_change():
 
 @pytest.fixture(scope="module")
 def results():
-    return run_ranks(2, after_each_change)
+    return run_on_new_ranks(2, after_each_change)
 
 
 @pytest.mark.parametrize("change", [unchanged, new_argument])

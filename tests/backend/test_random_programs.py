@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", "20"))
 EPOCHS = 2
@@ -190,7 +190,7 @@ def test_rows_and_reads_equal_plain_arithmetic(size, transport):
     seeds = range(first, first + PROGRAMS)
     reads = 0
     for rank, results in enumerate(
-        run_ranks(size, toys.over, transport, run_programs, seeds, seconds=60 + 5 * PROGRAMS)
+        run_on_new_ranks(size, toys.over, transport, run_programs, seeds, seconds=60 + 5 * PROGRAMS)
     ):
         for seed, (rows, seen) in zip(seeds, results, strict=True):
             got = [(step, {name: value for name, value in row.items() if name != "epoch"}) for step, row in rows]

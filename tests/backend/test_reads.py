@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 
 def seen_by(hook, script, validation=None, train=1):
@@ -80,7 +80,7 @@ def seen_with_a_file_store():
 
 @toys.needs_lightning_2
 def test_a_read_in_a_job_that_met_through_a_file():
-    assert run_ranks(2, seen_with_a_file_store) == [[2.0, 2.0], []]
+    assert run_on_new_ranks(2, seen_with_a_file_store) == [[2.0, 2.0], []]
 
 
 def uneven_logs_then_all_read(module):

@@ -13,7 +13,7 @@ import torchmetrics
 from kit.backend import loop_keys
 from kit.backend.transport.connection import RankConnection
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 
 class Recorder:
@@ -66,7 +66,7 @@ def sent_in_each_step(keys, late):
 @pytest.mark.parametrize(("keys", "late", "each_step"), [(1, False, 1), (50, False, 1), (50, True, 2)])
 def test_a_steady_step_sends_numbers_only_and_an_evaluation_step_nothing(keys, late, each_step):
     row_bytes = 8 * (4 + 2 * (keys + late))  # a header, and a value and a flag for each key
-    assert run_ranks(2, sent_in_each_step, keys, late) == [({row_bytes: 4 * each_step}, 1)] * 2
+    assert run_on_new_ranks(2, sent_in_each_step, keys, late) == [({row_bytes: 4 * each_step}, 1)] * 2
 
 
 def with_much_to_send():
@@ -96,7 +96,7 @@ def objects_alive_at(steps):
 
 
 def test_nothing_is_kept_for_each_training_step():
-    for early, late in run_ranks(2, objects_alive_at, (20, 220)):
+    for early, late in run_on_new_ranks(2, objects_alive_at, (20, 220)):
         assert late - early < 100
 
 
@@ -115,7 +115,7 @@ def observed():
 
 
 def test_the_observer_hears_of_every_wait_call_and_value():
-    first, second = run_ranks(2, observed)
+    first, second = run_on_new_ranks(2, observed)
 
     def of(events, *kinds):
         return [event[1:] for event in events if event[0] in kinds]
@@ -159,7 +159,7 @@ def observed_around_a_reset():
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_metric_is_reported_when_it_is_computed(size):
     right = [("reported", "training_step", "total", None, 2.0 * size, None), ("reset",)]
-    assert run_ranks(size, observed_around_a_reset) == [right] * size
+    assert run_on_new_ranks(size, observed_around_a_reset) == [right] * size
 
 
 def with_values_left_on_the_device(deferred):
@@ -181,6 +181,6 @@ def with_values_left_on_the_device(deferred):
 
 
 def test_values_fetched_together_equal_values_read_at_once():
-    at_once, together = (run_ranks(2, with_values_left_on_the_device, deferred) for deferred in (False, True))
+    at_once, together = (run_on_new_ranks(2, with_values_left_on_the_device, deferred) for deferred in (False, True))
     assert together == at_once
     assert [seen for _, seen in together] == [[2.0, 2.0], [4.0, 4.0]]

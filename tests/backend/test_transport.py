@@ -12,7 +12,7 @@ import pytest
 from kit.backend.errors import SafeLoggingError
 from kit.backend.transport import addresses, hops, linking
 from tests.backend import namespaces, toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks
 
 
 def hops_to_gather(nodes):
@@ -142,12 +142,12 @@ def across_nodes(nodes, meet_through, interface):
 @toys.needs_lightning_2
 @pytest.mark.parametrize(("meet_through", "interface"), [("tcp", False), ("file", True)])
 def test_ranks_meet_although_each_hosts_name_resolves_to_loopback(cluster, meet_through, interface):
-    assert run_ranks(4, across_nodes, cluster, meet_through, interface) == [[1.5, 1.5]] * 4
+    assert run_on_new_ranks(4, across_nodes, cluster, meet_through, interface) == [[1.5, 1.5]] * 4
 
 
 @toys.needs_lightning_2
 def test_without_a_proven_address_every_rank_is_told_the_remedy_at_start_up(cluster):
-    errors = run_ranks(3, across_nodes, cluster, "file", False, seconds=60)
+    errors = run_on_new_ranks(3, across_nodes, cluster, "file", False, seconds=60)
     assert errors == [errors[0]] * 3
     kind, message = errors[0]
     assert kind == "SafeLoggingError"

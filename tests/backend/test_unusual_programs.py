@@ -10,7 +10,7 @@ import torch
 import torchmetrics
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks
 
 pytestmark = toys.needs_lightning_2
 
@@ -150,7 +150,7 @@ def run_all():
 @pytest.fixture(scope="module")
 def results():
     """By program, what each rank returned."""
-    return dict(zip(PROGRAMS, map(list, zip(*run_ranks(2, run_all), strict=True)), strict=True))
+    return dict(zip(PROGRAMS, map(list, zip(*run_on_new_ranks(2, run_all), strict=True)), strict=True))
 
 
 def test_a_name_may_be_logged_with_and_without_the_dataloader_suffix(results):

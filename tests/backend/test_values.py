@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backend import toys
-from tests.backend.ranks import run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
 
 
 def shown_after(step, validation=None, train=1):
@@ -91,7 +91,7 @@ def within_own_group():
 
 
 def test_separate_groups_share_a_name_but_not_a_value():
-    assert run_ranks(4, within_own_group) == [({"x": 1.0}, [1.0]), ({"x": 3.0}, [3.0])] * 2
+    assert run_on_new_ranks(4, within_own_group) == [({"x": 1.0}, [1.0]), ({"x": 3.0}, [3.0])] * 2
 
 
 def one_name_in_two_hooks():

@@ -32,9 +32,10 @@ both_transports = pytest.mark.parametrize("transport", ["one node", "two nodes"]
 
 def over(transport, function, *args):
     """`function(*args)`. On two nodes the last rank has an address of its own, so three ranks meet in three hops."""
-    if transport == "two nodes":
-        connection.own_address = lambda _: "127.0.0.2" if rank() == size() - 1 else "127.0.0.1"
-    return function(*args)
+    with pytest.MonkeyPatch.context() as patch:
+        if transport == "two nodes":
+            patch.setattr(connection, "own_address", lambda _: "127.0.0.2" if rank() == size() - 1 else "127.0.0.1")
+        return function(*args)
 
 
 def join_group(address="env://"):

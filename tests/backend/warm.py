@@ -19,6 +19,7 @@ warnings.simplefilter("ignore")
 torch.set_num_threads(1)
 with tempfile.TemporaryDirectory() as folder:  # Lightning imports and looks up much during its first fit.
     options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options["enable_model_summary"] = False
     pl.Trainer(accelerator="cpu", devices=1, max_steps=1, default_root_dir=folder, **options).fit(
         toys.Toy(), toys.batches(1)
     )
