@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import RanktraceError
-from ..notebook.processes import end_descendants
+from ..launch.processes import end_descendants
 from ..notebook.rerun_panel import RerunPanel
 from ..view.table import Table
 from .experiment import scenario_path

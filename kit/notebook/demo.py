@@ -10,12 +10,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..errors import RanktraceError
+from ..launch.processes import end_descendants
 from ..view.files import write_file
 from ..view.page import page
 from .installation import notebooks_folder, own_kernel, require
+from .interrupt import silence_logs_on_interrupt
 from .notebook_file import read_limited
 from .parameters import check_demo, refuse_unknown
-from .processes import end_descendants, silence_logs_on_interrupt
 from .render import ExecutedNotebook, render_notebook, styles
 
 _TITLE = "ranktrace demo"

@@ -13,7 +13,7 @@ from typing import Any
 from ..diagnose.diagnosis import Diagnosis
 from ..launch.job import run_job
 from ..launch.options import Options
-from ..launch.progress import Progress, RankProgress
+from ..launch.progress import Activity, Progress, RankProgress
 from ..verdict.privacy import printable
 
 _MAX_RANKS = 16
@@ -77,7 +77,9 @@ def _rank_table(ranks: list[RankProgress]) -> str:
     if not ranks:
         return "<div>Waiting for the ranks to start.</div>"
     # In a large job, the few ranks that are not waiting are the ones that hold up the rest.
-    shown = sorted(sorted(ranks, key=lambda rank: rank.state == "waiting")[:_MAX_RANKS], key=lambda rank: rank.rank)
+    shown = sorted(
+        sorted(ranks, key=lambda rank: rank.state is Activity.WAITING)[:_MAX_RANKS], key=lambda rank: rank.rank
+    )
     rows = [_row("th", "rank", "epoch", "step", "hook", "collectives", "now")]
     for rank in shown:
         now = f"waiting in {rank.waiting_in}" if rank.waiting_in else rank.state

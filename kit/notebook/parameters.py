@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import ast
 import difflib
-import math
 import os
 import shlex
-import shutil
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from ..errors import RanktraceError
-from ..launch.options import DEVICES
+from ..launch.options import check_option
 
-# A rule returns the value to use, or raises ValueError with the words that complete "must be ...".
+# A rule returns the value to use, or raises ValueError with the words that complete "must be ...". Those for the
+# options of a run only convert papermill's text, and leave the check to the launcher's.
 Rule = Callable[[Any], Any]
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -45,48 +45,34 @@ def _counts(value: Any) -> list[int]:
     return sorted({int(item) for item in items})
 
 
-def _seconds(value: Any) -> float:
-    try:
-        seconds = float(str(value))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ValueError("a positive number of seconds")
-    return seconds
+def _option(name: str, convert: Callable[[str], Any] | None = None) -> Rule:
+    def rule(value: Any) -> Any:
+        with suppress(ValueError):  # The check then says what is wanted.
+            value = convert(str(value)) if convert else value
+        return check_option(name, value)
+
+    return rule
 
 
-def _device(value: Any) -> str:
-    if value not in DEVICES:
-        raise ValueError(f"one of {', '.join(DEVICES)}")
-    return value
-
-
-def _path(value: Any) -> Path:
+def _path_option(name: str) -> Rule:
     # papermill turns a name such as 2024 into a number.
-    if not (isinstance(value, str | os.PathLike) or type(value) is int) or value == "":
-        raise ValueError("a path")
-    return Path(os.path.expanduser(str(value)))
+    return lambda value: Path(check_option(name, str(value) if type(value) is int else value))
 
 
 def _existing_folder(value: Any) -> Path:
-    if not _path(value).is_dir():
+    path = Path(os.path.expanduser(str(value)))
+    if not os.path.isdir(path):
         raise ValueError("a folder that exists")
-    return _path(value)
-
-
-def _output_folder(value: Any) -> Path:
-    path = _path(value)
-    nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise ValueError("a folder that can be written to")
     return path
 
 
-def _executable(value: Any) -> str:
-    found = isinstance(value, str | os.PathLike) and shutil.which(os.path.expanduser(value))
-    if not found:
-        raise ValueError("a Python executable")
-    return os.path.abspath(found)
+def _output_folder(value: Any) -> Path:
+    path = _path_option("out")(value)
+    with suppress(OSError):
+        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+        if nearest.is_dir() and os.access(nearest, os.W_OK):
+            return path
+    raise ValueError("a folder that can be written to")
 
 
 def words(value: Any) -> list[str]:
@@ -104,7 +90,7 @@ def _optional(rule: Rule) -> Rule:
     return lambda value: None if value in (None, "", "None", "none") else rule(value)
 
 
-_SHARED: dict[str, Rule] = {"device": _device, "out": _output_folder, "python": _optional(_executable)}
+_SHARED: dict[str, Rule] = {"device": _option("device"), "out": _output_folder, "python": _optional(_option("python"))}
 _DEMO: dict[str, Rule] = {
     **_SHARED,
     "ranks": _whole(2),
@@ -115,13 +101,13 @@ _DEMO: dict[str, Rule] = {
 }
 _INVESTIGATION: dict[str, Rule] = {
     **_SHARED,
-    "script": _optional(_path),
+    "script": _optional(_path_option("script")),
     "args": words,
     "cwd": _optional(_existing_folder),
     "saved_run": _optional(_existing_folder),
-    "ranks": _optional(_whole(1)),
-    "patience": _optional(_seconds),
-    "timeout": _optional(_seconds),
+    "ranks": _optional(_option("ranks", int)),
+    "patience": _optional(_option("patience", float)),
+    "timeout": _optional(_option("timeout", float)),
     "fix": _switch,
     "fail_on_finding": _switch,
 }
@@ -137,7 +123,7 @@ def check_investigation(variables: Mapping[str, Any]) -> SimpleNamespace:
     settings = _check({name: variables[name] for name in _INVESTIGATION}, _INVESTIGATION)
     if settings.script and settings.saved_run:
         raise RanktraceError("give the parameter script or the parameter saved_run, not both")
-    if settings.script and not ((settings.cwd or Path()) / settings.script).is_file():
+    if settings.script and not os.path.isfile((settings.cwd or Path()) / settings.script):
         raise RanktraceError(f"the parameter script must be a file that exists, not {str(settings.script)!r}")
     if settings.fail_on_finding and not (settings.script or settings.saved_run):
         raise RanktraceError("the parameter fail_on_finding needs the parameter script or saved_run")
@@ -160,6 +146,8 @@ def _check(given: dict[str, Any], rules: dict[str, Rule]) -> SimpleNamespace:
             setattr(settings, name, rules[name](value))
         except ValueError as wanted:
             raise RanktraceError(f"the parameter {name} must be {wanted}, not {value!r}") from None
+        except RanktraceError as refusal:
+            raise RanktraceError(f"the parameter {refusal}") from None
     return settings
 
 

@@ -62,7 +62,7 @@ class Mark:
 class Finding:
     """One cause. `marks` refer to the run's attempt number `attempt`, counted from 0."""
 
-    severity: str
+    severity: Severity
     kind: str
     headline: str
     keys: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """The live panel's content. tests/notebooks/test_jupyterlab.py drives it in a browser."""
 
-from kit.launch.progress import Progress, RankProgress
+from kit.launch.progress import Activity, Progress, RankProgress
 from kit.notebook.live import LivePanel
 
 
@@ -12,7 +12,7 @@ def shown(*progress):
 
 
 def waiting(rank, hook="training_step"):
-    return RankProgress(rank, 7, 41, hook, 999, "waiting", "all_reduce")
+    return RankProgress(rank, 7, 41, hook, 999, Activity.WAITING, "all_reduce")
 
 
 def test_before_any_rank_has_started():
@@ -26,7 +26,7 @@ def test_a_rank_shows_where_it_is_and_what_it_waits_in():
 
 
 def test_in_a_large_job_the_rank_that_holds_up_the_rest_is_shown():
-    html = shown(Progress(1.0, [*map(waiting, range(63)), RankProgress(63, 7, 41, "on_save", 998, "running")]))
+    html = shown(Progress(1.0, [*map(waiting, range(63)), RankProgress(63, 7, 41, "on_save", 998, Activity.RUNNING)]))
 
     assert "on_save" in html
     assert "48 more ranks" in html

@@ -31,5 +31,6 @@ def demo(tmp_path_factory):
         (foreign / "kernels" / "python3" / "kernel.json").write_text(json.dumps(spec))
         family.env["JUPYTER_PATH"] = str(foreign)
         out = family.folder / "my {reports} é"
-        result = family.run(*RANKTRACE, "demo", "--out", out, "-p", "rounds", 1, "-p", "steps", 5, timeout=1200)
+        short_benchmark = ["-p", "keys", "1 10", "-p", "rounds", 1, "-p", "steps", 5]
+        result = family.run(*RANKTRACE, "demo", "--out", out, *short_benchmark, timeout=1200)
         return SimpleNamespace(out=out, result=result, left=family.alive(), folder=family.folder)

@@ -64,12 +64,9 @@ def test_the_gate_fails_on_a_script_of_ones_own_after_writing_the_report(family)
     assert "two words" in (family.folder / "ci/report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    ("run", "gated", "passes"),
-    [("epoch-end-deadlock", "true", False), ("epoch-end-deadlock", "false", True), ("epoch-end-fixed", "true", True)],
-)
-def test_the_gate_on_a_saved_run(family, run, gated, passes):
-    result = family.papermill("investigate.ipynb", "-p", "saved_run", SAVED_RUNS / run, "-p", "fail_on_finding", gated)
+@pytest.mark.parametrize(("run", "passes"), [("epoch-end-deadlock", False), ("epoch-end-fixed", True)])
+def test_the_gate_on_a_saved_run(family, run, passes):
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", SAVED_RUNS / run, "-p", "fail_on_finding", "true")
 
     assert (result.returncode == 0) == passes, result.stdout
     assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]
@@ -98,8 +95,9 @@ def test_investigate_explains_real_flight_recorder_dumps(family):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     assert family.run(*torchrun, "--nproc-per-node=2", "job.py").returncode == 0
 
-    result = family.papermill("investigate.ipynb", "-p", "saved_run", "dumps")
+    result = family.papermill("investigate.ipynb", "-p", "saved_run", "dumps", "-p", "fail_on_finding", "false")
 
     assert result.returncode == 0, result.stdout
+    assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]
     report = (family.folder / "runs/investigate/report.html").read_text()
     assert all(text in report for text in ("deadlock", "job.py:6", "job.py:8"))

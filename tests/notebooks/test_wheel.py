@@ -1,7 +1,6 @@
 """The wheel, installed outside the checkout."""
 
 import json
-import site
 import sys
 import sysconfig
 import urllib.request
@@ -11,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, ROOT, family_in, lab_address
+
+pytestmark = pytest.mark.wheel
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def scripts(tmp_path_factory):
         assert installed.returncode == 0, installed.stdout
         # The .pth files of a folder that is added this way are not read, so the editable checkout stays out.
         packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
         (home / "share").symlink_to(Path(sys.prefix, "share"))
         assert str(packages) in family.run(home / "bin/python", "-c", "import kit; print(kit.__file__)").stdout
         return home / "bin"

@@ -1,4 +1,4 @@
-"""Makes sure that an interrupt or a failure leaves no process behind, and an interrupt no error message."""
+"""Keeps Ctrl-C during a demo from being reported as a failure of the kernel."""
 
 from __future__ import annotations
 
@@ -6,24 +6,8 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NoReturn
-
-import psutil
-
-
-@contextmanager
-def end_descendants() -> Iterator[None]:
-    """On leaving, kill the descendants of this process that were started inside the block and still run."""
-    earlier = set(psutil.Process().children(recursive=True))
-    try:
-        yield
-    finally:
-        started = set(psutil.Process().children(recursive=True)) - earlier
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(started, timeout=3)
 
 
 @contextmanager
