@@ -177,11 +177,17 @@ class RankContexts:
             return "its host may yet issue a collective on another CUDA stream"
         return ""
 
-    def blocked_in(self, doomed: set[int]) -> list[Collective]:
+    def _front(self, queue: list[int], lacking_a_peer: set[int]) -> int:
+        """A batch finishes as one, so its front is the member that holds it up."""
+        end = self._batch_end(self.open[queue[0]])
+        return next((index for index in queue if index < end and index in lacking_a_peer), queue[0])
+
+    def blocked_in(self, doomed: set[int], lacking_a_peer: set[int]) -> list[Collective]:
         """For each waiting context its oldest wait, and before those the oldest doomed collective that holds one up."""
-        fronts = {indices[0] for indices in self._awaited.values()}
+        queues = list(self._awaited.values())
         if self._device_wait is DeviceWait.DEVICE:
-            fronts.add(min(self._on_device))
+            queues.append(sorted(self._on_device))
+        fronts = {self._front(queue, lacking_a_peer) for queue in queues}
         awaited = {index for indices in self._awaited.values() for index in indices}
         root = min(doomed & (awaited | self._on_device), default=None)
         if not fronts or (self._has_left and root is None):

@@ -47,7 +47,8 @@ def judge(recording: Recording) -> Verdict:
         outcome, from_launches = judge_launches(recording, stopped)
         findings = from_launches + findings
     findings += others + kept_findings(recording, findings + others)
-    if decisive.missing and outcome is not Outcome.CRASHED:
+    is_explained = recording.from_dumps and any(finding.ranks == decisive.missing for finding in findings)
+    if decisive.missing and outcome is not Outcome.CRASHED and not is_explained:
         findings.append(missing_finding(decisive))
     findings = [_without_false_hope(finding, main) for finding in findings]
     findings.sort(key=lambda finding: finding.severity != "error")
@@ -93,9 +94,14 @@ def _is_still_blocked(attempt: Attempt, proof: Proof) -> bool:
     return True
 
 
+def _is_superseded(proof: Proof, evidence: Evidence) -> bool:
+    """A node that could not see the others saw only a stall. With their traces at hand, more may be known."""
+    return proof.outcome is Outcome.STALLED and proof.had_missing_ranks and not evidence.attempt.missing
+
+
 def _judge_attempt(evidence: Evidence, proof: Proof | None) -> tuple[Outcome | None, list[Finding]]:
     """The outcome that the traces alone show, which may be none, and the findings."""
-    if proof and proof.finding:
+    if proof and proof.finding and not _is_superseded(proof, evidence):
         began = proof.began or values_known_until(evidence.attempt)
         outcome, finding, before = Conclusion(proof.outcome, saved_finding(proof.finding), began)
     else:

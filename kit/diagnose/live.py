@@ -13,7 +13,7 @@ from ..model.trace import Trace
 from ..verdict.verdict import Finding
 from .attempts import conclude
 from .evidence import Evidence
-from .rules.stall import REPORT_AFTER_S, find_stall, stall_finding
+from .rules.stall import REPORT_AFTER_S, Stall, find_stall, stall_finding
 
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 CONFIRM_S = 0.1
@@ -208,14 +208,7 @@ def _examine_stall(snapshot: Snapshot, evidence: Evidence, decision: Decision, n
 
     waited = min(longest_still(ranks) for ranks in (stall.waiting, stall.awaited) if ranks)
     if snapshot.patience is not None and waited >= snapshot.patience:
-        finding = stall_finding(attempt, waits, stall, "error")
-        traces = [attempt.traces[rank] for rank in stall.waiting]
-        blocked = tuple(
-            (each.rank, each.dropped_calls + waits.blocked[each.rank][0].collective.index) for each in traces
-        )
-        return replace(
-            decision, action=Action.STOP, proof=Proof(Outcome.STALLED, attempt.name, blocked, asdict(finding))
-        )
+        return replace(decision, action=Action.STOP, proof=_proof_of_stall(evidence, stall))
     identity = stall.waiting[0], attempt.traces[stall.waiting[0]].recorded
     if waited < REPORT_AFTER_S or history.reported_stalls.get(attempt.name) == identity:
         return decision
@@ -223,6 +216,15 @@ def _examine_stall(snapshot: Snapshot, evidence: Evidence, decision: Decision, n
     finding.notes.append(f"it has lasted {waited:.0f} s, and the run goes on")
     history = replace(history, reported_stalls={**history.reported_stalls, attempt.name: identity})
     return replace(decision, action=Action.REPORT_STALL, history=history, stall=finding)
+
+
+def _proof_of_stall(evidence: Evidence, stall: Stall) -> Proof:
+    attempt, waits = evidence.attempt, evidence.waits
+    blocked = tuple(
+        (rank, attempt.traces[rank].dropped_calls + waits.blocked[rank][0].collective.index) for rank in stall.waiting
+    )
+    finding = asdict(stall_finding(attempt, waits, stall, "error"))
+    return Proof(Outcome.STALLED, attempt.name, blocked, finding, had_missing_ranks=bool(attempt.missing))
 
 
 def _clear_leftovers(snapshot: Snapshot, decision: Decision, now: float) -> Decision:

@@ -60,7 +60,8 @@ def analyse_waits(attempt: Attempt, disagreements: Disagreements) -> Waits:
     doomed, hopeful = graph.doomed(heed_doubt=True), graph.doomed(heed_doubt=False)
     waits = Waits()
     for rank, contexts in graph.ranks.items():
-        if blocked_in := contexts.blocked_in(doomed[rank]):
+        lacking_a_peer = {index for index in contexts.open if graph.waits[rank, index].absent}
+        if blocked_in := contexts.blocked_in(doomed[rank], lacking_a_peer):
             waits.blocked[rank] = [graph.waits[rank, each.index] for each in blocked_in]
         elif contexts.trace.has_ended:
             waits.gone.add(rank)

@@ -40,6 +40,7 @@ class Proof:
     blocked: tuple[tuple[int, int], ...] = ()  # ranks, each with the count of its collectives before the blocked one
     finding: dict[str, Any] | None = None  # None where the ranks' ends, which come later, tell more
     began: int = 0  # the time from which whatever else went wrong is a symptom
+    had_missing_ranks: bool = False
 
 
 @dataclass

@@ -9,7 +9,7 @@ from kit.format.records import RankFlag
 from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import name_ranks
-from tests.synthetic import Op, Simulation, world
+from tests.synthetic import Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 
@@ -109,6 +109,16 @@ def test_a_batch_that_misses_a_peer_is_blamed_for_that_member():
 
     assert verdict.outcome == "deadlock"
     assert "rank 0 is receiving from rank 1" in verdict.findings[0].headline
+
+
+def test_a_batch_that_waits_for_a_slow_peer_is_a_stall_that_names_it():
+    everyone = world(3, backend="nccl")
+    batch = [Op("send", everyone, 1, peer=2), Op("recv", everyone, 2, peer=1, joins_batch=True)]
+    recording = Simulation([batch, [], [Op("recv", everyone, 3, peer=0)]]).finish()
+    end(recording.traces[1], flags=0)
+    recording.launches[0].stopped = Outcome.STALLED
+
+    assert judge(recording).findings[0].ranks == [1]
 
 
 def test_the_two_backends_of_one_group_each_have_their_own_order():

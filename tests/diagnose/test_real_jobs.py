@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from kit.diagnose.endings import deaths
 from tests import jobs
 
 
@@ -86,6 +87,8 @@ def check(run, case):
     assert first.fixed_by_backend == case.cured
     assert first.keys[:1] == [case.key] * bool(case.key), run
     assert first.help
+    if run.outcome in ("deadlock", "stalled") and not deaths(run._recording.attempt):  # Gloo may see a peer go first.
+        jobs.assert_ended_by_watcher(run, run.outcome)
     assert not case.cites or any(line.endswith("# cite") for line in jobs.cited_sources(first)[:3]), run
 
 

@@ -117,7 +117,7 @@ def stall_finding(
         advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
         if from_dumps:
             notes.append("a rank that never came does not time out, and so may write no dump")
-            advice = "look at the output of those ranks, or add their dumps if they wrote any"
+            advice = f"see what {verb(stall.unseen, 'was', 'were')} doing, or add the missing dumps if there are any"
     elif doubted := sorted(waits.doubts):
         doubts = [(rank, waits.doubts[rank]) for rank in doubted if waits.doubts[rank]]
         headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
