@@ -7,37 +7,70 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..format import files
+from ..format.ends import append_end, record_exit, record_kill
+from ..format.entries import CLEAN_UP_COLLECTIVES, FailureEntry
+from ..format.moment import Moment
 from ..format.settings import rank_from_environment
-from . import layout, stacks
+from . import stacks, threads
 from .patching import Function, wrap
-from .recorder import Recorder
-from .writer import append_end
+from .recorder import OpenTrace, Recorder
+
+# Facts are kept on the exception itself, as plain data: its id may be used again, and it may be pickled.
+_FROM_PEER, _FIRST_SEEN = "_ranktrace_from_peer", "_ranktrace_first_seen"
+_PROGRAM_ROOTS = ("<module>", "_run_module_as_main")
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """An assert or an illegal access in a kernel. Whichever call comes next reports it, a collective's too."""
+    return type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
+
+
+def blame_peer(error: BaseException) -> None:
+    """Mark the error as a collective's, so that it is not taken for the cause of a crash."""
+    error.__dict__[_FROM_PEER] = True
 
 
 class Failures:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._first_seen: tuple[int, dict[str, Any]] | None = None  # an exception's id, and how things stood then
-        self._reported = False
+    def __init__(self, recorder: Recorder, catch_up: Callable[[OpenTrace], None]) -> None:
+        self._recorder, self._catch_up = recorder, catch_up
         self._dump_file: int | None = None
-        self._latest: tuple[dict[str, Any], int] | None = None  # the last failure, and the collectives issued by then
         self.record = recorder.guarded(self._record)
-        self._record_exit_call = recorder.guarded(self._note_exit_call)
+        self.forget()
+
+    def forget(self) -> None:
+        self._reported = self._has_device_fault = False
+        self._latest: tuple[FailureEntry, int] | None = None  # the last failure, and the collectives issued by then
 
     def install(self) -> None:
+        guarded = self._recorder.guarded
+        note_exit_call, note_sudden_exit = guarded(self._note_exit_call), guarded(self._note_sudden_exit)
+
         @wrap(sys, "excepthook")
         def _hook(show: Function, kind: type, error: BaseException, traceback: Any) -> None:
-            self.record(error, fatal=True)
+            if _has_ended_the_program(error):
+                self.record(error, fatal=True)
             show(kind, error, traceback)
 
         @wrap(sys, "exit")
         def _exit(leave: Function, status: Any = None) -> None:
-            self._record_exit_call(status, sys._getframe())
+            note_exit_call(status, sys._getframe())
             leave(status)
+
+        @wrap(os, "_exit")
+        def _exit_now(leave: Function, status: int) -> None:
+            try:
+                if self._recorder.has_traced and isinstance(status, int):
+                    note_sudden_exit(status & 0xFF, stacks.outside_probe(sys._getframe()))
+            finally:
+                leave(status)
 
         @wrap(os, "waitpid")
         def _wait(wait: Function, pid: int, options: int) -> tuple[int, int]:
@@ -54,17 +87,35 @@ class Failures:
         """torch's spawn, and many a script, turn an exception into a status, and multiprocessing passes that on."""
         if status and (cause := sys.exc_info()[1]):
             self._record(cause, exits=True)
-        elif self._recorder.writer and not self._reported:
+        elif self._recorder.trace and not self._reported:
             earlier = self._recent_failure()
-            if earlier and (earlier["kind"] != "SystemExit" or earlier["exits"]) == bool(status):
-                self._write(earlier | {"exits": bool(status)})
+            if earlier and (earlier.kind != "SystemExit" or earlier.exits) == bool(status):
+                self._write(replace(earlier, exits=bool(status)))
             else:
                 self._record(SystemExit(status), callers=callers, exits=bool(status))
 
-    def _recent_failure(self) -> dict[str, Any] | None:
+    def _note_sudden_exit(self, status: int, caller: FrameType | None) -> None:
+        """os._exit runs no exit handler, and a shell that collects the status tells nobody."""
+        settings, trace = self._recorder.settings, self._recorder.trace
+        if trace and trace.lock.acquire(timeout=0.2):  # It is often a watchdog's last resort, which must not wait.
+            try:
+                self._catch_up(trace)
+                if caller and stacks.is_users(caller.f_code):
+                    self._note_exit_call(status, caller)
+            finally:
+                trace.lock.release()
+        record_exit(settings.folder, settings.launch, os.getpid(), status)
+
+    def _recent_failure(self) -> FailureEntry | None:
         """The last failure, unless the rank has carried on from it."""
-        writer, (failure, count) = self._recorder.writer, self._latest or (None, 0)
-        return failure if writer and 0 <= writer.calls.count - count <= layout.CLEAN_UP_COLLECTIVES else None
+        trace, (failure, count) = self._recorder.trace, self._latest or (None, 0)
+        return failure if trace and 0 <= trace.writer.calls.count - count <= CLEAN_UP_COLLECTIVES else None
+
+    def note_device_fault(self, error: BaseException) -> None:
+        """The probe's own question to the device met it. NCCL's watchdog may abort the rank before the script does."""
+        if not self._has_device_fault:
+            self._has_device_fault = True
+            self.record(error, callers=threads.other_threads_frames().get(threads.main_ident(), sys._getframe()))
 
     def note_unwinding(self, error: BaseException) -> None:
         """An exception is on its way out of a loop, and no hook has seen it yet."""
@@ -77,7 +128,7 @@ class Failures:
         """Launchers end the other ranks once one has failed, and those deaths are not the cause."""
         if number in (signal.SIGTERM, signal.SIGKILL):
             settings = self._recorder.settings
-            _record_end(settings.folder, settings.launch, pid, "kill")
+            record_kill(settings.folder, settings.launch, pid)
         kill(pid, number)
 
     def watch_processes(self, module: ModuleType) -> None:
@@ -93,7 +144,9 @@ class Failures:
 
     def at_exit(self) -> None:
         """Covers a script that replaced the exception hook."""
-        if (error := getattr(sys, "last_value", None)) is not None:
+        error = getattr(sys, "last_value", None)
+        # A prompt or a test runner sets it too, for an exception that it has caught.
+        if error is not None and error.__traceback__ and _is_program_root(error.__traceback__.tb_frame):
             self.record(error, fatal=True)
 
     def _record(
@@ -103,41 +156,61 @@ class Failures:
         if self._reported:
             return
         failure = stacks.describe(error, callers)
-        if not self._first_seen or self._first_seen[0] != id(error):
-            then = {"time": failure["time"], "hook": recorder.current_hook(), "moment": recorder.moment}
-            self._first_seen = id(error), then | {"from_peer": recorder.came_from_peer(error)}
-        failure |= self._first_seen[1] | {"fatal": fatal, "exits": exits}
-        if recorder.writer:
-            self._latest = failure, recorder.writer.calls.count
+        if error.__dict__.get(_FIRST_SEEN, [None])[0] != os.getpid():
+            hook, moment = recorder.labels.current_hook(), tuple(map(int, recorder.moment))
+            error.__dict__[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, self._came_from_peer(error)
+        _, first_seen, hook, moment, from_peer = error.__dict__[_FIRST_SEEN]
+        failure = replace(
+            failure, time=first_seen, hook=hook, moment=Moment(*moment), from_peer=from_peer, fatal=fatal, exits=exits
+        )
+        if trace := recorder.trace:
+            self._latest = failure, trace.writer.calls.count
             self._write(failure)
         else:
-            process = {"rank": rank_from_environment(), "host": socket.gethostname(), "pid": os.getpid()}
-            append_end(recorder.settings.folder, recorder.settings.launch, "failure", **failure, **process)
+            failure = replace(failure, rank=rank_from_environment(), host=socket.gethostname(), pid=os.getpid())
+            append_end(recorder.settings.folder, recorder.settings.launch, failure)
         self._reported = fatal
 
-    def _write(self, failure: dict[str, Any]) -> None:
-        writer = self._recorder.writer
-        if writer and (failure["fatal"] or not writer.is_full("failure")):
-            self._recorder.add("failure", **failure)
+    def _came_from_peer(self, error: BaseException) -> bool:
+        chain: list[BaseException] = []
+        link: BaseException | None = error
+        while link is not None and not any(link is each for each in chain):
+            chain.append(link)
+            link = link.__cause__ or link.__context__
+        errors = [each for each in chain if isinstance(each, RuntimeError)]
+        if errors and is_device_fault(errors[-1]):
+            return False
+        if _FROM_PEER in chain[-1].__dict__:
+            return True
+        trace = self._recorder.trace
+        if trace and errors and trace.in_flight.open:
+            time.sleep(0.05)  # Gloo wakes DDP with a failure just before it marks the op as over.
+            trace.in_flight.poll_all()
+        # Gloo's errors have no type of their own.
+        unexplained = bool(trace and trace.in_flight.unexplained_failure)
+        return any(unexplained or "gloo/transport" in str(each) for each in errors)
 
-    def arm_faulthandler(self) -> None:
+    def _write(self, failure: FailureEntry) -> None:
+        trace = self._recorder.trace
+        if trace and (failure.fatal or not trace.table.is_full(FailureEntry)):
+            trace.table.add(failure)
+
+    def arm_faulthandler(self, trace: OpenTrace) -> None:
         """Dumps stacks without the interpreter's lock: on a fatal signal, and when the launcher asks."""
         previous = self._dump_file
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._dump_file = os.open(self._recorder.stem + layout.FAULTHANDLER_SUFFIX, flags, 0o666)
+        self._dump_file = os.open(trace.stem + files.FAULTHANDLER_SUFFIX, flags, 0o666)
         if previous is not None or not faulthandler.is_enabled():
             faulthandler.enable(self._dump_file)
         # A process that has no handler for SIGURG ignores it, so the launcher can send it to any worker.
         faulthandler.register(signal.SIGURG, self._dump_file, all_threads=False)
 
 
-def record_exit(folder: str, launch: str, pid: int, status: int | None) -> None:
-    _record_end(folder, launch, pid, "exit", status=status)
+def _is_program_root(frame: FrameType) -> bool:
+    return frame.f_back is None and frame.f_code.co_name in _PROGRAM_ROOTS
 
 
-def _record_end(folder: str, launch: str, pid: int, kind: str, **fields: Any) -> None:
-    """Processes that were not ranks are left out."""
-    host = socket.gethostname()
-    table = os.path.join(folder, layout.TRACE_FOLDER, layout.trace_name(launch, host, pid) + layout.TABLE_SUFFIX)
-    if os.path.exists(table):
-        append_end(folder, launch, kind, host=host, pid=pid, time=time.time_ns(), **fields)
+def _has_ended_the_program(error: BaseException) -> bool:
+    """The interpreter calls the hook once the program's frames are gone. A script or a prompt may call it any time."""
+    is_uncaught = error is getattr(sys, "last_value", None) and threading.get_ident() == threads.main_ident()
+    return is_uncaught and not _is_program_root(stacks.outward(sys._getframe())[-1])

@@ -31,6 +31,11 @@ def wrap(owner: Any, name: str) -> Callable[[Function], None]:
     return replace
 
 
+def wrap_if_present(owner: Any, name: str) -> Callable[[Function], None]:
+    """As `wrap`, for a name that only some versions have."""
+    return wrap(owner, name) if hasattr(owner, name) else lambda around: None
+
+
 class ImportHooks:
     """A finder that finds nothing itself, and runs a function just after each named module has loaded."""
 

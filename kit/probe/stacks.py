@@ -1,7 +1,8 @@
-"""Turns live frames into the rows that a trace stores: the fields of `model.Frame`."""
+"""Turns live frames into the stacks that a trace stores."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import os
@@ -9,16 +10,16 @@ import re
 import signal
 import sys
 import time
+import tokenize
 import traceback
 from types import CodeType, FrameType
-from typing import Any
 
 from ..format import ownership
+from ..format.entries import FailureEntry, Frame, Stack
 from . import structure
 
-Row = tuple[str, int, str, str, bool, tuple[int, ...], tuple[int, ...]]
-
 _PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_AUTOGRAD = ("/torch/autograd/graph.py", "/torch/autograd/__init__.py")
 _DEEPEST = 200
 _TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 own_roots: list[str] = []
@@ -32,6 +33,7 @@ def adopt(module_name: str) -> None:
     if root and root not in own_roots:
         own_roots.append(root)
         _is_users.clear()
+        _frame.cache_clear()
 
 
 def is_users(code: CodeType) -> bool:
@@ -43,6 +45,25 @@ def is_users(code: CodeType) -> bool:
 
 def is_probes(code: CodeType) -> bool:
     return code.co_filename.startswith(_PROBE)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def runs_backward(code: CodeType) -> bool:
+    """Whether this is a function of torch's that hands a backward pass to autograd's engine."""
+    return code.co_name in ("_engine_run_backward", "backward", "grad") and code.co_filename.endswith(_AUTOGRAD)
+
+
+def is_in_backward(frame: FrameType) -> bool:
+    return runs_backward(frame.f_code)
+
+
+def outside_probe(frame: FrameType | None) -> FrameType | None:
+    while frame and is_probes(frame.f_code):
+        frame = frame.f_back
+    return frame
 
 
 def outward(frame: FrameType | None) -> list[FrameType]:
@@ -64,33 +85,44 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-def row(code: CodeType, line: int | None, instruction: int) -> Row:
+@functools.lru_cache(maxsize=4096)
+def _frame(file: str, code: CodeType, line: int | None, instruction: int) -> Frame:
+    """`file` is part of the cache's key: code from two files can compare equal."""
     line = line or code.co_firstlineno
-    users = is_users(code)
+    if not is_users(code):
+        return Frame(file, line, code.co_name, _library_line(file, line)[:300])
     last = line
-    opens_block = linecache.getline(code.co_filename, line).partition("#")[0].rstrip().endswith(":")
-    if users and not opens_block and hasattr(code, "co_positions"):  # Quote the whole of a call over a few lines.
+    opens_block = linecache.getline(file, line).partition("#")[0].rstrip().endswith(":")
+    if not opens_block and hasattr(code, "co_positions"):  # Quote the whole of a call over a few lines.
         position = next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None), None)
         if position and position[1] and line < position[1] <= line + 6:
             last = position[1]
-    source = " ".join(linecache.getline(code.co_filename, number).strip() for number in range(line, last + 1))
-    loops, branches = structure.around(code.co_filename, line) if users else ((), ())
-    return code.co_filename, line, code.co_name, source[:300], users, loops, branches
+    source = " ".join(linecache.getline(file, number).strip() for number in range(line, last + 1))
+    return Frame(file, line, code.co_name, source[:300], True, *structure.around(file, line))
 
 
-def rows(frames: list[FrameType]) -> list[Row]:
-    """From innermost-first frames to outermost-first rows, without the probe's own."""
+def _library_line(file: str, line: int) -> str:
+    """linecache would keep the whole file, and torch's and Lightning's come to megabytes."""
+    try:
+        with tokenize.open(file) as lines:
+            return next(itertools.islice(lines, line - 1, None), "").strip()
+    except (OSError, SyntaxError, ValueError):
+        return ""
+
+
+def stack_of(frames: list[FrameType]) -> Stack:
+    """From innermost-first frames to an outermost-first stack, without the probe's own."""
     kept = [frame for frame in frames if not is_probes(frame.f_code)][:_DEEPEST]
-    return [row(frame.f_code, frame.f_lineno, frame.f_lasti) for frame in reversed(kept)]
+    return tuple(_frame(each.f_code.co_filename, each.f_code, each.f_lineno, each.f_lasti) for each in reversed(kept))
 
 
-def describe(error: BaseException, callers: FrameType | None = None) -> dict[str, Any]:
-    stack = rows(outward(callers))
+def describe(error: BaseException, callers: FrameType | None = None) -> FailureEntry:
+    stack = list(stack_of(outward(callers)))
     entry = error.__traceback__
     while entry:
         code = entry.tb_frame.f_code
         if not is_probes(code):
-            stack.append(row(code, entry.tb_lineno, entry.tb_lasti))
+            stack.append(_frame(code.co_filename, code, entry.tb_lineno, entry.tb_lasti))
         entry = entry.tb_next
     try:
         message = str(error)
@@ -101,13 +133,13 @@ def describe(error: BaseException, callers: FrameType | None = None) -> dict[str
     if found:
         for file, line, function in _TRACEBACK_FRAME.findall(original):
             source = linecache.getline(file, int(line)).strip()
-            stack.append((file, int(line), function, source, ownership.is_users(file, own_roots), (), ()))
+            stack.append(Frame(file, int(line), function, source, ownership.is_users(file, own_roots)))
         last = next(
             (text for text in reversed(original.splitlines()) if text.partition(":")[0].endswith(type(error).__name__)),
             "",
         )
         message = f"{last.partition(': ')[2]} ({caught.rstrip('.')})"
-    return {"kind": type(error).__name__, "message": message[:2000], "stack": stack[-_DEEPEST:], "time": time.time_ns()}
+    return FailureEntry(type(error).__name__, message[:2000], tuple(stack[-_DEEPEST:]), time.time_ns())
 
 
 def came_from_signal_handler(error: BaseException) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..format.settings import Settings
-from . import cuda_on_cpu, lightning_internals
-from .patching import Function, wrap
+from ...format.settings import MessageKind, Settings
+from ..patching import Function, wrap
+from . import cuda_on_cpu, lightning_setup
 
 _SPAWNING = ("ddp_spawn", "ddp_fork", "ddp_notebook")
 _RANKS_FOR_ALL_GPUS = 2
@@ -21,7 +21,7 @@ class Overrides:
         self._settings = settings
 
     def _state(self, text: str) -> None:
-        self._settings.tell("note", text)
+        self._settings.tell(MessageKind.NOTE, text)
 
     def _set(self, given: dict[str, Any], name: str, value: Any, reason: str) -> None:
         if given.get(name) != value:
@@ -31,7 +31,7 @@ class Overrides:
             given[name] = value
 
     def watch_lightning(self, package: str) -> None:
-        lightning_internals.override_hardware(package, self.adjust)
+        lightning_setup.override_hardware(package, self.adjust)
 
     def adjust(self, given: dict[str, Any]) -> None:
         """Edit the hardware arguments of a Trainer or Fabric."""
@@ -66,7 +66,7 @@ class Overrides:
     def _to_cpu(self, given: dict[str, Any], reason: str) -> None:
         accelerator, devices = given.get("accelerator"), given.get("gpus") or given.get("devices")
         for_gpus = accelerator not in ("cpu", "auto", None) or bool(given.get("gpus"))
-        named = lightning_internals.move_strategy_to_cpu(given.get("strategy"))
+        named = lightning_setup.move_strategy_to_cpu(given.get("strategy"))
         if for_gpus:
             cuda_on_cpu.enable(self._state)
         if accelerator != "cpu":

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .patching import Function, wrap
+from ..patching import Function, wrap
 
 _modes: list[Any] = []
 

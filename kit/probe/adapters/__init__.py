@@ -1,0 +1,1 @@
+"""Adds what a training framework knows: the epoch, the step, the hook, and the logged values."""

@@ -1,0 +1,267 @@
+"""Labels a Trainer's collectives and values. The wrappers only look, and rely on private names of Lightning."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from ...format.entries import FactsEntry, MonitorEntry
+from ...format.moment import Stage
+from ...format.records import ValueKind
+from .. import stacks
+from ..failures import Failures
+from ..patching import Function, wrap
+from ..recorder import OpenTrace, Recorder
+from ..threads import Reducing
+from .lightning_setup import find, has_backend
+from .loops import Loops
+from .values import KeyIdentity, LogOptions, Values
+
+_STAGES = {"sanity_check": Stage.SANITY, "validate": Stage.VALIDATE, "test": Stage.TEST}
+_FIXABLE = ("DDPStrategy", "DDPSpawnStrategy", "SingleDeviceStrategy", "FSDPStrategy", "ModelParallelStrategy")
+_REPORTED_STEP, _REPORTED_EPOCH = int(ValueKind.REPORTED_STEP), int(ValueKind.REPORTED_EPOCH)
+
+
+class LightningAdapter:
+    def __init__(self, package: str, recorder: Recorder, loops: Loops, values: Values, failures: Failures) -> None:
+        self._package, self._recorder, self._failures = package, recorder, failures
+        self._loops, self._values = loops, values
+        self._module: Any = None
+        self._started_loops: set[int] = set()  # in this call of the Trainer
+        self._loop_depth = 0
+        self._metric_names: dict[int, tuple[weakref.ref, str]] = {}
+        self._descriptions: dict[int, tuple[Any, KeyIdentity, LogOptions]] = {}
+        self._unfollowed = ""
+
+    def _current_hook(self) -> str:
+        return getattr(self._module, "_current_fx_name", "") or ""
+
+    def _name_metric(self, metric: Any) -> str:
+        known = self._metric_names.get(id(metric))
+        if known and known[0]() is metric:
+            return known[1]
+        modules = () if self._module is None else self._module.named_modules()
+        name = next((name for name, module in modules if module is metric), "")
+        if name:
+            self._metric_names[id(metric)] = weakref.ref(metric), name
+        return name
+
+    def watch(self) -> None:
+        """On a version that lacks a name, the collectives are still traced, and the trace says what it lacks."""
+        parts = (
+            (self._watch_runs, "a Trainer's hooks"),
+            (self._watch_loops, "epochs and steps"),
+            (self._watch_results, "logged values"),
+        )
+        for number, (watch, _) in enumerate(parts):
+            try:
+                watch()
+            except AttributeError as error:  # Each part builds on those before it.
+                lost = ", ".join(what for _, what in parts[number:])
+                self._unfollowed = f"the probe cannot see {lost} in this version of {self._package} ({error})"
+                self._recorder.on_open.append(self._note_unfollowed)
+                if trace := self._recorder.trace:
+                    self._note_unfollowed(trace)
+                return
+
+    def _note_unfollowed(self, trace: OpenTrace) -> None:
+        trace.table.note_limit(self._unfollowed)
+
+    def _watch_runs(self) -> None:
+        recorder, values = self._recorder, self._values
+
+        @recorder.guarded
+        def enter(trainer: Any, model: Any) -> int:
+            self._module, self._started_loops, self._loop_depth = getattr(model, "_orig_mod", model), set(), 0
+            values.is_stock = not has_backend(trainer.callbacks)
+            labels = recorder.labels
+            labels.thread, labels.current_hook = threading.get_ident(), self._current_hook
+            labels.find_callback, labels.name_metric = _find_callback, self._name_metric
+            stacks.adopt(type(self._module).__module__)
+            values.start_run()
+            return trainer.world_size
+
+        @wrap(find(self._package, "trainer.trainer:Trainer"), "_run")
+        def _(run: Function, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            outer = self._module, self._started_loops, self._loop_depth, values.is_stock
+            with self._loops.run(enter(trainer, model) or 1):
+                try:
+                    return run(trainer, model, *args, **kwargs)
+                except Exception as error:
+                    # Lightning's clean-up comes next. It may hang, or make the other ranks fail first.
+                    if recorder.trace and "Tuner" not in type(error).__name__:
+                        self._failures.record(error, callers=sys._getframe())
+                    raise
+                finally:
+                    self._module, self._started_loops, self._loop_depth, values.is_stock = outer
+                    self._descriptions.clear()
+
+    @contextmanager
+    def _running(self, loop: Any) -> Iterator[None]:
+        """A tuner runs a top-level loop several times in one call of the Trainer."""
+        if not self._loop_depth:
+            if id(loop) in self._started_loops:
+                self._recorder.guarded(self._values.start_run)()
+                self._loops.restart()
+            self._started_loops.add(id(loop))
+        self._loop_depth += 1
+        try:
+            yield
+        finally:
+            self._loop_depth -= 1
+
+    def _before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            try:
+                note(*args, **kwargs)
+            except Exception as error:
+                self._recorder.absorb(error)
+            return method(*args, **kwargs)
+
+        setattr(owner, name, noted)
+
+    def _watch_loops(self) -> None:
+        package, recorder, loops, before = self._package, self._recorder, self._loops, self._before
+        fit = find(package, "loops.fit_loop:_FitLoop", "loops.fit_loop:FitLoop")
+        train = find(package, "loops.training_epoch_loop:_TrainingEpochLoop", "loops.epoch:TrainingEpochLoop")
+        evaluate = find(package, "loops.evaluation_loop:_EvaluationLoop", "loops.dataloader:EvaluationLoop")
+
+        def fit_began(loop: Any) -> None:
+            loops.begin_epoch(loop.trainer.current_epoch)
+            self._note_strategy(loop.trainer)
+
+        def train_steps_ended(loop: Any) -> None:
+            loops.train_step(loop.epoch_loop.batch_progress.current.completed, loop_done=True)
+            self._note_monitors(loop.trainer)
+
+        def evaluation_step(loop: Any, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any = None) -> None:
+            loops.evaluation_step(dataloader_idx, batch_idx + 1 if dataloader_iter is None else None)
+
+        before(fit, "reset", fit_began)
+        before(fit, "on_advance_start", fit_began)
+        before(fit, "on_advance_end", train_steps_ended)
+        before(train, "advance", lambda loop, *_: loops.train_step(loop.batch_progress.current.ready + 1))
+        before(
+            train, "_build_kwargs", lambda loop, *_: loops.last_batch() if loop.batch_progress.is_last_batch else None
+        )
+        before(evaluate, "on_run_end", lambda loop: loops.end_evaluation_steps())
+        if hasattr(evaluate, "_evaluation_step"):
+            before(evaluate, "_store_dataloader_outputs", lambda loop: loops.end_evaluation_steps())
+            before(evaluate, "_evaluation_step", evaluation_step)
+        else:
+            steps = find(package, "loops.epoch:EvaluationEpochLoop")
+            before(steps, "advance", lambda loop, *_: loops.evaluation_step(0, loop.batch_progress.current.ready + 1))
+
+        @recorder.guarded
+        def describe_evaluation(trainer: Any) -> tuple[int, bool]:
+            stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), Stage.VALIDATE)
+            self._note_strategy(trainer)
+            in_fit = recorder.moment.stage == Stage.TRAIN
+            if in_fit:
+                self._note_monitors(trainer)
+            return stage, in_fit and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+        @wrap(fit, "run")
+        def _fit(run: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._running(loop):
+                return run(loop, *args, **kwargs)
+
+        @wrap(train, "run")
+        def _train(run: Function, *args: Any, **kwargs: Any) -> Any:
+            thread = recorder.local.state
+            anchor = thread.anchor_at(sys._getframe())
+            try:
+                return run(*args, **kwargs)
+            finally:
+                thread.anchor, thread.above_anchor = anchor
+
+        @wrap(evaluate, "run")
+        def _(run: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._running(loop), loops.evaluation(*describe_evaluation(loop.trainer) or (Stage.VALIDATE, False)):
+                return run(loop, *args, **kwargs)
+
+    def _note_strategy(self, trainer: Any) -> None:
+        """A finding must not promise a cure under a strategy that the fixed backend refuses."""
+        kind, trace = type(trainer.strategy), self._recorder.trace
+        reduces = next(each.__name__ for each in kind.__mro__ if "reduce" in vars(each))
+        if trace and (reduces not in _FIXABLE or "DeepSpeed" in str(kind.__mro__)):
+            trace.table.add_once(FactsEntry(unfixable_strategy=kind.__name__))
+
+    def _note_monitors(self, trainer: Any) -> None:
+        plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+        watchers = [(config.monitor, config.scheduler) for config in plateaus]
+        watchers += [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
+        for key, watcher in watchers:
+            if isinstance(key, str) and (trace := self._recorder.trace):
+                trace.table.add_once(MonitorEntry(key, type(watcher).__name__))
+
+    def _describe(self, meta: Any) -> tuple[Any, KeyIdentity, LogOptions]:
+        """Lightning refuses to change a key's options, so they are read once. `meta` is kept, so that its id is."""
+        synced = bool(meta.sync.should and not meta.sync.rank_zero_only)
+        loader = meta.dataloader_idx if meta.add_dataloader_idx else None
+        identity = KeyIdentity(meta.fx.partition(".")[0], meta.name, loader)
+        options = LogOptions(bool(meta.on_step), bool(meta.on_epoch), meta.reduce_fx.__name__, synced)
+        if self._module is not None:
+            self._descriptions[id(meta)] = meta, identity, options
+        return meta, identity, options
+
+    def _watch_results(self) -> None:
+        recorder, values, descriptions = self._recorder, self._values, self._descriptions
+        result_class = find(self._package, "trainer.connectors.logger_connector.result:_ResultMetric")
+        forward, compute = result_class.forward, result_class.compute
+        describe, reported = recorder.guarded(self._describe), recorder.guarded(values.reported)
+
+        @functools.wraps(forward)
+        def traced_forward(result: Any, value: Any, batch_size: int) -> Any:
+            reducing = None
+            if values.is_stock:
+                try:
+                    meta = result.meta
+                    _, identity, options = descriptions.get(id(meta)) or self._describe(meta)
+                    values.logged(identity, value, batch_size, options, meta.sync.group, result.has_reset)
+                    if options.synced and options.on_step and result.is_tensor:
+                        reducing = Reducing(identity.name, "step", values.lines.get(identity))
+                except Exception as error:
+                    recorder.absorb(error)
+            if not reducing:
+                return forward(result, value, batch_size)
+            thread = recorder.local.state
+            thread.reducing, anchor = reducing, thread.anchor_at(sys._getframe())
+            try:
+                forward(result, value, batch_size)
+            finally:
+                thread.reducing = None
+                thread.anchor, thread.above_anchor = anchor
+            return reported(identity, result._forward_cache, _REPORTED_STEP, recorder.moment)
+
+        @functools.wraps(compute)
+        def traced_compute(result: Any) -> Any:
+            description = describe(result.meta) if values.is_stock else None
+            if not description:
+                return compute(result)
+            thread, identity = recorder.local.state, description[1]
+            thread.reducing = Reducing(identity.name, "epoch", values.lines.get(identity))
+            try:
+                value = compute(result)
+            finally:
+                thread.reducing = None
+            reported(identity, value, _REPORTED_EPOCH, recorder.moment)
+            return value
+
+        result_class.forward, result_class.compute = traced_forward, traced_compute
+
+
+def _find_callback(frames: list[FrameType]) -> str:
+    for frame in frames:
+        if frame.f_code.co_name == "_call_callback_hooks" and (callback := frame.f_locals.get("callback")):
+            return type(callback).__name__
+    return ""

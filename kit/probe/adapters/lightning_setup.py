@@ -1,0 +1,63 @@
+"""Changes how a Trainer is set up, where the user has asked for that: its hardware, and the fixed backend."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..patching import Function, wrap
+
+
+def find(package: str, *paths: str) -> Any:
+    """The first of several "module:name" paths that this version has."""
+    for path in paths:
+        module, _, name = path.partition(":")
+        found = getattr(sys.modules.get(f"{package}.{module}"), name, None)
+        if found is not None:
+            return found
+    raise AttributeError(f"this version of {package} has no {paths[0]}")
+
+
+def override_hardware(package: str, adjust: Callable[[dict[str, Any]], None]) -> None:
+    """Let `adjust` edit the accelerator, devices and strategy that each Trainer or Fabric is given."""
+    connectors = "trainer.connectors.accelerator_connector"
+    owner = find(
+        package, f"{connectors}:_AcceleratorConnector", f"{connectors}:AcceleratorConnector", "connector:_Connector"
+    )
+
+    @wrap(owner, "__init__")
+    def _(create: Function, connector: Any, *args: Any, **kwargs: Any) -> None:
+        adjust(kwargs)
+        create(connector, *args, **kwargs)
+
+
+def move_strategy_to_cpu(strategy: Any) -> int | None:
+    """Returns how many devices the strategy named, if it did."""
+    devices = getattr(strategy, "_parallel_devices", None)
+    for name in ("_accelerator", "_parallel_devices"):
+        if hasattr(strategy, name):
+            setattr(strategy, name, None)
+    return len(devices) if devices else None
+
+
+def add_fixed_backend(package: str) -> None:
+    """Do what the entry point does, for an environment in which ranktrace is not installed."""
+    module = sys.modules[f"{package}.trainer.connectors.callback_connector"]
+    name = (
+        "_load_external_callbacks" if hasattr(module, "_load_external_callbacks") else "_configure_external_callbacks"
+    )
+
+    @wrap(module, name)
+    def _(load: Function, *args: Any) -> list[Any]:
+        callbacks = load(*args)
+        if has_backend(callbacks):
+            return callbacks
+        entry = importlib.import_module("...backend.entry", __package__)
+        factory = entry.pytorch_lightning_callbacks if package == "pytorch_lightning" else entry.lightning_callbacks
+        return [*callbacks, *factory()]
+
+
+def has_backend(callbacks: list[Any]) -> bool:
+    return any(kind.__name__ == "SafeLogging" for callback in callbacks for kind in type(callback).__mro__)

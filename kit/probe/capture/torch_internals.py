@@ -1,0 +1,283 @@
+"""Every private name of torch that the probe relies on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..patching import Function
+
+CREATE_GROUP = "_new_process_group_helper"
+EACH_FORWARD = "_rebuild_buckets"  # DDP calls it in every forward pass with gradients on, under no_sync too.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_C10D = _TORCH + "distributed/distributed_c10d.py"
+_NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
+# DDP's calls into C++ that issue collectives and wait for them there.
+WAITING_NATIVE_CALLS = ("_broadcast_coalesced", "_verify_params_across_processes", EACH_FORWARD, "_delay_all_reduce")
+_libraries: list[Any] = []  # A library's kernels last only as long as it does.
+
+
+def c10d() -> ModuleType:
+    return torch._C._distributed_c10d
+
+
+def has_dispatcher_ops() -> bool:
+    return hasattr(c10d().ProcessGroup, "unbox") and hasattr(c10d().Work, "unbox")
+
+
+def operations(namespace: str) -> dict[str, Any]:
+    """The dispatcher's operations in a namespace, by name. An overload's name follows a dot."""
+    found = {}
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if full_name.startswith(f"{namespace}::"):
+            name = full_name.partition("::")[2]
+            op, _, overload = name.partition(".")
+            with contextlib.suppress(AttributeError):  # It has kernels, but no schema.
+                found[name] = getattr(getattr(getattr(torch.ops, namespace), op), overload or "default")
+    return found
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def intercept(namespace: str, name: str, overload: Any, make_kernel: Callable[[Function], Function]) -> None:
+    """Route every call of an op, C++'s too, through `make_kernel(proceed)`. Both take a key set, then the arguments.
+
+    BackendSelect is the one dispatch key that is always on, also in inference mode.
+    """
+    library = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)
+    if "with_keyset" in inspect.signature(library.impl).parameters and hasattr(overload, "redispatch"):
+        library.impl(name, make_kernel(overload._handle.redispatch_boxed), "BackendSelect", with_keyset=True)
+        return
+    below = keys_below_capture()
+    has_kernel = functools.cache(
+        functools.partial(torch._C._dispatch_has_computed_kernel_for_dispatch_key, f"{namespace}::{name}")
+    )
+
+    def proceed(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        key = (keyset & below).highestPriorityTypeId()
+        if not has_kernel(key.name):  # The dispatcher raises this, whereas a direct call would crash the process.
+            raise NotImplementedError(
+                f"Could not run '{namespace}::{name}' with arguments from the '{key.name}' backend"
+            )
+        return overload._op_dk(key, *args, **kwargs)
+
+    kernel = make_kernel(proceed)
+
+    def kernel_without_keyset(*args: Any, **kwargs: Any) -> Any:
+        tensor = next(tensor for argument in args[:2] for tensor in tensors_in(argument))
+        return kernel(torch._C._dispatch_keys(tensor), *args, **kwargs)
+
+    library.impl(name, kernel_without_keyset, "BackendSelect")
+
+
+def keys_below_capture() -> Any:
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def tensors_in(argument: Any) -> list[Any]:
+    if type(argument) is list or type(argument) is tuple:
+        nested = argument and type(argument[0]) is list
+        return [tensor for item in argument for tensor in item] if nested else list(argument)
+    return [argument] if isinstance(argument, torch.Tensor) else []
+
+
+def reduce_name(boxed: Any, caller: FrameType | None) -> str:
+    """Asking the dispatcher's own argument is the slowest part of a record, so the usual callers are asked instead."""
+    function = caller.f_code.co_name if caller else "_engine_run_backward"
+    if function == "_engine_run_backward":  # C++ inside autograd: DDP's reducer, which always sums
+        return "sum"
+    from_python = function == "all_reduce" and caller and caller.f_code.co_filename == _C10D
+    if caller and from_python and (name := _reduce_names().get(id(caller.f_locals.get("op")))):
+        return name
+    return c10d().ReduceOp.RedOpType(boxed.op()).name.lower() if boxed._has_method("op") else ""
+
+
+@functools.cache
+def _reduce_names() -> dict[int, str]:
+    return {id(member): name.lower() for name, member in c10d().ReduceOp.RedOpType.__members__.items()}
+
+
+def group_name(group: Any) -> str | None:
+    module = torch.distributed.distributed_c10d
+    names = module._world.pg_names if hasattr(module, "_world") else vars(module)["_pg_names"]
+    return names.get(group)
+
+
+def default_group() -> Any:
+    return torch.distributed.distributed_c10d._get_default_group()
+
+
+def group_ranks(group: Any) -> tuple[int, ...]:
+    module = torch.distributed.distributed_c10d
+    ranks = module._world.pg_group_ranks if hasattr(module, "_world") else vars(module)["_pg_group_ranks"]
+    return tuple(ranks[group])
+
+
+def known_groups() -> list[Any]:
+    return list(vars(torch.distributed.distributed_c10d)["_pg_group_ranks"])
+
+
+def sequence_number(group: Any) -> int:
+    """How many collectives a group has been given, from Python or C++, plus a constant."""
+    return group._get_sequence_number_for_group()
+
+
+class Creation(NamedTuple):
+    """A group that is being made. `rank` is this process's within it, or None if it is no member."""
+
+    name: str
+    ranks: tuple[int, ...]
+    rank: int | None
+    backends: dict[str, str]
+    timeout: timedelta | None = None
+    connects: bool = False  # NCCL connects now, and not in its first operation
+    store: Any = None
+
+
+def creation_from(function: Function, args: tuple, kwargs: dict[str, Any]) -> Creation:
+    """From the arguments of CREATE_GROUP."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    size = given["group_size" if "group_size" in given else "world_size"]
+    return Creation(
+        name=given.get("group_name") or str(vars(torch.distributed.distributed_c10d)["_group_count"]),
+        ranks=tuple(given.get("global_ranks_in_group", given.get("group_ranks")) or range(size)),
+        rank=given.get("group_rank", given.get("rank")),
+        backends=backends_by_device(str(given["backend"])),
+        timeout=given.get("timeout"),
+        connects=_connects_at_once(given),
+        store=given.get("store"),
+    )
+
+
+def _connects_at_once(given: dict[str, Any]) -> bool:
+    if getattr(given.get("backend_options"), "lazy_init", False) or given.get("enable_reconfigure"):
+        return False
+    # The rewritten backend always binds a device.
+    return given.get("device_id") is not None or hasattr(torch.distributed.distributed_c10d, "_nccl2_device")
+
+
+def split_from(parent: Any, args: tuple, kwargs: dict[str, Any]) -> Creation | None:
+    """From the arguments of ProcessGroup.split_group, if torch.distributed has named the group."""
+    given = dict(zip(("ranks", "timeout", "opts", "group_name"), args, strict=False)) | kwargs
+    if not given.get("group_name") or group_name(parent) is None:
+        return None
+    members, own = list(given["ranks"]), parent.rank()
+    parents_ranks = group_ranks(parent)
+    if not all(0 <= rank < len(parents_ranks) for rank in members):  # for torch to reject
+        return None
+    backends = backends_of(parent)
+    if devices := given.get("device_types"):
+        backends = {each.type: backends[each.type] for each in devices if each.type in backends}
+    ranks = tuple(parents_ranks[rank] for rank in members)
+    rank = members.index(own) if own in members else None
+    return Creation(given["group_name"], ranks, rank, backends, given.get("timeout"), connects=True)
+
+
+def backends_of(group: Any) -> dict[str, str]:
+    return backends_by_device(str(torch.distributed.get_backend(group)))
+
+
+def backends_by_device(backend: str) -> dict[str, str]:
+    """For each type of device, its backend's plain name. The variants of NCCL are all "nccl"."""
+    module: Any = torch.distributed.distributed_c10d
+    backends = dict.fromkeys(("cpu", "cuda"), backend)
+    if hasattr(module, "BackendConfig"):
+        with contextlib.suppress(ValueError, RuntimeError):  # for torch to reject
+            backends = module.BackendConfig(backend).get_device_backend_map()
+    return {device: "nccl" if name in _NCCL_NAMES else str(name) for device, name in backends.items()}
+
+
+def agree_on_token(store: Any) -> str:
+    """A random text that the first rank to come leaves in the store. Nobody waits for another."""
+    base = store
+    while hasattr(base, "underlying_store"):
+        base = base.underlying_store
+    # What another kind of store does with a new key is not known.
+    if type(base).__name__ in ("TCPStore", "FileStore", "HashStore", "PrefixStore"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return store.compare_set("ranktrace/rendezvous", "", uuid.uuid4().hex).decode()
+    return ""
+
+
+def has_failed(group: Any) -> bool:
+    """Whether NCCL has reported an error or a timeout. It then frees the streams, as if their work were done."""
+    try:
+        return group._get_backend(torch.device("cuda")).get_error() != c10d().ErrorType.SUCCESS
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def is_backend_error(error: BaseException) -> bool:
+    """As opposed to a rejected argument."""
+    return isinstance(error, getattr(torch.distributed, "DistError", ())) or "NCCL error" in str(error)
+
+
+def is_python_api(code: CodeType) -> bool:
+    """Whether this is one of torch.distributed's own functions. They wait at once for a synchronous operation."""
+    return code.co_filename == _C10D
+
+
+def is_torchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def issues_from_native_code(code: CodeType) -> bool:
+    """Whether this is in a part of torch whose calls into C++ issue collectives and wait for them there."""
+    return code.co_filename.startswith((_TORCH + "autograd/", _TORCH + "nn/parallel/", _TORCH + "distributed/"))
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """It runs just before DDP waits for its gradients, and with the same current streams."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def storage_id(tensor: Any) -> int:
+    """torch knows a functional collective by the storage of its result."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except RuntimeError:  # sparse
+        return 0
+
+
+def is_compiling() -> bool:
+    return hasattr(torch, "compiler") and getattr(torch.compiler, "is_compiling", bool)()
+
+
+def never_inline(function: Any) -> None:
+    function._torchdynamo_disable = True
+
+
+def hide_from_compiler(package: str, modules: list[ModuleType]) -> None:
+    """torch.compile would otherwise try to compile the probe's frames, which C++ calls in the middle of a step."""
+    with contextlib.suppress(AttributeError):  # Before torch 2 there is no compiler.
+        frames = torch._C._dynamo.eval_frame
+        for code in _codes_of(package, modules):
+            if hasattr(frames, "set_code_exec_strategy"):
+                skip = frames._FrameAction.SKIP
+                # A wrapper's callee is the script's own business; a kernel's callees are all the probe's.
+                inner = skip if code.co_name.startswith("kernel") else frames._FrameAction.DEFAULT
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
+            else:
+                vars(frames)["skip_code"](code)
+
+
+def _codes_of(package: str, modules: list[ModuleType]) -> Iterator[CodeType]:
+    objects = [value for module in modules for value in vars(module).values()]
+    objects += [value for each in objects if isinstance(each, type) for value in vars(each).values()]
+    codes = [each.__code__ for each in objects if inspect.isfunction(each) and each.__module__.startswith(package)]
+    while codes:
+        code = codes.pop()
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        yield code

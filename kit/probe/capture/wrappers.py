@@ -1,0 +1,107 @@
+"""Wraps the methods through which Python waits for collectives, batches them, and steps DDP."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ...format.moment import Moment, Stage
+from ..patching import Function, wrap, wrap_if_present
+from ..recorder import Recorder
+from . import torch_internals
+from .communicators import SHORT_TIMEOUT_S
+from .dispatcher import Current
+from .origins import Origins
+
+
+def watch_waits(recorder: Recorder, current: Current) -> None:
+    work_class = torch_internals.c10d().Work
+    wait = work_class.wait
+
+    @functools.wraps(wait)
+    def traced_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        call, collectives = None, current()
+        if collectives:
+            try:
+                call = collectives.following.begin_wait(work, args[0] if args else kwargs.get("timeout"))
+            except Exception as error:
+                recorder.absorb(error)
+        if not (collectives and call):
+            return wait(work, *args, **kwargs)
+        try:
+            result = wait(work, *args, **kwargs)
+        except BaseException as error:
+            recorder.guarded(collectives.following.wait_failed)(call, error)
+            raise
+        try:
+            collectives.following.end_wait(call)
+        except Exception as error:
+            recorder.absorb(error)
+        return result
+
+    torch_internals.never_inline(traced_wait)
+    work_class.wait = traced_wait
+
+
+def watch_batches(recorder: Recorder, current: Current) -> None:
+    group_class = torch_internals.c10d().ProcessGroup
+
+    @recorder.guarded
+    def end_batch(work: Any, error: BaseException | None = None) -> None:
+        if collectives := current():
+            collectives.following.end_batch(work, error)
+
+    @wrap_if_present(group_class, "_start_coalescing")
+    def _start(start: Function, *args: Any, **kwargs: Any) -> None:
+        start(*args, **kwargs)
+        if collectives := current():
+            collectives.following.begin_batch()
+
+    @wrap_if_present(group_class, "_end_coalescing")
+    def _end(end: Function, *args: Any, **kwargs: Any) -> Any:
+        try:
+            work = end(*args, **kwargs)
+        except BaseException as error:
+            end_batch(None, error)
+            raise
+        end_batch(work)
+        return work
+
+
+def watch_timeouts(recorder: Recorder, current: Current) -> None:
+    @recorder.guarded
+    def note(group: Any, timeout: Any) -> None:
+        if collectives := current():
+            for communicator in collectives.communicators.of(group).values():
+                communicator.timed = timeout.total_seconds() < SHORT_TIMEOUT_S
+
+    @wrap_if_present(torch_internals.c10d().ProcessGroup, "set_timeout")
+    def _(set_timeout: Function, group: Any, timeout: Any) -> None:
+        set_timeout(group, timeout)
+        if hasattr(timeout, "total_seconds"):
+            note(group, timeout)
+
+
+def watch_ddp(recorder: Recorder, current: Current, origins: Origins) -> None:
+    reducer = torch_internals.c10d().Reducer
+    rebuild_buckets = getattr(reducer, torch_internals.EACH_FORWARD)
+
+    @functools.wraps(rebuild_buckets)
+    def each_forward(*args: Any) -> Any:
+        moment = recorder.moment
+        # Outside a Trainer, a step is a forward pass of DDP with gradients on.
+        if not moment.run and moment.stage == Stage.NONE:
+            recorder.moment = Moment(step=moment.step + 1)
+        if (collectives := current()) and collectives.following.has_gradients:
+            collectives.following.await_gradients()  # those that an inner backward pass was the last to reduce
+        return rebuild_buckets(*args)
+
+    torch_internals.never_inline(each_forward)
+    setattr(reducer, torch_internals.EACH_FORWARD, each_forward)
+
+    @wrap(torch.distributed, "_register_comm_hook")
+    def _(register: Function, reducer: Any, state: Any, comm_hook: Any) -> None:
+        origins.add_gradient_hook(comm_hook)
+        register(reducer, state, comm_hook)

@@ -1,0 +1,172 @@
+"""The probe's own thread. It notices what no wrapper can: waits inside C++, and where a quiet rank is."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from types import FrameType
+
+from ..format import files
+from ..format.entries import SiteEntry, Stack, Whereabouts
+from ..format.records import DeviceWait, RankFlag
+from ..format.settings import MessageKind
+from . import stacks, threads
+from .in_flight import WAITING
+from .recorder import OpenTrace, Recorder
+
+# Each beat takes the interpreter from the script, so they are close together only while a verdict may be near.
+_PERIOD_S, _ALERT_PERIOD_S, _ALERT_FOR_S = 0.06, 0.03, 1.0
+_QUIET_S = 0.03
+_WAKE_PERIOD_S = 0.25
+_FLUSH_AFTER_S, _LONGEST_USUAL_S = 5.0, 30.0
+_EXIT_PAUSE_S = 0.05
+_DISK_RESERVE = 16 << 20
+
+# Given the main thread's frame while the rank is quiet, and None once it has moved.
+MainThreadSampler = Callable[[OpenTrace, "FrameType | None"], DeviceWait]
+
+
+class HeartbeatThread:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._thread: threading.Thread | None = None
+        self.sample_main_thread: MainThreadSampler = lambda trace, frame: DeviceWait.NONE
+        self.chores: list[Callable[[], None]] = []
+
+    def start(self, trace: OpenTrace) -> None:
+        self._count = -1
+        self._was_blocked = False
+        self._woke_at = self._checked_disk_at = self._alert_until = 0.0
+        self._hooks: dict[str, int] = {}
+        self._whereabouts = _WhereaboutsFile(trace)
+        if not (self._thread and self._thread.is_alive()):
+            self._stopping = threading.Event()
+            self._thread = threading.Thread(target=self._run, name="ranktrace", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        """A thread that is inside torch while the interpreter shuts down aborts the process."""
+        if self._thread and self._thread.is_alive():
+            self._stopping.set()
+            self._thread.join(2)
+        if trace := self._recorder.trace:
+            self.catch_up(trace)
+            # The device may hold the process up from here on, and those records stay open.
+            held = any(call.device is not None for call in trace.in_flight.calls())
+            trace.in_flight.abandon_all()
+            flags = RankFlag.EXITING | RankFlag.BLOCKED if held else RankFlag.EXITING
+            self._write(trace, 0, flags, trace.writer.calls.count, DeviceWait.NONE)
+            if held:
+                self._recorder.settings.tell(MessageKind.BLOCKED)
+        if self._recorder.has_traced:
+            # So does one of Gloo's that frees its last op's tensors then, and the probe gives more of them to Python.
+            time.sleep(_EXIT_PAUSE_S)
+
+    def catch_up(self, trace: OpenTrace) -> None:
+        trace.in_flight.poll_all()
+        for chore in self.chores:
+            chore()
+
+    def _run(self) -> None:
+        recorder = self._recorder
+        beat = recorder.guarded(self._beat)
+        while not recorder.broken:
+            if self._stopping.wait(_ALERT_PERIOD_S if time.monotonic() < self._alert_until else _PERIOD_S):
+                return
+            if recorder.trace:
+                beat(recorder.trace)
+
+    def _beat(self, trace: OpenTrace) -> None:
+        for chore in self.chores:
+            chore()
+        in_flight, now = trace.in_flight, time.monotonic()
+        with trace.lock:
+            count = trace.writer.calls.count
+            if count != self._count:
+                self._count, self._was_blocked, self._alert_until = count, False, 0.0
+                self._whereabouts.moved(in_flight.latest_site, now)
+                self.sample_main_thread(trace, None)
+                is_quiet = time.time_ns() - in_flight.latest_start > _QUIET_S * 1e9
+                if is_quiet and in_flight.open:  # A wait in C++ takes a second look to see.
+                    self._alert_until = now + _PERIOD_S
+            else:
+                is_quiet = True
+            flags, device_wait = 0, DeviceWait.NONE
+            if is_quiet:
+                in_flight.poll_all()
+                flags, device_wait = self._look_at_threads(trace)
+            else:
+                in_flight.poll_queues()
+            self._count = trace.writer.calls.count  # The sampler may have inferred some.
+            self._write(trace, self._hook_site(trace), flags, self._count, device_wait)
+        if is_quiet:
+            self._whereabouts.save_if_due(now, self._count, bool(flags))
+        if flags and not self._was_blocked:
+            self._alert_until = now + _ALERT_FOR_S
+            if now - self._woke_at > _WAKE_PERIOD_S:
+                self._woke_at = now
+                self._recorder.settings.tell(MessageKind.BLOCKED)
+        self._was_blocked = bool(flags)
+        if now - self._checked_disk_at > 1:
+            self._checked_disk_at = now
+            # A file system that copies on write needs free blocks even to overwrite, and kills a writer without.
+            if shutil.disk_usage(os.path.dirname(trace.stem)).free < _DISK_RESERVE:
+                raise OSError("the disk is nearly full")
+
+    def _write(self, trace: OpenTrace, site: int, flags: int, count: int, device_wait: DeviceWait) -> None:
+        trace.writer.heartbeat(time.time_ns(), site, flags, *self._recorder.moment, count, device_wait)
+
+    def _hook_site(self, trace: OpenTrace) -> int:
+        hook = self._recorder.labels.current_hook()
+        if hook not in self._hooks:
+            self._hooks[hook] = trace.table.add(SiteEntry(hook=hook))
+        return self._hooks[hook]
+
+    def _look_at_threads(self, trace: OpenTrace) -> tuple[int, DeviceWait]:
+        frames = threads.other_threads_frames()
+        device_wait = self.sample_main_thread(trace, frames.get(threads.main_ident()))
+        awaited = [call for call in trace.in_flight.calls() if call.state == WAITING]
+        if not awaited and device_wait < DeviceWait.STREAM:
+            return 0, device_wait
+        waiting = {ident for call in awaited for ident in call.waiting_threads}
+        if device_wait:
+            waiting.add(threads.main_ident())
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        others = any(
+            threads.may_issue_collective(names.get(ident, ""), frame)
+            for ident, frame in frames.items()
+            if ident not in waiting
+        )
+        return RankFlag.BLOCKED | RankFlag.OTHER_THREADS if others else RankFlag.BLOCKED, device_wait
+
+
+class _WhereaboutsFile:
+    """Saves where a quiet rank is. A pause that is usual after its site belongs to a healthy step, and costs no I/O."""
+
+    def __init__(self, trace: OpenTrace) -> None:
+        self._trace = trace
+        self._longest_pauses: dict[int, float] = {}
+        self._site = -1
+        self._moved_at = self._saved_at = time.monotonic()
+        self._stack: Stack = ()
+
+    def moved(self, site: int, now: float) -> None:
+        self._longest_pauses[self._site] = max(self._longest_pauses.get(self._site, 0.0), now - self._moved_at)
+        self._site, self._moved_at, self._saved_at, self._stack = site, now, 0.0, ()
+
+    def save_if_due(self, now: float, count: int, is_blocked: bool) -> None:
+        pause = now - self._moved_at
+        usual = min(2 * self._longest_pauses.get(self._site, 0.0), _LONGEST_USUAL_S)
+        if pause < max(usual, _QUIET_S if is_blocked else 1.0) or now - self._saved_at < 1:
+            return
+        self._saved_at = now
+        stack = stacks.stack_of(stacks.outward(threads.other_threads_frames().get(threads.main_ident())))
+        if stack != self._stack:
+            self._stack = stack
+            files.replace_json(self._trace.stem + files.WHERE_SUFFIX, asdict(Whereabouts(count, stack)))
+        if pause > _FLUSH_AFTER_S:  # Other nodes see a mapped file on a shared disk only once it is flushed.
+            self._trace.writer.calls.memory.flush()
