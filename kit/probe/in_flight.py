@@ -77,7 +77,9 @@ class InFlight:
                 self._poll_next_queue()
             self.latest_start, self.latest_site = start, site_id = time.time_ns(), site[0]
             position &= 0xFFFFFFFF
-            index = self._ring.append(0, state, flags, waiter, 0, thread, stream, *moment, start, elements, position, site_id, signature)
+            index = self._ring.append(
+                0, state, flags, waiter, 0, thread, stream, *moment, start, elements, position, site_id, signature
+            )
             call = self.open[index] = Call(index, site, issuer, state, flags)
         return call
 

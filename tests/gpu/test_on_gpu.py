@@ -21,6 +21,7 @@ from kit.diagnose.audit import logged_values
 from kit.diagnose.disagreements import find_disagreements
 from kit.diagnose.waits import analyse_waits
 from kit.format.settings import Settings
+from kit.frameworks.purposes import classify_stack
 from kit.sources.run_folder import FolderReader
 
 DEADLINE_S = 180
@@ -69,11 +70,11 @@ def finish(folder, *args, **kwargs):
         statuses = [process.wait(DEADLINE_S) for process in processes]
     output = "".join(log.read_text(errors="replace") for log in sorted(folder.glob("*.log")))
     assert statuses == [0, 0], output
-    return re.findall(r"weights (\w+)", output), FolderReader([folder]).read().attempt
+    return re.findall(r"weights (\w+)", output), FolderReader([folder], classify_stack).read().attempt
 
 
 def first_mismatch_of_hang(folder, *args):
-    reader, deadline = FolderReader([folder]), time.monotonic() + DEADLINE_S
+    reader, deadline = FolderReader([folder], classify_stack), time.monotonic() + DEADLINE_S
     with ranks(folder, *args) as processes:
         while time.monotonic() < deadline and all(process.poll() is None for process in processes):
             recording = reader.read()

@@ -1,55 +1,52 @@
-"""The probe's bookkeeping for work on a GPU, against a stand-in for CUDA's streams. tests/gpu has the real thing."""
+"""The probe's bookkeeping for work on a GPU, with made-up streams. tests/nccl runs torch's real process group."""
 
+import contextlib
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from kit.format.entries import ContextKind
 from kit.format.records import State
-from kit.format.settings import Settings
-from kit.probe import device
-from kit.probe.collectives import Collectives, Request
-from kit.probe.recorder import Recorder
-from kit.sources.run_folder import FolderReader
+from kit.probe.capture.collectives import Request
+from kit.probe.capture.torch_internals import Creation
 
-GPU_TENSOR = SimpleNamespace(is_cuda=True, dtype=torch.float32, shape=(4,), numel=lambda: 4, device=0)
+GPU = torch.device("cuda", 0)
+GPU_TENSOR = SimpleNamespace(dtype=torch.float32, shape=(4,), device=GPU)
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    state = SimpleNamespace(stream="default", caught_up=False)
+    state = SimpleNamespace(stream=0, caught_up=False)
     event = SimpleNamespace(record=lambda stream: None, query=lambda: state.caught_up)
     monkeypatch.setattr(torch.cuda, "Event", lambda: event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: state.stream)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(device=GPU, cuda_stream=state.stream))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
-    monkeypatch.setattr(device, "watch_captures", lambda: None)
     return state
 
 
-def test_a_collective_is_open_until_its_stream_gets_to_it(tmp_path, cuda):
-    (tmp_path / "trace").mkdir()
-    recorder = Recorder(Settings(str(tmp_path), "test", ""))
-    recorder.open(0, 2)
-    collectives = Collectives(recorder)
-    channel = collectives.register("0", (0, 1), "cpu:gloo,cuda:nccl", None)
+def test_a_collective_is_open_until_its_stream_gets_to_it(rank, cuda):
+    collectives = rank.collectives
+    group = collectives.communicators.register(Creation("0", (0, 1), 0, {"cpu": "gloo", "cuda": "nccl"}))
 
     def issue(work=None):
-        call = collectives.begin(sys._getframe(), channel, Request("all_reduce", [GPU_TENSOR]))
-        collectives.issued(call, "all_reduce", work)
+        request = Request("all_reduce", synchronous=work is None)
+        collectives.issued(collectives.begin(sys._getframe(), group, request, [GPU_TENSOR]), request, work)
 
-    def trace():
-        recorder.poll()
-        return FolderReader([tmp_path]).read().attempt.traces[0]
+    def streams():
+        return [number for number, each in rank.read().contexts.items() if each.kind is ContextKind.STREAM]
 
     issue()
     issue(SimpleNamespace(is_completed=lambda: cuda.caught_up))
-    assert trace().calls["state"].tolist() == [State.WAITING, State.OUTSTANDING]
-    assert trace().signatures[0].on_device
-    assert "several_streams" not in trace().process
+    trace = rank.read()
+    assert trace.calls["state"].tolist() == [State.WAITING, State.OUTSTANDING]
+    assert (trace.signatures[0].on_device, trace.signatures[0].communicator.backend) == (True, "nccl")
+    assert streams() == [trace.calls["waiter"][0]]
 
-    cuda.stream = "side"
+    cuda.stream = 7
     issue()
     cuda.caught_up = True
-    assert trace().calls["state"].tolist() == [State.DONE] * 3
-    assert (trace().process["several_streams"], trace().process["device"]) == (True, "a GPU")
+    assert rank.read().calls["state"].tolist() == [State.DONE] * 3
+    assert (len(streams()), rank.read().process.device) == (2, "a GPU")

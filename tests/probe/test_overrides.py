@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kit.format.settings import Settings
-from kit.probe import cuda_on_cpu
-from kit.probe.overrides import Overrides
+from kit.probe.adapters import cuda_on_cpu
+from kit.probe.adapters.overrides import Overrides
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 
 from kit.format.settings import Settings
 from kit.probe import structure
-from kit.probe.collectives import Collectives, Request
+from kit.probe.capture.collectives import Request
+from kit.probe.capture.torch_internals import Creation
 from kit.probe.recorder import Recorder
-from kit.sources.run_folder import FolderReader
 
 
 def test_a_fault_in_the_probe_is_swallowed(tmp_path):
@@ -40,13 +40,9 @@ def test_the_loops_and_branches_around_a_line(tmp_path):
     assert found == [((3,), ()), ((3,), (7,)), ((3,), (9,)), ((), (11,))]
 
 
-def test_a_group_that_gets_a_destroyed_groups_name_is_another_group(tmp_path):
-    (tmp_path / "trace").mkdir()
-    recorder = Recorder(Settings(str(tmp_path), "test", ""))
-    recorder.open(0, 2)
-    collectives = Collectives(recorder)
-
+def test_a_group_that_gets_a_destroyed_groups_name_is_another_group(rank):
     for _ in range(2):
-        collectives.begin(None, collectives.register("hash", (0, 1), "gloo", None), Request("new_group", []))
+        group = rank.collectives.communicators.register(Creation("hash", (0, 1), 0, {"cpu": "gloo"}))
+        rank.collectives.begin(None, group, Request("barrier"), [])
 
-    assert len(FolderReader([tmp_path]).read().attempt.groups) == 2
+    assert len({each.communicator for each in rank.read().signatures}) == 2

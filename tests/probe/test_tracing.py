@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kit.format import records
 from kit.format.records import State
 from tests import jobs
 
@@ -39,7 +40,7 @@ def test_every_op_is_recorded_with_its_arguments_and_those_from_cpp_too(tmp_path
     assert seen[1].site.user_frames[0].source == "dist.all_reduce(torch.ones(2, 3), dist.ReduceOp.MAX)"
     assert (seen[2].signature.root, seen[7].signature.sends, seen[10].signature.peer) == (1, (1, 2), 1)
     assert {each.purpose.name for each in seen[11:]} == {"ddp", "gradients"}
-    assert (seen[-1].elements, seen[-1].heartbeat.moment.step) == (3, 1)
+    assert (seen[-1].elements, seen[-1].moment.step) == (3, 1)
     assert all(each.state == State.DONE and each.start <= each.end for each in seen)
 
 
@@ -76,7 +77,10 @@ def test_the_cap_bounds_the_trace_and_keeps_both_an_early_finding_and_the_deadlo
     run = jobs.run(tmp_path, jobs.PLAIN, "many_collectives", 2)
 
     assert [finding.kind for finding in run.findings] == ["deadlock", "different_reductions"]
-    assert max(path.stat().st_size for path in run.folder.glob("trace/*.calls")) == 128 + 1000 * 56
+    assert (
+        max(path.stat().st_size for path in run.folder.glob("trace/*.calls"))
+        == records.HEADER_SIZE + 1000 * records.packer(records.CALL).size
+    )
     assert "agree for 2,501 collectives" in str(run.verdict)
 
 

@@ -143,7 +143,9 @@ class LightningAdapter:
             loops.train_step(loop.epoch_loop.batch_progress.current.completed, loop_done=True)
             self._note_monitors(loop.trainer)
 
-        def evaluation_step(loop: Any, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any = None) -> None:
+        def evaluation_step(
+            loop: Any, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any = None
+        ) -> None:
             loops.evaluation_step(dataloader_idx, batch_idx + 1 if dataloader_iter is None else None)
 
         before(fit, "reset", fit_began)

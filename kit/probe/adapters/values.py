@@ -177,7 +177,9 @@ class Values:
         # A batch size on the GPU cannot be read without waiting, so that key's epoch value goes unchecked.
         weight = math.nan if getattr(rows, "is_cuda", False) else float(rows)
         totals.add(value, weight, reduce)
-        trace.writer.values.append(_LOGGED, *moment, key, totals.count, now, value, weight, totals.total, totals.weight, totals.magnitude)
+        trace.writer.values.append(
+            _LOGGED, *moment, key, totals.count, now, value, weight, totals.total, totals.weight, totals.magnitude
+        )
 
     def _write(self, trace: OpenTrace, value: float, now: int, kind: int, moment: Moment, key: int) -> None:
         trace.writer.values.append(kind, *moment, key, 0, now, value, 0.0, 0.0, 0.0, 0.0)
