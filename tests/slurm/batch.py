@@ -43,7 +43,8 @@ class BatchJob:
     def wait_until(self, condition, what):
         def has_happened():
             was_over = self.is_over
-            assert (result := condition()) or not was_over, f"the job ended before {what}:\n{self.log}"
+            result = condition()
+            assert result or not was_over, f"the job ended before {what}:\n{self.log}"
             return result
 
         jobs.wait_until(has_happened, what, jobs.DEADLINE_S)

@@ -32,6 +32,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 GresTypes=gpu
 KillWait=15
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
