@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 # name, milliseconds of compute a step, steps a burst, bursts, most overhead allowed
-WORKLOADS = [("toy step, six collectives", 0, 20, 200, 0.10), ("50 ms step", 45, 4, 200, 0.02)]
+WORKLOADS = [("toy step, six collectives", 0, 20, 200, 0.05), ("50 ms step", 45, 4, 200, 0.01)]
 
 
 def train(path):
