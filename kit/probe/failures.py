@@ -72,16 +72,18 @@ class Failures:
             finally:
                 leave(status)
 
-        @wrap(os, "waitpid")
-        def _wait(wait: Function, pid: int, options: int) -> tuple[int, int]:
-            child, status = wait(pid, options)
-            if child > 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
-                settings = self._recorder.settings
-                record_exit(settings.folder, settings.launch, child, os.waitstatus_to_exitcode(status))
-            return child, status
-
+        for name in ("wait", "waitpid", "wait3", "wait4"):
+            wrap(os, name)(self._note_status)
         for name in ("kill", "killpg"):
             wrap(os, name)(self._note_kill)
+
+    def _note_status(self, wait: Function, *args: Any, **kwargs: Any) -> Any:
+        result = wait(*args, **kwargs)
+        child, status = result[:2]
+        if child > 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+            settings = self._recorder.settings
+            record_exit(settings.folder, settings.launch, child, os.waitstatus_to_exitcode(status))
+        return result
 
     def _note_exit_call(self, status: Any, callers: FrameType) -> None:
         """torch's spawn, and many a script, turn an exception into a status, and multiprocessing passes that on."""

@@ -104,8 +104,11 @@ class InFlight:
     def finish(self, call: Call, state: int = DONE) -> None:
         with self._lock:
             call.state = state
-            self._write(call, time.time_ns(), 0)
-            self._drop(call)
+            if call.joined or call.finished or call.work is not None:
+                self._write(call, time.time_ns(), 0)
+                self._drop(call)
+            elif self.open.pop(call.index, None):  # the usual case, kept short
+                self._ring.set_progress(call.index, time.time_ns(), state, call.flags & ~CONNECTING, call.waiter, 0)
             if state == DONE:
                 self.unexplained_failure = False
 

@@ -143,3 +143,22 @@ def test_lightning_cli_with_the_fix(tmp_path, monkeypatch):
 
     assert (run.outcome, run.findings) == ("completed", [])
     assert [value.value for value in run.values if value.key == "val_mean"][-1] == pytest.approx(39 / 7)
+
+
+def test_without_the_dispatchers_ops_a_wait_in_ddp_is_inferred(tmp_path):
+    """As on torch 1, whose collectives can be met only at torch.distributed's Python methods."""
+    (tmp_path / "train.py").write_text(
+        "import sys, torch\n"
+        "sys.modules['_ranktrace.probe.capture.torch_internals'].has_dispatcher_ops = lambda: False\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
+        "if torch.distributed.get_rank() == 0:\n"
+        "    net(torch.ones(2)).sum().backward()\n"
+        "torch.distributed.recv(torch.ones(1), 0)\n"
+    )
+
+    run = jobs.run(tmp_path, "train.py", ranks=2)
+
+    jobs.assert_ended_by_watcher(run)
+    assert (collectives(run)[-1].op, collectives(run)[-1].site.user_frames[0].line) == ("unseen", 6)
+    assert "only Python's collectives" in str(run.verdict)

@@ -155,10 +155,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "two_worlds":
         two_worlds()
     else:
-        # The parent collects no status through os.waitpid, as a shell would not. Each rank ends as any Python does.
+        # The probe does not see this parent collect a status, as with a shell. Each rank ends as any Python does.
         for rank in range(2):
             if os.fork() == 0:
                 be_rank(globals()[sys.argv[1]], rank)
                 break
         else:
-            sys.exit(max([os.wait()[1] != 0 for _ in range(2)]))
+            sys.exit(max([os.waitid(os.P_ALL, 0, os.WEXITED).si_status for _ in range(2)]))

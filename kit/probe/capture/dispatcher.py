@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .. import stacks
@@ -72,8 +73,13 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
     # The dispatcher drops trailing arguments that have their default.
     peer_at, async_at, timeout_at = at("dst", at("src")), at("async_op", sys.maxsize), at("timeout", sys.maxsize)
 
-    def begin(collectives: Collectives, args: tuple) -> tuple[Call | None, Request, list[Any]]:
-        caller = stacks.outside_probe(sys._getframe())
+    is_called_directly = torch_internals.kernels_get_key_sets()
+
+    def begin(
+        collectives: Collectives, caller: FrameType | None, args: tuple
+    ) -> tuple[Call | None, Request, list[Any]]:
+        if not is_called_directly:
+            caller = stacks.outside_probe(caller)
         by_device = collectives.communicators.of(unbox_group(args[group_at]))
         tensors, given = tensors_in(args[sized]), len(args)
         sends: tuple[int, ...] = ()
@@ -82,7 +88,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             size = len(next(iter(by_device.values())).ranks)
             splits = args[3:5] if "input_split_sizes" in names else ((), ())
             receives, sends = (_shares(args[side], splits[side], size) for side in (0, 1))
-        request = Request(
+        fields = (
             op,
             given > async_at and not args[async_at],
             reduce_name(args[reduce_at], caller) if reduce_at else "",
@@ -94,13 +100,14 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             given > timeout_at and 0 <= args[timeout_at] < SHORT_TIMEOUT_S * 1000,
             coalesced,
         )
+        request = tuple.__new__(Request, fields)  # A named tuple's own constructor takes three times as long.
         return collectives.begin(caller, by_device, request, tensors), request, tensors
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call, collectives = None, current()
         if collectives:
             try:
-                call, request, tensors = begin(collectives, args)
+                call, request, tensors = begin(collectives, sys._getframe().f_back, args)
             except Exception as error:
                 recorder.absorb(error)
         if not (collectives and call):

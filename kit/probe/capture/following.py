@@ -206,7 +206,13 @@ class Following:
         communicator, suspect_from = call.communicator, time.monotonic() + _SUSPECT_AFTER_S
 
         def finished() -> bool | None:
-            return has_passed() and not (time.monotonic() > suspect_from and communicator.has_failed())
+            passed = has_passed()
+            if passed and time.monotonic() > suspect_from and communicator.has_failed():
+                # It never finished, so its record stays open. NCCL's watchdog is about to abort the rank.
+                self._in_flight.unexplained_failure = True
+                self._in_flight.abandon(call)
+                return None
+            return passed
 
         self._in_flight.follow(call, queue, finished)
 

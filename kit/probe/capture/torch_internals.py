@@ -57,7 +57,7 @@ def intercept(namespace: str, name: str, overload: Any, make_kernel: Callable[[F
     """
     library = torch.library.Library(namespace, "IMPL")
     _libraries.append(library)
-    if "with_keyset" in inspect.signature(library.impl).parameters and hasattr(overload, "redispatch"):
+    if kernels_get_key_sets():
         library.impl(name, make_kernel(overload._handle.redispatch_boxed), "BackendSelect", with_keyset=True)
         return
     below = keys_below_capture()
@@ -82,14 +82,22 @@ def intercept(namespace: str, name: str, overload: Any, make_kernel: Callable[[F
     library.impl(name, kernel_without_keyset, "BackendSelect")
 
 
+@functools.cache
+def kernels_get_key_sets() -> bool:
+    takes_option = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+    return takes_option and hasattr(torch._ops.OpOverload, "redispatch")
+
+
 def keys_below_capture() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 def tensors_in(argument: Any) -> list[Any]:
-    if type(argument) is list or type(argument) is tuple:
+    if type(argument) is list:
         nested = argument and type(argument[0]) is list
-        return [tensor for item in argument for tensor in item] if nested else list(argument)
+        return [tensor for item in argument for tensor in item] if nested else argument
+    if type(argument) is tuple:
+        return tensors_in(list(argument))
     return [argument] if isinstance(argument, torch.Tensor) else []
 
 
