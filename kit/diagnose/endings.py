@@ -106,7 +106,7 @@ def _by_itself(attempt: Attempt, trace: Trace) -> Ending:
     if trace.exit.device_error and not (failure and failure.is_exception):
         stack = failure.stack if failure else ()
         return Ending(trace, Fate.FAILED, Failure("device", trace.exit.device_error, stack, trace.heartbeat.time))
-    aborted = status == -signal.SIGABRT and not (failure and failure.is_exception)
+    aborted = trace.exit.was_aborted and not (failure and failure.is_exception)
     by_backend = (aborted and _backend_may_have_aborted(attempt, trace)) or (failure and failure.from_peer)
     return Ending(trace, Fate.TAKEN_DOWN if by_backend else Fate.FAILED, failure)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,6 +69,12 @@ class Exit:
     left_at: Site | None = None  # where it destroyed its groups
     device_error: str = ""  # for which the process was aborted
     job_succeeded: bool = False  # its launch ended by itself, with status 0
+
+    @property
+    def was_aborted(self) -> bool:
+        """Where a shell or a scheduler collected its status, only faulthandler's dump tells."""
+        dumped = self.failure and (self.failure.kind, self.failure.message) == ("signal", "Aborted")
+        return self.status == -signal.SIGABRT or bool(dumped)
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -56,6 +57,8 @@ def _apply(trace: Trace, end: End) -> None:
             known.killed_at = known.killed_at or end.time
         case entries.FailureEntry():  # Its probe had given up on the trace by then.
             choose_failure(trace, [*filter(None, [known.failure]), failure_from(end)])
+        case entries.FatalEntry() if known.failure and known.failure.message.startswith("CUDA error"):
+            known.failure = replace(known.failure, fatal=True)  # The probe met it first, and the watchdog then did.
         case entries.FatalEntry() if not (known.failure and known.failure.fatal):
             known.failure = Failure("signal", end.message, end.stack, heartbeat.time)
         case entries.StacksEntry() if end.count == trace.recorded:

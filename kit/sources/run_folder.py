@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Set
 from pathlib import Path
 
@@ -77,7 +76,7 @@ class FolderReader:
         succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
         for trace in traces:
             trace.exit.job_succeeded = trace.process.launch in succeeded
-            if trace.exit.status == -signal.SIGABRT:
+            if trace.exit.was_aborted:
                 trace.exit.device_error = find_device_error(trace.path.parents[1], trace.rank)
         recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})
         if tail is None:

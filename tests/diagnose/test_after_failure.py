@@ -7,7 +7,7 @@ import pytest
 from kit.diagnose.judge import judge
 from kit.format.entries import Frame
 from kit.format.records import RankFlag
-from kit.model.collective import Site
+from kit.model.collective import Failure, Site
 from tests.synthetic import Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
@@ -55,3 +55,11 @@ def test_a_cycle_that_lasted_until_the_timeout_is_still_a_deadlock():
     ending = {"last_seen": ABORT, "killed_at": ABORT + 2, "time": ABORT + 5, "status": -signal.SIGTERM}
 
     assert aborted(programs, **ending).outcome == "deadlock"
+
+
+def test_an_abort_whose_status_nobody_collected_is_still_the_watchdogs():
+    recording = Simulation([[Op("barrier", A, 1)] * 2, [Op("barrier", A, 1)]], on_device=True).finish()
+    end(recording.traces[0], last_seen=ABORT, time=ABORT + 1, failure=Failure("signal", "Aborted", time=ABORT))
+    end(recording.traces[1], last_seen=ABORT + 2, flags=0)
+
+    assert judge(recording).findings[0].ranks == [1]

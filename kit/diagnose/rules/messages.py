@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-
 import numpy as np
 
 from ...format.launch import Outcome
@@ -38,7 +36,7 @@ def oversized_message(evidence: Evidence) -> Conclusion | None:
 
 def _open_receives(trace: Trace) -> list[Collective]:
     """Gloo aborts from a thread of its own as the message arrives, whether or not the rank waits for it yet."""
-    if trace.exit.status != -signal.SIGABRT:
+    if not trace.exit.was_aborted:
         return []
     outstanding = map(trace.collective, np.flatnonzero(trace.calls["state"] == State.OUTSTANDING).tolist())
     return [each for each in outstanding if each.op == "recv"]
