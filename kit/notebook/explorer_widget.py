@@ -130,9 +130,9 @@ class Explorer(widgets.VBox):
     def _summary(self, place: int) -> str:
         each = self._collective(place)
         paired = self._attempt.matches.counterparts(each)
-        calls = dict.fromkeys(f"{one.op}, {wording.doing(one.site, one.op)}" for one in [each, *paired])
+        calls = dict.fromkeys(wording.call(one.site, one.signature) for one in [each, *paired])
         where = wording.step_label(each.moment)
-        number = "" if each.op in UNPAIRED else f"#{each.position:,} "
+        number = f"rank {each.rank}: " if each.op in UNPAIRED else f"#{each.position:,} "
         return wording.one_line(number + ": ".join(filter(None, [where, " | ".join(calls)])))
 
     def _select(self, place: int | None) -> None:

@@ -28,6 +28,9 @@ def line_up(lanes: Iterable[np.ndarray]) -> list[np.ndarray]:
     for ids in lanes:
         found = find(ids, known_ids)
         shared = np.flatnonzero(found >= 0)
+        # Neighbours that are swapped anchor nothing, so they stand side by side and their lines cross.
+        falls = np.flatnonzero(np.diff(known_columns[found[shared]]) < 0)
+        shared = np.delete(shared, [*falls, *(falls + 1)])
         anchors = shared[_longest_rise(known_columns[found[shared]])]
         own = np.concatenate([[-1], anchors])
         theirs = np.concatenate([[-1], known_columns[found[anchors]]])

@@ -25,7 +25,7 @@ class CollectiveKind(NamedTuple):
     op: str
     purpose: str
     name: str
-    doing: str
+    call: str
     hook: str
     request: str
     line: str
@@ -39,7 +39,7 @@ class CollectiveKind(NamedTuple):
             signature.op,
             site.purpose.kind,
             wording.short_name(site),
-            wording.doing(site, signature.op),
+            wording.call(site, signature),
             site.hook,
             wording.request(signature),
             f"logged at {where}" if site.logged_at else where,

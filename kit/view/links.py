@@ -49,4 +49,5 @@ def _asked_differently(lane: Lane, at: int, other: Lane, kinds: list[CollectiveK
     if own.op in UNPAIRED:
         return False
     named_differently = kinds[lane.kind[at]].name != kinds[other.kind[lane.partner[at]]].name
-    return requirement(own) != requirement(theirs) or (named_differently and lane.marks.get("parted") == at)
+    part_here = lane.marks.get("parted") == at and other.marks.get("parted") == lane.partner[at]
+    return requirement(own) != requirement(theirs) or (named_differently and part_here)

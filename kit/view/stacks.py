@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -64,6 +64,11 @@ def at_collective(layout: Layout, chosen: Collective) -> Markup:
     members = set(chosen.communicator.ranks) if chosen.op not in UNPAIRED else set() if peer is None else {peer}
     without = sorted(members - {each.rank for each in found})
     cards = [_collective_card(layout, each) for each in found]
+    # A rank that has issued the collective and is still absent from it has it queued on a stream.
+    absent = {rank for each in found for rank in _absent_from(layout, each)}
+    for card, each in zip(cards, found, strict=True):
+        if each.rank in absent and each.signature.on_device:
+            card.facts.append("issued, but queued on its GPU behind one that never finished")
     return _side_by_side(cards + [_card_without(layout, rank, chosen) for rank in without])
 
 
@@ -98,16 +103,21 @@ def _ended_where_it_parted(lane: Lane) -> bool:
     return blocked_in is not None and "parted" in lane.marks and lane.rows[lane.marks["parted"]] == blocked_in.index
 
 
+def _absent_from(layout: Layout, collective: Collective) -> frozenset[int]:
+    """The ranks that keep this one waiting in the collective."""
+    waits = layout.final_states.waits_of(collective.rank)
+    return next((wait.absent for wait in waits if wait.collective.index == collective.index), frozenset())
+
+
 def _collective_card(layout: Layout, collective: Collective) -> StackCard:
     site, completion = collective.site, Completion(int(completion_of(collective.state)))
     where = ", ".join(filter(None, [site.hook, wording.step_label(collective.moment)]))
     facts = [where, f"from {site.callback}" if site.callback else "", wording.request(collective.signature)]
-    waits = layout.final_states.waits_of(collective.rank)
-    if absent := next((wait.absent for wait in waits if wait.collective.index == collective.index), None):
+    if absent := _absent_from(layout, collective):
         facts.append(f"not begun by {name_ranks(absent)}")
     return StackCard(
         ranks=[collective.rank],
-        title=f"{collective.op}, {site.purpose.doing}",
+        title=wording.call(site, collective.signature),
         facts=facts,
         alarm="" if completion is Completion.FINISHED else completion.words,
         stack=site.stack,
@@ -130,8 +140,9 @@ def _card_without(layout: Layout, rank: int, chosen: Collective) -> StackCard:
     if trace.incomplete or may_have_issued:
         return StackCard([rank], "its trace does not hold this collective")
     card = _final_card(layout, rank)
-    card.title, card.facts = "never issued this collective", [f"In the end: {card.title}", *card.facts]
-    return card
+    return replace(
+        card, title="never issued this collective", facts=[f"In the end: {card.title}", *card.facts], alarm=""
+    )
 
 
 def _final_card(layout: Layout, rank: int) -> StackCard:
@@ -139,7 +150,8 @@ def _final_card(layout: Layout, rank: int) -> StackCard:
     if final.blocked_in is None:
         return StackCard([rank], final.title, list(final.details), stack=final.stack)
     card = _collective_card(layout, final.blocked_in)
-    card.title = f"{final.title}, {final.blocked_in.purpose.doing}"
+    purpose = final.blocked_in.purpose
+    card.title = final.title if purpose.kind == "script" else f"{final.title}, {purpose.doing}"
     return card
 
 

@@ -11,6 +11,7 @@ from ..model.collective import Collective, Signature, Site
 from ..verdict.privacy import scrub
 from ..verdict.verdict import name_ranks
 
+_DEFAULT_GROUP_NAMES = ("", "0")
 _SHORT_NAMES = {
     "save": "saving",
     "choose": "checkpoint",
@@ -48,16 +49,28 @@ def short_name(site: Site) -> str:
     return _SHORT_NAMES.get(purpose.name, purpose.name) or purpose.kind
 
 
-def doing(site: Site, op: str) -> str:
+def doing(site: Site, signature: Signature) -> str:
     """Completes "rank 0 is ...". The script's own collectives are best known by their op and line."""
+    return f"in {call(site, signature)}" if site.purpose.kind == "script" else site.purpose.doing
+
+
+def call(site: Site, signature: Signature) -> str:
+    """ "barrier, reducing 'loss'" or, for the script's own, "send to rank 1 at train.py:9"."""
     if site.purpose.kind != "script":
-        return site.purpose.doing
-    return f"in {op}" + (f" at {line_label(site.user_frames[0])}" if site.user_frames else "")
+        return f"{signature.op}, {site.purpose.doing}"
+    line = f"at {line_label(site.user_frames[0])}" if site.user_frames else ""
+    return " ".join(filter(None, [signature.op, _peer(signature), line]))
+
+
+def _peer(signature: Signature) -> str:
+    if signature.peer is None:
+        return ""
+    return f"{'to' if signature.op == 'send' else 'from'} rank {signature.peer}"
 
 
 def contrast(collectives: list[Collective]) -> list[str]:
     """What each is doing. If that sounds the same for all, it adds the first thing in which they do differ."""
-    doings = [one_line(doing(each.site, each.op)) for each in collectives]
+    doings = [one_line(doing(each.site, each.signature)) for each in collectives]
     differences = (
         [each.op for each in collectives],
         [_size(each) for each in collectives],
@@ -87,9 +100,11 @@ def request(signature: Signature) -> str:
     if signature.root is not None:
         parts.append(f"root rank {signature.root}")
     if signature.peer is not None:
-        parts.append(f"{'to' if signature.op == 'send' else 'from'} rank {signature.peer}")
+        parts.append(_peer(signature))
     elif signature.communicator.ranks:
         parts.append(f"among {name_ranks(signature.communicator.ranks)}")
+    if signature.communicator.name not in _DEFAULT_GROUP_NAMES:
+        parts.append(f"in group {signature.communicator.name:.12}")
     return ", ".join(filter(None, parts))
 
 

@@ -94,9 +94,11 @@ def test_a_collective_that_is_queued_behind_another_is_not_shown_as_never_issued
 
     assert diagnosis.verdict.outcome == "deadlock"
     assert (blocked_lines(layout), linked_lines(layout)) == ([1, 3], {(1, 4), (2, 3)})
-    assert [lane.absences for lane in layout.lanes] == [[], []]
+    for lane in layout.lanes:
+        assert (lane.column.tolist(), lane.absences, lane.clash.any()) == ([0, 1], [], False)
     cards = stacks.at_collective(layout, layout.lanes[0].collective(0))
     assert "not begun by rank 1" in cards
+    assert "queued on its GPU" in cards.partition("rank 1: all_reduce at train.py:4")[2]
     assert "never issued" not in cards
 
 
@@ -129,7 +131,8 @@ def test_a_batch_that_misses_a_peer_shows_who_never_came():
     layout = assert_they_agree(diagnosis)
 
     assert diagnosis.verdict.outcome == "deadlock"
-    assert any(lane.absences for lane in layout.lanes)
+    assert [len(lane.absences) for lane in layout.lanes] == [1, 1, 0]
+    assert layout.divergence.lines[0] == "rank 0 is in recv from rank 1 at train.py:2"
 
 
 def test_ranks_that_wait_in_different_groups_each_get_a_gap():

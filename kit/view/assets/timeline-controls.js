@@ -252,10 +252,10 @@ class Controls {
     const elements = lane.elements[i] > 1 ? `${count(lane.elements[i])} elements` : "";
     const pairs = others.slice(0, 4).map(([n, j]) => {
       const other = run.kinds[run.lanes[n].kind[j]];
-      return ["", `Paired with ${run.lanes[n].label}: ${other.op}, ${other.doing}`];
+      return ["", `Paired with ${run.lanes[n].label}: ${other.call}`];
     });
     return [
-      ["head", `${lane.label}: ${kind.op}, ${kind.doing}`],
+      ["head", `${lane.label}: ${kind.call}`],
       ["alarm", lane.marks.parted === i ? "The ranks part here." : ""],
       ["alarm", ["", "It never finished.", "It ended in an error."][completion]],
       ["", [kind.hook, lane.steps[lane.step[i]]].filter(Boolean).join(", ")],
