@@ -111,7 +111,7 @@ def add_context(finding: Finding, chosen: list[RankSet]) -> None:
             finding.places = distinct(stack_places(error.stack, rank_set.ranks, "raised here")[:1] + finding.places)
         host = stack_places(trace.heartbeat.whereabouts.stack, rank_set.ranks, "")
         # The line that started a Trainer is on the stack all along, and shows no progress.
-        known = {(each.file, each.line) for each in (*finding.places, *collective.site.user_frames)}
+        known = {(each.file, each.line) for each in finding.places + stack_places(collective.site.stack, [], "")}
         if collective.signature.on_device and host and (host[0].file, host[0].line) not in known:
             finding.notes.append(
                 f"the host of {name_ranks(rank_set.ranks)} ran ahead of its GPU, as far as {host[0].label}"
