@@ -9,8 +9,11 @@ import time
 from ..format.launch import Outcome
 from .identity import scheduler_job
 from .record import LaunchRecord
+from .signals import Caught
 
 GRACE_S = 3.0
+# A signal for every process, or for every node, can have killed ranks this long before it gets to the launcher.
+SIGNAL_SPREAD_S = 0.5
 
 
 class Interruption:
@@ -23,14 +26,17 @@ class Interruption:
     def is_overdue(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def add(self, number: signal.Signals) -> None:
+    def add(self, caught: Caught) -> None:
         """A scheduler may send SIGTERM more than once, so only Ctrl-C cuts the wait short."""
+        number = caught.number
         if self.signal:
             if number is signal.SIGINT:
                 self._deadline = 0.0
             return
         self.signal = number
-        self._record.mark_stopped(Outcome.INTERRUPTED)
+        came_to_others_first = scheduler_job() or (caught.to_group and number is not signal.SIGINT)
+        spread = SIGNAL_SPREAD_S if came_to_others_first and not self._record.launch.proof else 0.0
+        self._record.mark_stopped(Outcome.INTERRUPTED, caught.time - int(spread * 1e9))
         if self._has_no_limit(number):
             self._record.say(f"{number.name}: waiting for the job to end by itself (Ctrl-C kills it)")
         else:

@@ -26,7 +26,7 @@ from .doorbell import Doorbell
 from .folder import space_for_verdict, trim_traces, verdict_version, write_verdict
 from .guardian import Guardian, JobOrder
 from .identity import identify, scheduler_job
-from .interruption import Interruption
+from .interruption import SIGNAL_SPREAD_S, Interruption
 from .live_audit import LiveAudit
 from .node import NodeLock
 from .notices import StopNotice
@@ -138,6 +138,8 @@ class _Launcher:
             self._doorbell.answer()
             guardian.catch_up()
             self._output.job_pid = guardian.state.pid
+            if guardian.state.is_empty and guardian.state.status and scheduler_job() and not self._was_signalled:
+                time.sleep(SIGNAL_SPREAD_S)  # The signal that ended the job may still be on its way here.
             self._pass_on_signals()
             self._report()
             if self._stop.is_set() or self._interruption.is_overdue:
@@ -154,10 +156,10 @@ class _Launcher:
         for caught in self._signals.take():
             is_first_ending = caught.is_ending and not self._interruption.signal
             if caught.is_ending:
-                self._interruption.add(caught.number)
+                self._interruption.add(caught)
             self._guardian.pass_on(caught)
             self._was_signalled |= caught.number is not signal.SIGCONT
-            if is_first_ending and self._node.is_held and scheduler_job():
+            if is_first_ending and self._node.is_held and scheduler_job() and not self._guardian.state.is_empty:
                 self._save_verdict_so_far()  # The scheduler's SIGKILL would leave no process to write it.
 
     def _status_that_counts(self) -> int | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import psutil
@@ -13,18 +12,12 @@ _DYING_S = 10.0
 
 
 def descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """One pass over the machine's processes, however many roots there are."""
-    children = defaultdict(list)
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            children[process.ppid()].append(process)
+    """Each search goes through all of the machine's processes, so it pays to name ancestors first."""
     found: set[psutil.Process] = set()
-    parents = [root for root in roots if root.is_running()]  # A pid may have been given to a stranger since.
-    while parents:
-        fresh = children.pop(parents.pop().pid, [])
-        found.update(fresh)
-        parents += fresh
+    for root in roots:
+        if root not in found:
+            with contextlib.suppress(psutil.Error):
+                found.update(root.children(recursive=True))
     return found
 
 
@@ -50,14 +43,15 @@ def kill_all(processes: Iterable[psutil.Process], below: Iterable[psutil.Process
             with contextlib.suppress(psutil.Error):
                 process.suspend()
         frozen |= fresh
-        if not (fresh := descendants([*frozen, *below]) - frozen):
+        if not (fresh := descendants([*below, *frozen]) - frozen):
             break
     for process in frozen:
         with contextlib.suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + _DYING_S
-    while any(map(is_alive, frozen)) and time.monotonic() < deadline:
-        time.sleep(0.002)
+    for process in frozen:
+        while is_alive(process) and time.monotonic() < deadline:
+            time.sleep(0.004)
 
 
 @contextlib.contextmanager

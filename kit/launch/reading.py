@@ -17,6 +17,8 @@ from ..sources.run_folder import FolderReader
 
 CALM_PAUSE_S = 0.1  # Each waking takes a core from a rank.
 _SHORTEST_PAUSE_S = 0.02
+# A probe wakes the watcher only so often, and its rank may block again in between.
+_ALERT_FOR_S = 0.25
 _LOOK_EVERY_S = 1.0
 _OTHER_NODES_AFTER_S = 1.0
 # A rank that holds the interpreter's lock, or has left its script, has no heartbeat to say that it is blocked.
@@ -30,17 +32,19 @@ class PacedReader:
     def __init__(self, reader: FolderReader) -> None:
         self._reader = reader
         self._still_since: dict[str, tuple[int, float]] = {}
-        self._next_look = self._rested_at = 0.0
+        self._next_look = self._rested_at = self._alert_until = 0.0
         self._is_blocked = False
 
     @property
     def pause(self) -> float:
         """How long the watch loop may sleep."""
-        soon = max(self._next_look - time.monotonic(), _SHORTEST_PAUSE_S)
-        return min(soon, CALM_PAUSE_S) if self._is_blocked else CALM_PAUSE_S
+        now = time.monotonic()
+        if self._is_blocked:
+            return min(max(self._next_look - now, _SHORTEST_PAUSE_S), CALM_PAUSE_S)
+        return 2 * _SHORTEST_PAUSE_S if now < self._alert_until else CALM_PAUSE_S
 
     def hurry(self) -> None:
-        self._next_look = 0.0
+        self._next_look, self._alert_until = 0.0, time.monotonic() + _ALERT_FOR_S
 
     def may_read(self) -> bool:
         return time.monotonic() >= self._rested_at

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ while asked := os.read(0, 1):
 
 class Caught(NamedTuple):
     number: signal.Signals
+    time: int
     to_group: bool
     is_ending: bool
 
@@ -46,7 +48,7 @@ class Signals:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._pending: list[int] = []
+        self._pending: dict[int, int] = {}  # signals, and when they came
         self._previous: dict[int, Any] = {}
         self._witness: subprocess.Popen[bytes] | None = None
         self.ignored: list[int] = []  # as under nohup: the job starts with these ignored too
@@ -75,17 +77,15 @@ class Signals:
             signal.signal(number, handler)
 
     def _catch(self, number: int, _: object) -> None:
-        if number not in self._pending:
-            self._pending.append(number)
+        self._pending.setdefault(number, time.time_ns())
         self._wake()
 
     def take(self) -> list[Caught]:
         caught = []
-        while self._pending:
-            number = signal.Signals(self._pending[0])
+        for number in map(signal.Signals, list(self._pending)):
             is_ending = number in ENDING_SIGNALS and number not in self.ignored
-            caught.append(Caught(number, self._was_witnessed(number), is_ending))
-            del self._pending[0]
+            to_group = self._was_witnessed(number)
+            caught.append(Caught(number, self._pending.pop(number), to_group, is_ending))
         return caught
 
     def _was_witnessed(self, number: int) -> bool:

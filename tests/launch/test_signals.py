@@ -1,5 +1,6 @@
 """A signal reaches the processes that it would have reached untraced, once, and the job has the time to act on it."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -93,6 +94,22 @@ def test_a_second_ctrl_c_kills_the_job(tmp_path, options):
 
     assert "0 saved" not in logged(tmp_path)
     assert jobs.survivors(tmp_path) == []
+
+
+def test_ranks_that_the_schedulers_sigterm_kills_before_the_launcher_gets_it_have_not_crashed(tmp_path):
+    words = "run", "--out", "run", "--timeout", 60, jobs.PLAIN, "slow_rank", 2
+    with jobs.started(tmp_path, *words, env=IN_SLURM, forked=True) as launcher:
+        jobs.read_until(launcher, "2 ranks on CPU")
+        time.sleep(0.6)
+        for process in jobs.survivors(tmp_path):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        time.sleep(0.1)
+        launcher.terminate()
+        launcher.communicate(timeout=60)
+
+    run = kit.load(tmp_path / "run")
+    assert (run.outcome, run.findings, launcher.returncode) == ("interrupted", [], 128 + signal.SIGTERM)
 
 
 def test_under_nohup_a_hangup_ends_nothing(tmp_path):
