@@ -15,7 +15,7 @@ VARIABLE = "RANKTRACE_PROBE"
 PIPE_VARIABLE = "RANKTRACE_PIPE"
 
 
-class MessageKind(str, Enum):
+class ProbeMessage(str, Enum):
     NOTE = "note"  # an override or a fallback
     FAULT = "fault"  # why the trace will be incomplete
     OUTPUT = "output"  # a rank's number, with the pipe that it prints to
@@ -38,12 +38,12 @@ class Settings(NamedTuple):
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self._asdict())}
 
-    def tell(self, kind: MessageKind, text: str = "", descriptors: Sequence[int] = ()) -> bool:
+    def tell(self, kind: ProbeMessage, text: str = "", descriptors: Sequence[int] = ()) -> bool:
         """Send the launcher a message. It fails quietly on a node that has no launcher."""
         message = json.dumps({"is": kind, "text": text[:500], "pid": os.getpid()}).encode()
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
-                connection.settimeout(0 if kind == MessageKind.BLOCKED else 2)
+                connection.settimeout(0 if kind == ProbeMessage.BLOCKED else 2)
                 connection.connect(self.socket)
                 socket.send_fds(connection, [message], descriptors)
         except OSError:
@@ -57,7 +57,7 @@ class Settings(NamedTuple):
         if owner == str(rank) or not streams:  # Already routed, or redirected by the job itself.
             return
         read_end, write_end = os.pipe()
-        if self.tell(MessageKind.OUTPUT, str(rank), [read_end]):
+        if self.tell(ProbeMessage.OUTPUT, str(rank), [read_end]):
             for stream in streams:
                 os.dup2(write_end, stream)
             os.environ[PIPE_VARIABLE] = f"{rank}:{_inode(write_end)}"

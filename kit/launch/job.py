@@ -17,7 +17,7 @@ from ..diagnose.kept import saved_finding
 from ..errors import RanktraceError
 from ..format import files
 from ..format.launch import Launch, Outcome, Proof
-from ..format.settings import MessageKind, Settings
+from ..format.settings import ProbeMessage, Settings
 from ..frameworks.purposes import classify_stack
 from ..sources.run_folder import FolderReader
 from .claim import claim_folder
@@ -245,9 +245,9 @@ class _Launcher:
     def _report(self, verdict: str = "") -> None:
         text, messages = self._output.take()
         for kind, message in messages:
-            if kind is MessageKind.BLOCKED:
+            if kind is ProbeMessage.BLOCKED:
                 self._watcher.reader.hurry()
-            elif kind is MessageKind.NOTE:
+            elif kind is ProbeMessage.NOTE:
                 self._record.note(message)
             else:
                 self._record.fault(message)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..format.files import LOG_LIMIT
-from ..format.settings import MessageKind
+from ..format.settings import ProbeMessage
 from .doorbell import Doorbell
 
 _CHUNK = 1 << 16
@@ -70,12 +70,12 @@ class Output:
         self._taken = threading.Condition()  # guards the next four
         self._shown: list[str] = []
         self._backlog = 0
-        self._messages: dict[tuple[MessageKind, str], None] = {}
+        self._messages: dict[tuple[ProbeMessage, str], None] = {}
         self._is_closed = False
         self._thread = threading.Thread(target=self._pump, name="ranktrace-output", daemon=True)
         self._thread.start()
 
-    def take(self) -> tuple[str, list[tuple[MessageKind, str]]]:
+    def take(self) -> tuple[str, list[tuple[ProbeMessage, str]]]:
         """What rank 0 and the job's launcher have printed since the last call, and what the probes have said."""
         with self._taken:
             taken = "".join(self._shown), list(self._messages)
@@ -138,10 +138,10 @@ class Output:
         try:
             log.write(data)
         except OSError as error:
-            self._add_message(MessageKind.FAULT, f"{log.path.name} could not be written: {error.strerror}")
+            self._add_message(ProbeMessage.FAULT, f"{log.path.name} could not be written: {error.strerror}")
         return True
 
-    def _add_message(self, kind: MessageKind, text: str) -> None:
+    def _add_message(self, kind: ProbeMessage, text: str) -> None:
         with self._taken:
             if (kind, text) not in self._messages:
                 self._messages[kind, text] = None
@@ -152,10 +152,10 @@ class Output:
             while True:
                 data, pipes, _, _ = socket.recv_fds(self._socket, _CHUNK, 1)
                 message = json.loads(data)
-                kind, text = MessageKind(message["is"]), message["text"]
-                if kind is not MessageKind.OUTPUT:
+                kind, text = ProbeMessage(message["is"]), message["text"]
+                if kind is not ProbeMessage.OUTPUT:
                     self._add_message(kind, text)
-                if kind is MessageKind.BLOCKED:
+                if kind is ProbeMessage.BLOCKED:
                     self._wake()
                 for pipe in pipes:
                     self._listen(pipe, self._log_of(text, message["pid"]))

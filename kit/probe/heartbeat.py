@@ -13,7 +13,7 @@ from types import FrameType
 from ..format import files
 from ..format.entries import SiteEntry, Stack, Whereabouts
 from ..format.records import DeviceWait, RankFlag
-from ..format.settings import MessageKind
+from ..format.settings import ProbeMessage
 from . import stacks, threads
 from .in_flight import WAITING
 from .recorder import OpenTrace, Recorder
@@ -61,7 +61,7 @@ class HeartbeatThread:
             flags = RankFlag.EXITING | RankFlag.BLOCKED if held else RankFlag.EXITING
             self._write(trace, 0, flags, trace.writer.calls.count, DeviceWait.NONE)
             if held:
-                self._recorder.settings.tell(MessageKind.BLOCKED)
+                self._recorder.settings.tell(ProbeMessage.BLOCKED)
         if self._recorder.has_traced:
             # So does one of Gloo's that frees its last op's tensors then, and the probe gives more of them to Python.
             time.sleep(_EXIT_PAUSE_S)
@@ -109,7 +109,7 @@ class HeartbeatThread:
             self._alert_until = now + _ALERT_FOR_S
             if now - self._woke_at > _WAKE_PERIOD_S:
                 self._woke_at = now
-                self._recorder.settings.tell(MessageKind.BLOCKED)
+                self._recorder.settings.tell(ProbeMessage.BLOCKED)
         self._was_blocked = bool(flags)
         if now - self._checked_disk_at > 1:
             self._checked_disk_at = now

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from ..format import files
 from ..format.entries import Process
 from ..format.moment import Moment
-from ..format.settings import MessageKind, Settings
+from ..format.settings import ProbeMessage, Settings
 from ..format.writer import TraceWriter
 from . import stacks
 from .in_flight import InFlight
@@ -99,7 +99,7 @@ class Recorder:
         if trace:
             trace.writer.mark_incomplete()
             trace.in_flight.abandon_all()
-        self.settings.tell(MessageKind.FAULT, reason)
+        self.settings.tell(ProbeMessage.FAULT, reason)
 
     def absorb(self, error: Exception) -> None:
         """A fault of the probe's ends the trace, never the script."""

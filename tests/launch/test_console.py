@@ -11,7 +11,7 @@ from kit.launch.console import Console
 from kit.launch.options import Options
 from kit.launch.progress import Activity, Progress, RankProgress
 
-TELL = "from _ranktrace.format.settings import MessageKind, Settings\ntell = Settings.from_environment().tell\n"
+TELL = "from _ranktrace.format.settings import ProbeMessage, Settings\ntell = Settings.from_environment().tell\n"
 
 
 def watch(folder, script, show):
@@ -35,7 +35,7 @@ def test_every_line_arrives_although_the_display_is_slow_and_little_is_held(tmp_
 
 def test_every_message_arrives_once_and_without_terminal_codes(tmp_path):
     messages = []
-    script = TELL + "for number in range(1200): tell(MessageKind.NOTE, f'note \\x1b[2J{number // 2}')"
+    script = TELL + "for number in range(1200): tell(ProbeMessage.NOTE, f'note \\x1b[2J{number // 2}')"
 
     watch(tmp_path, script, lambda progress: messages.extend(progress.messages))
 

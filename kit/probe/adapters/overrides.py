@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...format.settings import MessageKind, Settings
+from ...format.settings import ProbeMessage, Settings
 from ..patching import Function, wrap
 from . import cuda_on_cpu, lightning_setup
 
@@ -21,7 +21,7 @@ class Overrides:
         self._settings = settings
 
     def _state(self, text: str) -> None:
-        self._settings.tell(MessageKind.NOTE, text)
+        self._settings.tell(ProbeMessage.NOTE, text)
 
     def _set(self, given: dict[str, Any], name: str, value: Any, reason: str) -> None:
         if given.get(name) != value:
