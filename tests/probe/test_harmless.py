@@ -3,7 +3,6 @@
 import pytest
 
 from kit.format.entries import Context, ContextKind
-from kit.format.records import State
 from tests import jobs
 
 HARMLESS = jobs.PROGRAMS / "harmless.py"
@@ -61,12 +60,6 @@ def test_os_exit_leaves_its_status_and_its_line(tmp_path):
     assert [trace.exit.status for trace in traces(run).values()] == [0, 3]
     assert (run.outcome, run.findings[0].ranks) == ("crashed", [1])
     assert jobs.cited_sources(run.findings[0])[0].endswith("# cite")
-
-
-def test_thousands_of_open_operations_are_all_followed(tmp_path):
-    calls = traces(healthy(tmp_path, "opens_many_operations"))[0].calls
-
-    assert calls["state"].tolist() == [State.DONE] * 5001
 
 
 def test_a_thread_is_a_context_of_its_own(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -39,6 +40,20 @@ def test_polling_is_linear_in_the_open_operations(rank, group):
         rank.collectives.issued(rank.collectives.begin(None, group, request, [torch.ones(1)]), request, work)
 
     assert len(polls) == 499
+
+
+def test_thousands_of_messages_are_followed_and_only_the_script_keeps_their_works(rank, group):
+    collectives, request = rank.collectives, Request("send", peer=1)
+    works = [threading.Event() for _ in range(5001)]
+    for work in works:
+        collectives.issued(collectives.begin(None, group, request, [torch.ones(1)]), request, work)
+
+    dropped = weakref.ref(works.pop(0))
+    for work in works:
+        collectives.following.end_wait(collectives.following.begin_wait(work, None))
+
+    assert dropped() is None
+    assert rank.read().calls["state"].tolist() == [State.OUTSTANDING] + [State.DONE] * 5000
 
 
 def test_a_rejected_call_takes_no_position_and_is_not_a_peers_fault(rank, group):

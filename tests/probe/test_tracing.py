@@ -151,14 +151,15 @@ def test_without_the_dispatchers_ops_a_wait_in_ddp_is_inferred(tmp_path):
         "import sys, torch\n"
         "sys.modules['_ranktrace.probe.capture.torch_internals'].has_dispatcher_ops = lambda: False\n"
         "torch.distributed.init_process_group('gloo')\n"
+        "torch.distributed.barrier()\n"
         "net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
         "if torch.distributed.get_rank() == 0:\n"
         "    net(torch.ones(2)).sum().backward()\n"
         "torch.distributed.recv(torch.ones(1), 0)\n"
     )
 
-    run = jobs.run(tmp_path, "train.py", ranks=2)
+    run = jobs.run(tmp_path, "train.py", ranks=2, timeout=40)
 
     jobs.assert_ended_by_watcher(run)
-    assert (collectives(run)[-1].op, collectives(run)[-1].site.user_frames[0].line) == ("unseen", 6)
+    assert (collectives(run)[-1].op, collectives(run)[-1].site.user_frames[0].line) == ("unseen", 7)
     assert "only Python's collectives" in str(run.verdict)

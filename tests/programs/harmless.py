@@ -1,10 +1,12 @@
 """Healthy programs that tracing could harm or misjudge, and a few that it could miss: `harmless.py NAME`."""
 
 import asyncio
+import atexit
 import code
 import gc
 import multiprocessing
 import os
+import posix
 import sys
 import threading
 import time
@@ -102,12 +104,6 @@ def ends_at_once(rank):
     os._exit(3 * rank)  # cite
 
 
-def opens_many_operations(rank):
-    works = [(dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank) for _ in range(5000)]
-    for work in works:
-        work.wait()
-
-
 def waits_in_a_thread(rank):
     thread = threading.Thread(target=dist.barrier, name="reporter", daemon=True)
     thread.start()
@@ -154,11 +150,12 @@ if __name__ == "__main__":
         library.impl("novel", torch.clone, "CPU")
     if sys.argv[1] == "two_worlds":
         two_worlds()
+        os._exit(0)
     else:
-        # The probe does not see this parent collect a status, as with a shell. Each rank ends as any Python does.
+        # The probe does not see this parent collect a status, as with a shell.
         for rank in range(2):
             if os.fork() == 0:
                 be_rank(globals()[sys.argv[1]], rank)
-                break
-        else:
-            sys.exit(max([os.waitid(os.P_ALL, 0, os.WEXITED).si_status for _ in range(2)]))
+                atexit._run_exitfuncs()
+                posix._exit(0)  # Unseen by the probe. Taking torch apart would take longer than the test.
+        os._exit(max([os.waitid(os.P_ALL, 0, os.WEXITED).si_status for _ in range(2)]))
