@@ -96,6 +96,8 @@ def second_error_takes_the_first_ones_address(rank):
                 sys.exit(1)
             except SystemExit:
                 dist.barrier()
+    for _ in range(2):  # It carries on.
+        dist.barrier()
 
 
 def ends_at_once(rank):

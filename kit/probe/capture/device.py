@@ -14,7 +14,7 @@ from ..in_flight import Question
 from ..patching import Function, wrap
 
 # A query from any thread would spoil a CUDA graph that is being captured.
-_capture_lock = threading.Lock()
+_capture_lock = threading.RLock()
 _captures = 0
 # Called with a fault of the device that one of the probe's own calls has met. The script meets it again by itself.
 on_fault: list[Callable[[BaseException], None]] = []
