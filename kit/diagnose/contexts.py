@@ -67,6 +67,10 @@ class RankContexts:
         if self._has_left:  # Only its process can still be held up, by the device, while it shuts down.
             is_held = not trace.exit.failure and (not trace.exit.time or (trace.exit.status or 0) < 0)
             return list(map(trace.collective, queued[:most_queued])) if is_held else []
+        # A message on the host that nobody waits for holds nothing up, and a healthy rank may have thousands.
+        is_message = np.array([each.op in POINT_TO_POINT for each in trace.signatures], bool)
+        calls = trace.calls[on_host]
+        on_host = on_host[(calls["state"] == State.WAITING) | ~is_message[calls["signature"]]]
         threads = [number for number, each in trace.contexts.items() if each.kind is ContextKind.THREAD]
         by_threads = queued[most_queued:][np.isin(trace.calls["waiter"][queued[most_queued:]], threads)]
         found = list(map(trace.collective, (*on_host, *queued[:most_queued], *by_threads)))

@@ -8,7 +8,10 @@ the probe could not see only ever releases.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..format.records import NO_POSITION, CallFlag, State
 from ..model.collective import POINT_TO_POINT, Collective, Communicator
@@ -89,6 +92,7 @@ class _WaitGraph:
                 self._departed[communicator].add(rank)
         self._holds = {rank: each.holds(set(each.open)) for rank, each in self.ranks.items()}
         self._shared: dict[tuple[Communicator, int, bool], tuple[_Needs, frozenset[int]]] = {}
+        self._other_ends: dict[Hashable, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self._needs: dict[tuple[int, int], _Needs] = {}
         self.waits = {
             (rank, index): self._wait_in(collective, contexts)
@@ -189,13 +193,16 @@ class _WaitGraph:
                 for each in trace.signatures
             )
             return _ONLY_ISSUED if any(connects) else None
-        indices = matches.other_ends(own, peer)
-        calls = trace.calls[indices]
+        route = own.rank, own.op, own.communicator, own.signature.tag, peer
+        if route not in self._other_ends:
+            indices = matches.other_ends(own, peer)
+            self._other_ends[route] = indices, trace.calls["position"][indices], trace.calls["state"][indices]
+        indices, positions, states = self._other_ends[route]
         if matches.is_counted(own.rank, own.signature):
-            answers = (calls["position"] >= own.position) & (calls["position"] != NO_POSITION)
+            answers = (positions >= own.position) & (positions != NO_POSITION)
         else:  # The two ends count differently, and only an open operation tells.
-            answers = calls["state"] != State.DONE
-        return int(indices[answers][0]) if answers.any() else None
+            answers = states != State.DONE
+        return int(indices[answers.argmax()]) if answers.any() else None
 
     def _is_queued(self, rank: int, index: int) -> bool:
         return rank in self.ranks and self._holds[rank].is_behind(self.ranks[rank].collective(index))
