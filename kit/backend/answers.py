@@ -9,13 +9,13 @@ from typing import Any
 
 from .devices import DeviceValue, NotComputedYet
 from .errors import SafeLoggingError
-from .keys import KeyEntry, LoopKind
+from .keys import KeyState, LoopKind
 from .loop_keys import LoopKeys
 from .position import PositionTracker
 from .reads import KeyReader, ReadAnswer, WantedValue
 from .registry import disagreement
 from .transport.connection import RankConnection
-from .transport.messages import MessageKind
+from .transport.messages import MessageTopic
 from .values import RankShare, Reduction
 
 _QUIET_S = 0.25
@@ -51,7 +51,7 @@ class ReadAnswerer:
         self._questions: dict[int, _Question] = {}
 
     def serve(self) -> None:
-        self._connection.messages.handlers[MessageKind.ASK] = self._note_question
+        self._connection.messages.handlers[MessageTopic.ASK] = self._note_question
         self._connection.messages.retry = self._answer_questions
 
     def _note_question(self, sender: int, body: Any) -> None:
@@ -84,14 +84,14 @@ class ReadAnswerer:
             return False
         except SafeLoggingError as error:
             answer = ReadAnswer(question.number, [], error=str(error))
-        self._connection.messages.send(rank, MessageKind.ANSWER, answer)
+        self._connection.messages.send(rank, MessageTopic.ANSWER, answer)
         if read is None or answer.blocked_in is None:
             return True
         question.told_blocked_in = read.number
         read.blocking[rank] = question.number
         return False
 
-    def _entry(self, rank: int, want: WantedValue) -> KeyEntry | None:
+    def _entry(self, rank: int, want: WantedValue) -> KeyState | None:
         key, rule = want.declaration.key, want.declaration.rule
         entry = self._keys_by_loop[key.loop].entries.get(key)
         if entry is not None and entry.rule != rule:
@@ -116,7 +116,7 @@ class ReadAnswerer:
             for entry, want in zip(entries, question.wants, strict=True)
         )
 
-    def _part(self, entry: KeyEntry | None, want: WantedValue, question: _Question) -> Any:
+    def _part(self, entry: KeyState | None, want: WantedValue, question: _Question) -> Any:
         if want.declaration.rule.reduce is Reduction.METRIC:
             try:
                 return self._metric_state(entry, want)
@@ -131,7 +131,7 @@ class ReadAnswerer:
             return _epoch_share(entry, want)
         return _step_share(entry, entry.steps.get(want.batch, [])[: want.calls], question.backwards)
 
-    def _metric_state(self, entry: KeyEntry | None, want: WantedValue) -> list[Any]:
+    def _metric_state(self, entry: KeyState | None, want: WantedValue) -> list[Any]:
         keys, attribute = self._keys_by_loop[want.declaration.key.loop], want.declaration.attribute
         metric = entry.metric if entry is not None else None
         if metric is None:
@@ -145,7 +145,7 @@ class ReadAnswerer:
         return (snapshot or keys.snapshots.latest(metric)).to_plain()
 
 
-def _has_logged(entry: KeyEntry, want: WantedValue, quiet: bool) -> bool:
+def _has_logged(entry: KeyState, want: WantedValue, quiet: bool) -> bool:
     """Whether this rank has made the calls that pair with the reader's."""
     if want.batch is not None:
         return len(entry.steps.get(want.batch, ())) >= want.calls
@@ -158,7 +158,7 @@ def _has_logged(entry: KeyEntry, want: WantedValue, quiet: bool) -> bool:
     return quiet and (len(entry.totals) >= want.calls or entry.reads[-1:] == [len(entry.totals)])
 
 
-def _step_share(entry: KeyEntry, values: list[float | DeviceValue], backwards: int) -> RankShare | None:
+def _step_share(entry: KeyState, values: list[float | DeviceValue], backwards: int) -> RankShare | None:
     for value in reversed(values):
         if not isinstance(value, DeviceValue):
             return RankShare(value, 1, entry.wide)
@@ -168,7 +168,7 @@ def _step_share(entry: KeyEntry, values: list[float | DeviceValue], backwards: i
     return None
 
 
-def _epoch_share(entry: KeyEntry, want: WantedValue) -> RankShare:
+def _epoch_share(entry: KeyState, want: WantedValue) -> RankShare:
     if not entry.totals:
         return entry.share()
     at_own_reads = [calls for calls in entry.reads if calls >= want.calls]

@@ -88,7 +88,7 @@ class ObservedOptions(NamedTuple):
     reduce: str = "mean"
 
 
-class KeyEntry:
+class KeyState:
     """A key, its values since the last meeting, and the values that are shown for it."""
 
     def __init__(self, declaration: KeyDeclaration, device: torch.device = CPU) -> None:

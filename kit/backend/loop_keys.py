@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from . import metric_objects, torch_internals
 from .devices import DeviceValue, fetch, number_of
-from .keys import KeyEntry, LogKey, LoopKind
+from .keys import KeyState, LogKey, LoopKind
 from .observer import Observer
 from .position import PositionTracker
 from .snapshots import MetricSnapshots
@@ -28,7 +28,7 @@ class StockBehaviour(Protocol):
     def batch_size(self, batch: Any) -> int: ...
     def scalar(self, value: Tensor) -> Any: ...
     def reject_result(self, name: str, result: Any) -> None: ...
-    def advise_sync(self, entry: KeyEntry) -> None: ...
+    def advise_sync(self, entry: KeyState) -> None: ...
     def find_metric(self, attribute: str | None) -> Metric | None: ...
     def all_metrics(self) -> list[Metric]: ...
     def device(self) -> torch.device: ...
@@ -41,10 +41,10 @@ class LoopKeys:
     ) -> None:
         self.loop = loop
         self.training = loop is LoopKind.FIT
-        self.entries: dict[LogKey, KeyEntry] = {}
-        self.pending: list[KeyEntry] = []
+        self.entries: dict[LogKey, KeyState] = {}
+        self.pending: list[KeyState] = []
         """Shared keys logged here since the last meeting."""
-        self.metrics: list[KeyEntry] = []
+        self.metrics: list[KeyState] = []
         self.dataloader: int | None = None
         self.batch: Any = None
         self.batch_size: int | None = None
@@ -59,12 +59,12 @@ class LoopKeys:
         self._tracker = tracker
         self._observer = observer
         self._views: dict[tuple[bool, int | None], Views] = {}
-        self._unshown: dict[KeyEntry, float] = {}
-        self._unsummed: list[tuple[KeyEntry, DeviceValue, float]] = []
-        self._unreported: dict[KeyEntry, None] = {}
+        self._unshown: dict[KeyState, float] = {}
+        self._unsummed: list[tuple[KeyState, DeviceValue, float]] = []
+        self._unreported: dict[KeyState, None] = {}
         self._float32 = array("f", [0.0])
 
-    def add(self, entry: KeyEntry) -> None:
+    def add(self, entry: KeyState) -> None:
         self.entries[entry.key] = entry
         if entry.reduce is Reduction.METRIC:
             self.metrics.append(entry)
@@ -74,14 +74,14 @@ class LoopKeys:
         self.open_batch = (self.dataloader, index)
         self.in_batches = True
 
-    def record_number(self, entry: KeyEntry, value: float, batch_size: Any) -> None:
+    def record_number(self, entry: KeyState, value: float, batch_size: Any) -> None:
         wide = torch.get_default_dtype() is torch.float64
         if not wide:  # Round as Lightning does when it makes a tensor of the number.
             self._float32[0] = value
             value = self._float32[0]
         self._record(entry, float(value), wide, wide, batch_size)
 
-    def record_tensor(self, entry: KeyEntry, value: Tensor, batch_size: Any) -> None:
+    def record_tensor(self, entry: KeyState, value: Tensor, batch_size: Any) -> None:
         if type(value) is not Tensor:
             value = torch_internals.whole_tensor(value)
         wide = is_wide(value.dtype)
@@ -94,7 +94,7 @@ class LoopKeys:
         self._record(entry, held, wide, wide or torch.get_default_dtype() is torch.float64, batch_size)
 
     def _record(
-        self, entry: KeyEntry, value: float | DeviceValue, wide: bool, epoch_wide: bool, batch_size: Any
+        self, entry: KeyState, value: float | DeviceValue, wide: bool, epoch_wide: bool, batch_size: Any
     ) -> None:
         if batch_size is None:
             batch_size = self._infer_batch_size(entry)
@@ -129,7 +129,7 @@ class LoopKeys:
         if self._observer is not None:
             self._tell_logged(entry, value.tensor if isinstance(value, DeviceValue) else value, batch_size)
 
-    def record_metric(self, entry: KeyEntry, metric: Metric, batch_size: Any) -> None:
+    def record_metric(self, entry: KeyState, metric: Metric, batch_size: Any) -> None:
         entry.metric = metric
         entry.logged_here = True
         entry.step_shown = metric_objects.last_forward(metric)
@@ -144,14 +144,14 @@ class LoopKeys:
         if self._observer is not None:
             self._tell_logged(entry, metric, batch_size or self.batch_size or 1)
 
-    def _hold_for_meeting(self, entry: KeyEntry) -> None:
+    def _hold_for_meeting(self, entry: KeyState) -> None:
         entry.position = self._tracker.position or self._tracker.locate()
         entry.unread = True
         if not entry.pending:
             entry.pending = True
             self.pending.append(entry)
 
-    def _infer_batch_size(self, entry: KeyEntry) -> int:
+    def _infer_batch_size(self, entry: KeyState) -> int:
         if self.batch_size is None:
             if self.batch is None or not entry.weighted:
                 return 1
@@ -190,9 +190,9 @@ class LoopKeys:
             if entry.pending and entry.on_epoch:
                 entry.position, entry.unread = position, True
 
-    def show_steps(self, values: Iterable[tuple[KeyEntry, float, bool]]) -> None:
+    def show_steps(self, values: Iterable[tuple[KeyState, float, bool]]) -> None:
         """Make tensors of step values, with one allocation for each dtype and device."""
-        batches: dict[tuple[bool, torch.device], tuple[list[KeyEntry], list[float]]] = {}
+        batches: dict[tuple[bool, torch.device], tuple[list[KeyState], list[float]]] = {}
         for entry, number, wide in values:
             entries, numbers = batches.get((wide, entry.device)) or batches.setdefault((wide, entry.device), ([], []))
             entries.append(entry)
@@ -202,22 +202,22 @@ class LoopKeys:
                 entry.step_shown = tensor
         self._views.clear()
 
-    def show_epoch(self, entry: KeyEntry, result: Any) -> None:
+    def show_epoch(self, entry: KeyState, result: Any) -> None:
         if result is not None and not isinstance(result, Tensor):
             self.stock.reject_result(entry.key.name, result)
         entry.epoch_shown = result
         self._views.clear()
 
-    def compute_metric(self, entry: KeyEntry, state: metric_objects.MetricState | None) -> None:
+    def compute_metric(self, entry: KeyState, state: metric_objects.MetricState | None) -> None:
         assert entry.metric is not None
         self.show_result(entry, metric_objects.compute(entry.metric, state, together=entry.shared))
 
-    def show_result(self, entry: KeyEntry, result: Any) -> None:
+    def show_result(self, entry: KeyState, result: Any) -> None:
         self.show_epoch(entry, result)
         # Reported now, so that a tracer can tell a reset that follows from one that came too early.
         self.report(entry, entry.epoch_shown, None)
 
-    def compute_local_metrics(self, entries: Iterable[KeyEntry]) -> None:
+    def compute_local_metrics(self, entries: Iterable[KeyState]) -> None:
         due = [entry for entry in entries if entry.fingerprint is None or entry.is_stale()]
         for entry in due:
             self.compute_metric(entry, entry.state_to_compute())
@@ -225,7 +225,7 @@ class LoopKeys:
             assert entry.metric is not None
             entry.fingerprint = metric_objects.MetricFingerprint(entry.metric)
 
-    def local_metrics(self) -> list[KeyEntry]:
+    def local_metrics(self) -> list[KeyState]:
         return [entry for entry in self.metrics if entry.on_epoch and entry.logged_here and not entry.shared]
 
     def views(self, on_step: bool, dataloader: int | None) -> Views:
@@ -263,7 +263,7 @@ class LoopKeys:
                     show(views, entry, entry.epoch_name, value, True, self.stock.scalar)
         return views
 
-    def _epoch_value(self, entry: KeyEntry) -> Tensor | None:
+    def _epoch_value(self, entry: KeyState) -> Tensor | None:
         if entry.epoch_shown is None and entry.logged_here and not entry.shared and entry.metric is None:
             self.fetch_from_device()
             self.stock.advise_sync(entry)
@@ -292,12 +292,12 @@ class LoopKeys:
         self.open_batch = None
         self.in_batches = self.is_final = False
 
-    def report(self, entry: KeyEntry, value: Any, batch: int | None) -> None:
+    def report(self, entry: KeyState, value: Any, batch: int | None) -> None:
         if self._observer is not None and value is not None:
             dataloader = entry.key.dataloader if entry.display.suffixed else None
             self._observer.reported(entry.key.hook, entry.key.name, dataloader, value, batch)
 
-    def report_steps(self, entries: Iterable[KeyEntry], batch: int) -> None:
+    def report_steps(self, entries: Iterable[KeyState], batch: int) -> None:
         if self._observer is not None:
             for entry in entries:
                 self.report(entry, entry.step_shown, batch)
@@ -308,7 +308,7 @@ class LoopKeys:
                 if entry.on_epoch and entry.reduce is not Reduction.METRIC:
                     self.report(entry, self._epoch_value(entry), None)
 
-    def _tell_logged(self, entry: KeyEntry, value: Any, batch_size: Any) -> None:
+    def _tell_logged(self, entry: KeyState, value: Any, batch_size: Any) -> None:
         assert self._observer is not None
         dataloader, synced, group, reduce = entry.observed
         hook, name, on_step = entry.key.hook, entry.key.name, entry.on_step

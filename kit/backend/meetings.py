@@ -13,7 +13,7 @@ from torch import Tensor
 from . import shared_metrics
 from .devices import DeviceValue, number_of
 from .errors import SafeLoggingError, name_ranks
-from .keys import KeyDeclaration, KeyEntry
+from .keys import KeyDeclaration, KeyState
 from .loop_keys import LoopKeys
 from .position import PositionTracker
 from .registry import KeyRegistry
@@ -43,7 +43,7 @@ _STEP_POINTS = {MeetingPoint.BEFORE_ON_TRAIN_BATCH_END, MeetingPoint.AFTER_ON_TR
 _ABSENT, _NARROW, _WIDE = 0.0, 1.0, 2.0
 _POINT, _HAS_NEWS, _HAS_EPOCH_VALUES, _VOTES, _HEADER = range(5)
 
-EvaluationSteps = dict[int | None, dict[int, list[tuple[KeyEntry, float, bool]]]]
+EvaluationSteps = dict[int | None, dict[int, list[tuple[KeyState, float, bool]]]]
 """Global step values, by dataloader and batch."""
 
 
@@ -79,8 +79,8 @@ class Meetings:
         self._registry = registry
         self._tracker = tracker
         self._training = training
-        self._step_entries: list[KeyEntry | None] = []
-        self._columns: dict[KeyEntry, int] = {}
+        self._step_entries: list[KeyState | None] = []
+        self._columns: dict[KeyState, int] = {}
         self._masks: dict[Reduction, Tensor] = {}
         self._lay_out()
 
@@ -88,7 +88,7 @@ class Meetings:
         tracker = self._tracker
         tracker.in_meeting = True
         has_epoch_values = point not in _STEP_POINTS and (
-            bool(keys.pending) or any(map(KeyEntry.is_due, keys.entries.values()))
+            bool(keys.pending) or any(map(KeyState.is_due, keys.entries.values()))
         )
         while True:
             rows, headers = self._exchange_steps(point, has_epoch_values, votes)

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from . import metric_objects
 from .devices import DeviceValue, fetch, number_of
 from .errors import SafeLoggingError, name_ranks
-from .keys import KeyDeclaration, KeyEntry
+from .keys import KeyDeclaration, KeyState
 from .loop_keys import LoopKeys
 from .position import LoopPosition, PositionTracker
 from .transport.connection import RankConnection
-from .transport.messages import MessageKind
+from .transport.messages import MessageTopic
 from .values import RankShare, as_tensor, combine
 
 _CHECK_FOR_FAILURE_S = 0.1
@@ -73,9 +73,9 @@ class KeyReader:
         self._connection = connection
         self._tracker = tracker
         self._reads = 0
-        connection.messages.handlers[MessageKind.ANSWER] = self._note_answer
+        connection.messages.handlers[MessageTopic.ANSWER] = self._note_answer
 
-    def settle(self, keys: LoopKeys, steps: list[KeyEntry], epochs: list[KeyEntry]) -> None:
+    def settle(self, keys: LoopKeys, steps: list[KeyState], epochs: list[KeyState]) -> None:
         """Show the global step value of `steps` and the global epoch value of `epochs`."""
         wants = [self._want(entry, max(entry.steps)) for entry in steps] + [self._want(entry, None) for entry in epochs]
         keys.snapshots.refresh()
@@ -98,18 +98,18 @@ class KeyReader:
         for entry in (*steps, *epochs):
             entry.unread = False
 
-    def _want(self, entry: KeyEntry, batch: int | None) -> WantedValue:
+    def _want(self, entry: KeyState, batch: int | None) -> WantedValue:
         calls = len(entry.totals if batch is None else entry.steps[batch])
         position = entry.position if entry.unread and entry.position is not None else self._tracker.locate()
         in_turn = calls == 1 + (entry.reads[-1] if entry.reads else 0)
         closed = entry.closed and entry.key.dataloader is not None
         return WantedValue(entry.declaration, position, batch, calls, in_turn, closed)
 
-    def _combine(self, entry: KeyEntry, own: RankShare, by_rank: dict[int, Any]) -> tuple[float, bool]:
+    def _combine(self, entry: KeyState, own: RankShare, by_rank: dict[int, Any]) -> tuple[float, bool]:
         shares = {**by_rank, self._connection.rank: own}
         return combine(entry.reduce, [RankShare(*shares[rank]) for rank in sorted(shares)])
 
-    def _merge_metric(self, entry: KeyEntry, by_rank: dict[int, Any]) -> Any:
+    def _merge_metric(self, entry: KeyState, by_rank: dict[int, Any]) -> Any:
         assert entry.metric is not None
         states = {rank: metric_objects.from_plain(plain, entry.metric.device) for rank, plain in by_rank.items()}
         states[self._connection.rank] = entry.state_to_compute() or metric_objects.copy_state(entry.metric)
@@ -153,7 +153,7 @@ class KeyReader:
         lost: Exception | None = None
         try:
             for rank, wants in asked.items():
-                messages.send(rank, MessageKind.ASK, [read.number, tracker.meetings, tracker.backwards, wants])
+                messages.send(rank, MessageTopic.ASK, [read.number, tracker.meetings, tracker.backwards, wants])
         except RuntimeError as error:  # The store goes down with rank 0.
             lost = error
         while not messages.wait_for(lambda: all(map(read.is_answered_by, asked)), _CHECK_FOR_FAILURE_S):

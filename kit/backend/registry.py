@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .errors import SafeLoggingError, name_ranks
-from .keys import EVERYONE, KeyDeclaration, KeyEntry, LogKey, LoopKind, SyncRule
+from .keys import EVERYONE, KeyDeclaration, KeyState, LogKey, LoopKind, SyncRule
 from .loop_keys import LoopKeys
 from .values import Reduction
 
@@ -32,7 +32,7 @@ class KeyRegistry:
         """Keys first logged here since the last meeting."""
         self.declarations: list[KeyDeclaration] = []
         """The shared keys. A key's id is its position."""
-        self.entries: list[KeyEntry | None] = []
+        self.entries: list[KeyState | None] = []
         """By id. None where this rank is outside the key's group."""
         self.step_ids: list[int] = []
         """The shared keys that have a value in each training step."""
@@ -72,7 +72,7 @@ class KeyRegistry:
         if rule.includes(self._rank):
             entry = keys.entries.get(key)
             if entry is None:
-                entry = KeyEntry(declaration, keys.stock.device())
+                entry = KeyState(declaration, keys.stock.device())
                 keys.add(entry)
             entry.id = len(self.entries)
         if keys.training and rule.on_step and rule.reduce is not Reduction.METRIC:
@@ -83,7 +83,7 @@ class KeyRegistry:
     @staticmethod
     def _order_namesakes(keys: LoopKeys) -> None:
         """When two hooks log one name the later entry is shown, so every rank must have them in one order."""
-        namesakes: dict[str, list[KeyEntry]] = {}
+        namesakes: dict[str, list[KeyState]] = {}
         for entry in keys.entries.values():
             if entry.id is not None:
                 namesakes.setdefault(entry.name, []).append(entry)

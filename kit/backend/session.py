@@ -14,7 +14,7 @@ import torch
 from . import metric_objects, torch_internals
 from .answers import ReadAnswerer
 from .devices import bind_thread
-from .keys import EVERYONE, KeyDeclaration, KeyEntry, LoopKind
+from .keys import EVERYONE, KeyDeclaration, KeyState, LoopKind
 from .loop_keys import LoopKeys, StockBehaviour
 from .meetings import MeetingPoint, MeetingResult, Meetings, Votes
 from .observer import current_observer
@@ -108,11 +108,11 @@ class LoggingSession:
             return None
         return EVERYONE if len(ranks) == self._size else ranks
 
-    def declare(self, keys: LoopKeys, declaration: KeyDeclaration, device: torch.device) -> KeyEntry:
+    def declare(self, keys: LoopKeys, declaration: KeyDeclaration, device: torch.device) -> KeyState:
         """The entry for a key that this rank logs for the first time. Another rank may have logged it already."""
         entry = keys.entries.get(declaration.key)
         if entry is None or entry.rule != declaration.rule:
-            entry = KeyEntry(declaration)
+            entry = KeyState(declaration)
             keys.add(entry)
         entry.declare(declaration)
         entry.device = device
@@ -173,7 +173,7 @@ def _may_be_asked_for(keys: LoopKeys) -> bool:
     return not keys.in_batches and any(entry.shared and entry.logged_here for entry in keys.metrics)
 
 
-def _needs_computing(entry: KeyEntry, view: ViewName) -> bool:
+def _needs_computing(entry: KeyState, view: ViewName) -> bool:
     """Whether a shared metric has been updated here since it was last computed or read."""
     if not entry.shared or entry.metric is None or entry.key.dataloader is not None or not appears_in(entry, view):
         return False

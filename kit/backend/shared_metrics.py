@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import metric_objects
 from .errors import SafeLoggingError, name_ranks
-from .keys import KeyEntry
+from .keys import KeyState
 from .loop_keys import LoopKeys
 from .registry import KeyRegistry
 
@@ -26,7 +26,7 @@ class MetricStatus(NamedTuple):
     keeps_lists: bool
 
 
-def status(entry: KeyEntry) -> MetricStatus:
+def status(entry: KeyState) -> MetricStatus:
     assert entry.id is not None and entry.metric is not None
     was_reset = entry.key.dataloader is None and entry.state_to_compute() is not None
     return MetricStatus(entry.id, entry.is_due(), entry.has_data(), was_reset, metric_objects.keeps_lists(entry.metric))
@@ -71,8 +71,8 @@ def compute(
 
 
 def _gather_uneven(
-    states: dict[KeyEntry, metric_objects.MetricState | None], ids: set[int], gather: Gather
-) -> dict[KeyEntry, list[Any]]:
+    states: dict[KeyState, metric_objects.MetricState | None], ids: set[int], gather: Gather
+) -> dict[KeyState, list[Any]]:
     """Every rank's state of the metrics whose states differ too much for torchmetrics to sync them."""
     held = {
         str(entry.id): (entry, state or metric_objects.copy_state(entry.metric, clone=False), entry.metric)
@@ -88,7 +88,7 @@ def _gather_uneven(
     return {held[id_][0]: [of_rank[id_] for of_rank in plain if id_ in of_rank] for id_ in here}
 
 
-def _plain_state(entry: KeyEntry, state: metric_objects.MetricState) -> list[Any]:
+def _plain_state(entry: KeyState, state: metric_objects.MetricState) -> list[Any]:
     try:
         return metric_objects.to_plain(state)
     except SafeLoggingError as error:
@@ -98,7 +98,7 @@ def _plain_state(entry: KeyEntry, state: metric_objects.MetricState) -> list[Any
         ) from None
 
 
-def _state_to_compute(keys: LoopKeys, entry: KeyEntry, reset_where_logged: bool) -> metric_objects.MetricState | None:
+def _state_to_compute(keys: LoopKeys, entry: KeyState, reset_where_logged: bool) -> metric_objects.MetricState | None:
     assert entry.metric is not None
     if entry.logged_here:
         return entry.state_to_compute()

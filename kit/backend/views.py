@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from .keys import KeyEntry
+from .keys import KeyState
 
 ViewName = Literal["callback", "log", "pbar"]
 Views = dict[ViewName, dict[str, Any]]
@@ -17,7 +17,7 @@ def empty_views() -> Views:
     return {"callback": {}, "log": {}, "pbar": {}}
 
 
-def appears_in(entry: KeyEntry, view: ViewName) -> bool:
+def appears_in(entry: KeyState, view: ViewName) -> bool:
     if view == "log":
         return entry.display.logger
     if view == "pbar":
@@ -26,7 +26,7 @@ def appears_in(entry: KeyEntry, view: ViewName) -> bool:
 
 
 def show(
-    views: Views, entry: KeyEntry, name: str, value: Tensor, for_callbacks: bool, scalar: Callable[[Tensor], Any]
+    views: Views, entry: KeyState, name: str, value: Tensor, for_callbacks: bool, scalar: Callable[[Tensor], Any]
 ) -> None:
     """Put a key's step or epoch value in the views. `name` has the suffix that tells which."""
     if entry.metric is not None and not entry.keeps_graph:

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from .. import metric_objects
 from ..errors import TURN_OFF, SafeLoggingError
-from ..keys import KeyDeclaration, KeyDisplay, KeyEntry, LogKey, ObservedOptions, SyncRule
+from ..keys import KeyDeclaration, KeyDisplay, KeyState, LogKey, ObservedOptions, SyncRule
 from ..loop_keys import LoopKeys
 from ..session import LoggingSession
 from ..torch_internals import never_compiled, whole_tensor
@@ -48,13 +48,13 @@ class ResultsAdapter:
     def __init__(self, keys: LoopKeys, session: LoggingSession, stock: StockLightning, replaced: Any) -> None:
         self.loop_keys = keys
         self.training = keys.training
-        self.last_logged: KeyEntry | None = None
+        self.last_logged: KeyState | None = None
         self._session = session
         self._support = stock.support
         self._replaced = replaced
         # Each new kind of call is first made on a real collection, so that its errors and warnings are Lightning's.
         self._checker = stock.new_collection(keys.training)
-        self._accepted: dict[LogKey, tuple[dict[str, Any], KeyEntry]] = {}
+        self._accepted: dict[LogKey, tuple[dict[str, Any], KeyState]] = {}
 
     @never_compiled
     def log(self, fx: str, name: str, value: Any, batch_size: Any = None, **options: Any) -> None:
@@ -88,7 +88,7 @@ class ResultsAdapter:
             keys.record_tensor(entry, value.real if value.is_complex() else value, batch_size)
         self.last_logged = entry
 
-    def _declare(self, key: LogKey, value: Tensor | Metric, options: dict[str, Any]) -> KeyEntry:
+    def _declare(self, key: LogKey, value: Tensor | Metric, options: dict[str, Any]) -> KeyState:
         support = self._support
         support.check_call(value, options)
         reduce_fx, on_epoch = options["reduce_fx"], bool(options["on_epoch"])
@@ -150,7 +150,7 @@ def shortcut_log(
 ) -> Callable:
     """A `log` method for one module. A call like one that Lightning has accepted goes straight to its key."""
     checked_log, attached = type(module).log, module._trainer
-    seen: dict[LoopKeys | None, dict[tuple[Any, ...], tuple[tuple[Any, ...], KeyEntry]]] = {
+    seen: dict[LoopKeys | None, dict[tuple[Any, ...], tuple[tuple[Any, ...], KeyState]]] = {
         keys: {} for keys in results
     }
     seen[None] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..errors import SafeLoggingError
-from ..keys import KeyEntry, LogKey
+from ..keys import KeyState, LogKey
 from .support import PACKAGES, LightningSupport
 
 
@@ -36,7 +36,7 @@ class StockLightning:
         self._read_through_stock(name, result, is_tensor=False)
         raise SafeLoggingError(f"The Metric logged as {name!r} gave a {type(result).__name__}, not a tensor.")
 
-    def advise_sync(self, entry: KeyEntry) -> None:
+    def advise_sync(self, entry: KeyState) -> None:
         """Let Lightning warn, as it would have, of an epoch value that lacks `sync_dist`."""
         if entry.key not in self._advised and not entry.asked_to_sync:
             self._advised.add(entry.key)

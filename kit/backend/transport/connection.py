@@ -25,10 +25,12 @@ from ..position import PositionTracker
 from . import departures
 from .addresses import own_address
 from .linking import link_ranks
-from .messages import MessageKind, StoreMessages
+from .messages import MessageTopic, StoreMessages
 from .sockets import SocketGroup
 
 _ROLL_CALL_S = 2.0
+_LEAST_STORE_TIMEOUT = timedelta(minutes=1)
+"""Every rank has come by the time this applies, but a new connection to the store can take several seconds."""
 _START = "start of the run"
 
 
@@ -53,7 +55,7 @@ class RankConnection:
         self._store: Any = None
         self._sockets: SocketGroup | None = None
         self.messages = StoreMessages(rank)
-        self.messages.handlers.update({MessageKind.WHERE: self._say_where, MessageKind.HERE: self._note_where})
+        self.messages.handlers.update({MessageTopic.WHERE: self._say_where, MessageTopic.HERE: self._note_where})
 
     def connect(self) -> None:
         if self.observer is not None:
@@ -62,8 +64,9 @@ class RankConnection:
             job = torch_internals.job_store()
             prefix = self._wait_for_everyone(job)
             departures.stop_answering_for_past_runs()
-            self._store = dist.PrefixStore(prefix, torch_internals.connect_again(job, self.timeout))
-            thread_store = dist.PrefixStore(prefix, torch_internals.connect_again(job, self.timeout))
+            patience = max(self.timeout, _LEAST_STORE_TIMEOUT)
+            self._store = dist.PrefixStore(prefix, torch_internals.connect_again(job, patience))
+            thread_store = dist.PrefixStore(prefix, torch_internals.connect_again(job, patience))
             self.messages.attach(self._store, thread_store)
             address = own_address(torch_internals.store_server(job))
             self._sockets = link_ranks(self.rank, address, self.timeout.total_seconds(), self._gather_in_store)
@@ -145,7 +148,7 @@ class RankConnection:
         others = [rank for rank in self._everyone if rank != self.rank]
         with suppress(RuntimeError):  # The store goes down with rank 0.
             for rank in others:
-                self.messages.send(rank, MessageKind.WHERE)
+                self.messages.send(rank, MessageTopic.WHERE)
             self.messages.wait_for(lambda: len(self._whereabouts) == len(others), _ROLL_CALL_S)
         missing: dict[str, list[int]] = {}
         for rank in others:
@@ -157,7 +160,7 @@ class RankConnection:
         return missing
 
     def _say_where(self, sender: int, _: Any) -> None:
-        self.messages.send(sender, MessageKind.HERE, _Whereabouts(self._gathers, self._tracker.hook))
+        self.messages.send(sender, MessageTopic.HERE, _Whereabouts(self._gathers, self._tracker.hook))
 
     def _note_where(self, sender: int, where: Any) -> None:
         self._whereabouts[sender] = _Whereabouts(*where)

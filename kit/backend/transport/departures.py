@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .messages import MessageKind, StoreMessages
+from .messages import MessageTopic, StoreMessages
 
 GRACE_S = 5.0
 """How long a rank holds back its exception for the others. Then it answers while the script goes on."""
@@ -54,7 +54,7 @@ def leave(store: Any, messages: StoreMessages, size: int, wait: bool) -> None:
         left = store.add("left", 1)
         if left == size:
             for rank in reversed(range(size)):
-                messages.send(rank, MessageKind.STOP)
+                messages.send(rank, MessageTopic.STOP)
         deadline = time.monotonic() + (GRACE_S if wait else 0)
         while left < size and time.monotonic() < deadline:
             time.sleep(_POLL_S)

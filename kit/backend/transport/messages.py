@@ -18,7 +18,7 @@ _PIECE = 4 * 2**20
 """The store drops a connection that sends a value of more than 8 MB."""
 
 
-class MessageKind(IntEnum):
+class MessageTopic(IntEnum):
     STOP = 0
     ASK = 1
     ANSWER = 2
@@ -30,7 +30,7 @@ class StoreMessages:
     """The answering thread sleeps on this rank's next message, and costs nothing until one comes."""
 
     def __init__(self, rank: int) -> None:
-        self.handlers: dict[MessageKind, Callable[[int, Any], None]] = {}
+        self.handlers: dict[MessageTopic, Callable[[int, Any], None]] = {}
         self.retry: Callable[[], bool] = lambda: False
         """Called after each message, and again and again while it says that work is left."""
         self.error: Exception | None = None
@@ -60,7 +60,7 @@ class StoreMessages:
         if self._thread is not None:
             with suppress(RuntimeError):  # Without the store, the thread has ended by itself.
                 if self._thread.is_alive():
-                    self.send(self.rank, MessageKind.STOP)
+                    self.send(self.rank, MessageTopic.STOP)
             self._thread.join(_STOP_S)
             self._thread = None
 
@@ -69,7 +69,7 @@ class StoreMessages:
         # This object is in a reference cycle, which would keep the connections open until a full collection.
         self.attach(None, None)
 
-    def send(self, rank: int, kind: MessageKind, body: Any = None) -> None:
+    def send(self, rank: int, kind: MessageTopic, body: Any = None) -> None:
         store = self._thread_store if threading.current_thread() is self._thread else self._store
         text, name = json.dumps([kind, self.rank, body]), f"{rank}/{store.add(f'{rank}/sent', 1)}"
         starts = range(_PIECE, len(text), _PIECE)
@@ -91,7 +91,7 @@ class StoreMessages:
                     pause = min(pause * 1.5, _SLOWEST_POLL_S)
                 else:
                     kind, sender, body = self._take()
-                    if kind == MessageKind.STOP:
+                    if kind == MessageTopic.STOP:
                         return
                     self.handlers[kind](sender, body)
                     pause = _FIRST_POLL_S
