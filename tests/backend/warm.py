@@ -1,27 +1,28 @@
 """Imported by the fork server only. Whatever is done here once, no rank has to do again."""
 
+import contextlib
 import gc
+import importlib
 import logging
+import os
 import tempfile
 import warnings
 
+
+def warm_up():
+    for name in ("torch._dynamo", "torch.distributed.run", "lightning"):
+        with contextlib.suppress(ImportError):  # Older versions lack some.
+            importlib.import_module(name)
+    toys = importlib.import_module("tests.backend.toys")
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    toys.torch.set_num_threads(1)
+    os.environ["TEST_RANKS"] = "1"
+    with tempfile.TemporaryDirectory() as folder:  # Lightning imports and looks up much during its first fit.
+        toys.fit(toys.Toy(), 1, default_root_dir=folder)
+
+
 gc.disable()
-
-import lightning  # noqa: E402, F401
-import pytorch_lightning as pl  # noqa: E402
-import torch._dynamo  # noqa: E402
-import torch.distributed.run  # noqa: E402
-
-from tests.backend import toys  # noqa: E402
-
-logging.disable(logging.INFO)
-warnings.simplefilter("ignore")
-torch.set_num_threads(1)
-with tempfile.TemporaryDirectory() as folder:  # Lightning imports and looks up much during its first fit.
-    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    options["enable_model_summary"] = False
-    pl.Trainer(accelerator="cpu", devices=1, max_steps=1, default_root_dir=folder, **options).fit(
-        toys.Toy(), toys.batches(1)
-    )
+warm_up()
 gc.freeze()
 gc.enable()
