@@ -34,7 +34,7 @@ _LEAST_STORE_TIMEOUT = timedelta(minutes=1)
 _START = "start of the run"
 
 
-class _Whereabouts(NamedTuple):
+class _RollCallReply(NamedTuple):
     gathers: int
     hook: str | None
 
@@ -51,7 +51,7 @@ class RankConnection:
         self._tracker = tracker
         self._gathers = 0
         self._store_gathers = 0
-        self._whereabouts: dict[int, _Whereabouts] = {}
+        self._whereabouts: dict[int, _RollCallReply] = {}
         self._store: Any = None
         self._sockets: SocketGroup | None = None
         self.messages = StoreMessages(rank)
@@ -160,10 +160,10 @@ class RankConnection:
         return missing
 
     def _say_where(self, sender: int, _: Any) -> None:
-        self.messages.send(sender, MessageTopic.HERE, _Whereabouts(self._gathers, self._tracker.hook))
+        self.messages.send(sender, MessageTopic.HERE, _RollCallReply(self._gathers, self._tracker.hook))
 
     def _note_where(self, sender: int, where: Any) -> None:
-        self._whereabouts[sender] = _Whereabouts(*where)
+        self._whereabouts[sender] = _RollCallReply(*where)
 
     def failure_among(self, ranks: Iterable[int]) -> str | None:
         """Why an answer from one of these ranks will never come, if that is so."""
