@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from ..model.recording import Attempt
 from ..model.trace import Trace
+from .cancelled import reopen_cancelled
 
 _INDISTINCT = "it cannot be told from another world's that ran at the same time"
 
@@ -22,6 +23,8 @@ def split_attempts(traces: list[Trace], restarts: dict[str, int]) -> list[Attemp
             worlds[restarts.get(process.launch, 0), process.world, process.rendezvous].append(trace)
     for alike in worlds.values():
         attempts += _split_successive(alike)
+    for attempt in attempts:
+        reopen_cancelled(attempt)
     return sorted(attempts, key=lambda attempt: (restarts.get(_first(attempt).process.launch, 0), _started(attempt)))
 
 
