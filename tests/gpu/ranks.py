@@ -3,6 +3,8 @@
 import hashlib
 import os
 import sys
+import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -59,6 +61,18 @@ def train():
     print("\nweights", hashlib.sha256(repr(model.net.weight.tolist()).encode()).hexdigest())
 
 
+def hold_the_stream_of_rank_0(total):
+    """Rank 1 issues nothing until rank 0 has issued two collectives, so a wait for the device would never end."""
+    issued, held = Path("issued"), torch.cuda.Event()
+    while RANK == 1 and not issued.exists():
+        time.sleep(0.01)
+    dist.all_reduce(total)
+    held.record()
+    dist.all_reduce(total)
+    assert RANK == 1 or not held.query()
+    issued.touch()
+
+
 def run_ahead():
     dist.init_process_group(BACKEND, rank=RANK, world_size=2)
     total = torch.ones(1 << 20, device=DEVICE)
@@ -66,11 +80,7 @@ def run_ahead():
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     if BACKEND == "nccl":
-        torch.cuda._sleep(2 * 10**9)
-        busy = torch.cuda.Event()
-        busy.record()
-        dist.all_reduce(total)
-        assert not busy.query(), "the probe waited for the device"
+        hold_the_stream_of_rank_0(total)
     if RANK == 0:
         dist.broadcast(total, src=0)  # the first mismatch
     for _ in range(3):
