@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kit.format.entries import Context, ContextKind, Frame, Process
+from kit.format.entries import Context, ContextKind, Process
+from kit.format.frames import Frame
 from kit.format.launch import Launch
 from kit.format.records import NO_CONTEXT, CallFlag, DeviceWait, RankFlag, State
 from kit.model.collective import Communicator, Signature, Site

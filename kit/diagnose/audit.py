@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..format.entries import Frame
+from ..format.frames import Frame
 from ..format.moment import STAGES, Moment
 from ..format.records import ValueKind
 from ..model.recording import Attempt

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..format.entries import Frame
+from ..format.frames import Frame
 from ..format.moment import Phase, Stage
 from ..frameworks import lightning
 from ..model.collective import Collective

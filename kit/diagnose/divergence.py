@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from rapidfuzz.distance import Indel
 
-from ..format.entries import Frame
+from ..format.frames import Frame
 from ..format.moment import Moment, Phase, Stage
 from ..model import purposes
 from ..model.collective import Collective, Communicator, Site

@@ -14,6 +14,9 @@ from .after_failure import before_failure
 from .audit import LoggedValue, logged_values
 from .disagreements import Disagreements, find_disagreements
 from .endings import Ending, deaths
+from .training.batches import SampledSteps
+from .training.replicas import ReplicatedModule, replicated_modules
+from .training.timing import StepTimes, time_steps
 from .waits import Waits, analyse_waits
 
 
@@ -32,6 +35,7 @@ class Evidence:
     never_came: list[Failure] = field(default_factory=list)  # of ranks that failed before they had a trace
     from_dumps: bool = False
     with_fix: bool = False
+    is_live: bool = False  # the job is still running
 
     @classmethod
     def about(cls, recording: Recording, attempt: Attempt, stopped: Outcome | None = None) -> Evidence:
@@ -56,6 +60,18 @@ class Evidence:
     @cached_property
     def values(self) -> list[LoggedValue]:
         return logged_values(self.attempt)
+
+    @cached_property
+    def modules(self) -> list[ReplicatedModule]:
+        return replicated_modules(self.attempt)
+
+    @cached_property
+    def sampled_steps(self) -> list[SampledSteps]:
+        return [SampledSteps(module) for module in self.modules]
+
+    @cached_property
+    def step_times(self) -> list[StepTimes]:
+        return time_steps(self.attempt, self.modules)
 
     @property
     def ended_by_itself(self) -> bool:

@@ -11,11 +11,12 @@ from ..format.launch import Outcome, Proof
 from ..format.records import State
 from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Finding, Verdict
-from .attempts import conclude, silent_findings
+from .attempts import conclude, hints_for, silent_findings
 from .audit import disputed_ways
 from .evidence import Conclusion, Evidence
-from .kept import kept_findings, saved_finding
+from .kept import saved_finding, with_kept_findings
 from .rules.launches import judge_launches, missing_finding
+from .rules.replica_drift import undecided_drifts
 from .rules.stall import values_known_until
 from .summary import describe_run
 
@@ -29,11 +30,15 @@ def judge(recording: Recording) -> Verdict:
         (each for each in recording.attempts if each.name in proofs and _is_latest(recording, each)), None
     )
     main = stopped_for or decisive
-    outcome, findings, others = None, [], []
+    outcome, findings, others, hints, doubts = None, [], [], [], []
     for number, attempt in enumerate(recording.attempts):
         evidence = Evidence.about(recording, attempt, stopped if attempt is main else None)
         ending, found = _judge_attempt(evidence, proofs.get(attempt.name))
         found = [replace(finding, attempt=number) for finding in found]
+        if ending not in (Outcome.DEADLOCK, Outcome.CRASHED):  # Beside those, a hint would only distract.
+            given = {hint.kind for hint in hints}
+            hints += [replace(each, attempt=number) for each in hints_for(evidence, found) if each.kind not in given]
+            doubts += undecided_drifts(evidence)
         if attempt is main:
             outcome, findings = ending, found
         elif ending is Outcome.DEADLOCK is stopped and not proofs:  # Format 1 kept no proof.
@@ -46,13 +51,14 @@ def judge(recording: Recording) -> Verdict:
     if not outcome:
         outcome, from_launches = judge_launches(recording, stopped)
         findings = from_launches + findings
-    findings += others + kept_findings(recording, findings + others)
+    findings = with_kept_findings(recording, findings + others)
     is_explained = recording.from_dumps and any(finding.ranks == decisive.missing for finding in findings)
     if decisive.missing and outcome is not Outcome.CRASHED and not is_explained:
         findings.append(missing_finding(decisive))
     findings = [_without_false_hope(finding, main) for finding in findings]
     findings.sort(key=lambda finding: finding.severity != "error")
-    return describe_run(Verdict(outcome.value, findings), recording)
+    hints = [_without_false_hope(hint, main) for hint in hints]
+    return describe_run(Verdict(outcome.value, findings, notes=doubts, hints=hints), recording)
 
 
 def _is_latest(recording: Recording, attempt: Attempt) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from ..errors import RanktraceError
-from ..model.recording import Recording
+from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Finding
 from .attempts import silent_findings
 from .evidence import Evidence
+from .rules.replica_drift import replica_drifts
 from .rules.stall import values_known_until
 
 
@@ -20,9 +22,18 @@ def lasting_findings(recording: Recording) -> list[Finding]:
     findings = []
     for number, attempt in enumerate(recording.attempts):
         # Leave out the newest records: other ranks may not have caught up with them.
-        found = silent_findings(Evidence.about(recording, attempt), values_known_until(attempt) - 1)
+        found = silent_findings(_live_evidence(recording, attempt), values_known_until(attempt) - 1)
         findings += [replace(finding, marks=[], attempt=number) for finding in found]
     return findings
+
+
+def drifts_so_far(recording: Recording) -> list[Finding]:
+    evidence = (_live_evidence(recording, attempt) for attempt in recording.attempts)
+    return [finding for each in evidence for finding in replica_drifts(each, math.inf, [])]
+
+
+def _live_evidence(recording: Recording, attempt: Attempt) -> Evidence:
+    return replace(Evidence.about(recording, attempt), is_live=True)
 
 
 def saved_finding(fields: dict[str, Any]) -> Finding:
@@ -32,8 +43,15 @@ def saved_finding(fields: dict[str, Any]) -> Finding:
         raise RanktraceError("the findings kept in this run's launch-*.json are damaged") from None
 
 
-def kept_findings(recording: Recording, known: list[Finding]) -> list[Finding]:
-    return new_findings([saved_finding(each) for launch in recording.launches for each in launch.kept_findings], known)
+def with_kept_findings(recording: Recording, findings: list[Finding]) -> list[Finding]:
+    kept = [saved_finding(each) for launch in recording.launches for each in launch.kept_findings]
+    drift = next((each for each in kept if each.kind == "replica_drift"), None)
+    # Only the kept one knows how a drift began, once the rings have turned. Until then, the whole run knows better.
+    if drift and any(trace.fingerprints.dropped_weights for trace in recording.traces):
+        findings = [each for each in findings if each.kind != drift.kind]
+    elif drift:
+        kept.remove(drift)
+    return findings + new_findings(kept, findings)
 
 
 def new_findings(findings: list[Finding], known: list[Finding]) -> list[Finding]:

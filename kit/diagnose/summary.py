@@ -37,7 +37,7 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     found = plural(len(verdict.findings), "finding") if verdict.findings else "no finding"
     ran = f"{describe_world(attempt)}, {plural(count, 'collective')}" if count else "no collective"
     fixed = ", fixed logging backend" if any(launch.fix for launch in recording.launches) else ""
-    verdict.summary = f"{ran}{fixed}, {found}"
+    verdict.summary = f"{ran}{fixed}, {found}" + (f", {plural(len(verdict.hints), 'hint')}" if verdict.hints else "")
 
     gaps = [f"the trace is incomplete: {reason}" for reason in recording.unreadable[:5]]
     for reason in sorted({trace.incomplete for trace in traces} - {""})[:5]:
@@ -47,7 +47,7 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     verdict.trace_complete = not gaps and not attempt.missing
 
     notes = [note for launch in recording.launches for note in launch.notes]
-    notes += gaps + [limit for trace in traces for limit in trace.limits]
+    notes += verdict.notes + gaps + [limit for trace in traces for limit in trace.limits]
     if not recording.from_dumps and (dropped := max((trace.dropped_calls for trace in traces), default=0)):
         notes.append(f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap")
     if any(not launch.ended and not launch.stopped for launch in recording.latest_launches):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ..format.entries import Frame, Stack
+from ..format.frames import Frame, Stack
+from ..format.training import LineRole
 from ..frameworks import lightning
 from ..model.collective import POINT_TO_POINT, Collective, Site
 from ..verdict.verdict import MAX_PLACES, Place, Side, name_ranks
+from .training.replicas import ReplicatedModule
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
 _STARTED = "started here"
@@ -66,6 +68,16 @@ def reader_of(site: Site) -> str:
 
 def place(frame: Frame, ranks: Iterable[int], note: str) -> Place:
     return Place(sorted(ranks), frame.file, frame.line, note, frame.source)
+
+
+def places_at(frame: Frame | None, ranks: Iterable[int], note: str) -> list[Place]:
+    return [place(frame, ranks, note)] if frame else []
+
+
+def cited(module: ReplicatedModule, role: LineRole, note: str, ranks: Iterable[int] | None = None) -> list[Place]:
+    """The lines that have a role in a module's training, each with the ranks that ran it."""
+    own = ((rank, module.replicas[rank].lines(role)) for rank in ranks or module.ranks)
+    return distinct(place(line, [rank], note) for rank, lines in own for line in lines)
 
 
 def stack_places(stack: Stack, ranks: Iterable[int], note: str) -> list[Place]:

@@ -9,28 +9,16 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from .files import FORMAT
+from .frames import Frame, Stack
 from .moment import Moment
+from .training import TRAINING_ENTRIES
 
 # A rank that issues more collectives than this after a failure has carried on from it.
 CLEAN_UP_COLLECTIVES = 2
 LARGEST_WORLD = 1 << 20
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    source: str = ""
-    user: bool = False
-    # For the user's frames: the loops around the line, outermost first, and the ifs and returns that can skip it.
-    loops: tuple[int, ...] = ()
-    branches: tuple[int, ...] = ()
-
-
-Stack = tuple[Frame, ...]  # outermost frame first
 
 
 @dataclass(frozen=True)
@@ -255,6 +243,7 @@ TABLE_ENTRIES: dict[str, type] = {
     "monitor": MonitorEntry,
     "limit": LimitEntry,
     "failure": FailureEntry,
+    **TRAINING_ENTRIES,
 }
 End = ExitEntry | KillEntry | FatalEntry | StacksEntry | AbandonedEntry | FailureEntry
 END_ENTRIES: dict[str, type] = {

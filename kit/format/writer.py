@@ -5,9 +5,10 @@ from __future__ import annotations
 import mmap
 import os
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
-from . import files, records
+from . import files, records, training
 from .entries import Process, encode_entry
 
 _FIRST_SIZE = 1 << 16
@@ -55,14 +56,29 @@ class Ring:
 
 
 class TraceWriter:
-    """The three files of one rank. Callers serialize access."""
+    """The files of one rank. Callers serialize access."""
 
     def __init__(self, stem: str, process: Process, capacity: int = files.RING_CAPACITY) -> None:
+        self._stem, self._capacity, self._checks = stem, capacity, 0
         self.calls = Ring(stem + files.CALLS_SUFFIX, records.CALL, capacity)
         self.values = Ring(stem + files.VALUES_SUFFIX, records.VALUE, capacity)
         self._table = open(stem + files.TABLE_SUFFIX, "xb", buffering=0)  # noqa: SIM115 - open for the rank's life
         self._entries: Counter[type] = Counter()
         self.add(process)
+
+    @cached_property
+    def steps(self) -> Ring:
+        return Ring(self._stem + files.STEPS_SUFFIX, training.STEP, self._capacity)
+
+    @cached_property
+    def weights(self) -> Ring:
+        return Ring(self._stem + files.WEIGHTS_SUFFIX, training.WEIGHT, self._capacity)
+
+    def brief_check(self, point: int, weights: int) -> None:
+        brief = training.BRIEF_CHECK
+        start = training.BRIEF_CHECKS_OFFSET + self._checks % training.BRIEF_CHECKS * brief.size
+        self.weights.memory[start : start + brief.size] = brief.pack(point, weights)
+        self._checks += 1
 
     def add(self, entry: Any) -> int:
         """Append one of `entries.TABLE_ENTRIES`, and return its id."""

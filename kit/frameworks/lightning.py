@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..format.entries import Frame, Stack
+from ..format.frames import Frame, Stack
 from ..model.purposes import Purpose
 
 # A Flight Recorder dump has stacks but no keys.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
-from ..format.entries import Stack
+from ..format.frames import Stack
 from ..model.purposes import SCRIPT, SIGNAL, UNKNOWN, Purpose
 from . import lightning, pytorch
 

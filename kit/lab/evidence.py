@@ -9,7 +9,7 @@ from pathlib import PurePath
 from ..api import Run
 from ..diagnose.evidence import Evidence
 from ..errors import RanktraceError
-from ..format.entries import Frame
+from ..format.frames import Frame
 from ..format.moment import Stage
 from ..model.collective import Collective
 from ..model.trace import Trace

@@ -1,18 +1,20 @@
-"""Audits a long run each time its rings have turned a third of the way, before they forget the evidence."""
+"""Looks for silent faults while a run goes on: when its replicas differ, and before its rings forget the evidence."""
 
 from __future__ import annotations
 
 import dataclasses
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..diagnose.kept import lasting_findings, new_findings, saved_finding
+from ..diagnose.kept import drifts_so_far, lasting_findings, new_findings, saved_finding
 from ..frameworks.purposes import classify_stack
 from ..model.trace import Trace
 from ..sources.run_folder import MOST_VALUES, FolderReader
 from ..verdict.verdict import Finding
+from .drift_alarm import DriftAlarm
 from .record import LaunchRecord
 
 _MOST_KEPT = 20
+_CALLS_FOR_DRIFT = 8192
 
 
 class LiveAudit:
@@ -23,18 +25,33 @@ class LiveAudit:
         self._reader = FolderReader([record.folder], classify_stack)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ranktrace-audit")
         self._running: Future[list[Finding]] | None = None
+        self._is_lasting = False  # what the running audit finds
         self._audited: dict[str, int] = {}
+        self._said: list[Finding] = []
+        self._alarm = DriftAlarm(record.folder)
 
     def start_if_due(self, traces: list[Trace]) -> None:
-        """`traces` are this node's. The node that has rank 0 audits for all."""
-        if self._running or not any(trace.rank == 0 for trace in traces):
+        """`traces` are this node's. The node that has rank 0 audits for all, each time a ring has turned by a third."""
+        leaders = [trace for trace in traces if trace.rank == 0]
+        running = [trace for trace in leaders if not trace.has_ended and trace.world > 1]
+        self._alarm.follow([trace.path for trace in running], sum(trace.world for trace in running))
+        if self._running or not leaders:
             return
-        counts = {trace.name: max(trace.recorded, trace.dropped_values) for trace in traces}
+        counts = {
+            trace.name: max(trace.recorded, trace.dropped_values, trace.fingerprints.dropped_weights)
+            for trace in traces
+        }
         ranks = max(len(traces), *(trace.world for trace in traces))
         third = min(self._capacity, MOST_VALUES // ranks) // 3
         if any(count - self._audited.get(name, 0) >= third for name, count in counts.items()):
-            self._audited = counts
+            self._audited, self._is_lasting = counts, True
             self._running = self._thread.submit(lambda: lasting_findings(self._reader.read()))
+
+    def look_for_drift(self) -> None:
+        has_drifted = any(finding.kind == "replica_drift" for finding in self._said)
+        if not (self._running or has_drifted) and self._alarm.is_raised():
+            self._is_lasting = False
+            self._running = self._thread.submit(lambda: drifts_so_far(self._reader.read(_CALLS_FOR_DRIFT)))
 
     def keep_findings(self) -> None:
         """Of an audit that has finished, if one has."""
@@ -42,11 +59,15 @@ class LiveAudit:
             return
         finished, self._running = self._running, None
         kept = self._record.launch.kept_findings
-        for finding in new_findings(finished.result(), list(map(saved_finding, kept)))[: _MOST_KEPT - len(kept)]:
-            kept.append(dataclasses.asdict(finding))
-            self._record.say(str(finding))
+        fresh = new_findings(finished.result(), list(map(saved_finding, kept)))[: _MOST_KEPT - len(kept)]
+        for finding in new_findings(fresh, self._said):
+            self._said.append(finding)
+            self._record.say(f"{finding}\n  note: the run goes on")
+        if fresh and self._is_lasting:
+            kept += map(dataclasses.asdict, fresh)
             self._record.save()
 
     def finish(self) -> None:
         self._thread.shutdown()
-        self.keep_findings()
+        if self._is_lasting:
+            self.keep_findings()

@@ -14,7 +14,8 @@ import psutil
 
 from ..format import files, ownership
 from ..format.ends import append_end
-from ..format.entries import FatalEntry, Frame, Stack, StacksEntry
+from ..format.entries import FatalEntry, StacksEntry
+from ..format.frames import Frame, Stack
 from ..model.trace import Trace
 from .processes import descendants
 

@@ -100,6 +100,7 @@ class Watcher:
 
     def _look_at_ranks(self) -> StopNotice | None:
         self._audit.keep_findings()
+        self._audit.look_for_drift()
         is_confirming = self._worlds_history.sightings and not self._record.launch.proof
         if not (is_confirming or self.reader.may_read()):
             return None

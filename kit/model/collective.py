@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..format.entries import Frame, Stack
+from ..format.frames import Frame, Stack
 from ..format.moment import Moment
 from ..format.records import CallFlag, State
 from .purposes import SCRIPT, SIGNAL, Purpose

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..format.entries import Stack
+from ..format.frames import Stack
 
 KINDS = {
     "log": "logged value",

@@ -9,15 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ..format import records
-from ..format.entries import Context, Frame, Process, Stack
+from ..format.entries import Context, Process
+from ..format.frames import Frame, Stack
 from ..format.moment import Moment
 from ..format.records import DeviceWait, RankFlag, State
 from .collective import Collective, Communicator, Failure, Signature, Site
-
-
-def dtype_of(fields: records.Fields) -> np.dtype:
-    return np.dtype([(name, "<" + code) for name, code in fields])
-
+from .training import Fingerprints, dtype_of
 
 CALL_DTYPE, VALUE_DTYPE = dtype_of(records.CALL), dtype_of(records.VALUE)
 _NUMBERS = ("position", "elements", "start", "end", "flags", "thread", "stream", "waiter", "waited_after")
@@ -95,6 +92,7 @@ class Trace:
     keys: list[Key] = field(default_factory=list)
     monitors: list[tuple[str, str]] = field(default_factory=list)  # key, and the class that watches it
     dropped_values: int = 0
+    fingerprints: Fingerprints = field(default_factory=Fingerprints)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     exit: Exit = field(default_factory=Exit)
     limits: list[str] = field(default_factory=list)  # what the probe could not see

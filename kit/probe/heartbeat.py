@@ -11,7 +11,8 @@ from dataclasses import asdict
 from types import FrameType
 
 from ..format import files
-from ..format.entries import SiteEntry, Stack, Whereabouts
+from ..format.entries import SiteEntry, Whereabouts
+from ..format.frames import Stack
 from ..format.records import DeviceWait, RankFlag
 from ..format.settings import ProbeMessage
 from . import stacks, threads

@@ -18,6 +18,7 @@ from .recorder import Recorder
 if TYPE_CHECKING:
     from .adapters.loops import Loops
     from .adapters.values import Values
+    from .training.watch import TrainingWatch
 
 
 class Probe:
@@ -37,11 +38,16 @@ class Probe:
         os.register_at_fork(after_in_child=self._failures.forget)
         # Registered first, so they run last: the script's own exit handlers may still issue collectives.
         atexit.register(recorder.guarded(self._heartbeat.stop))
+        atexit.register(recorder.end_training, is_exit=True)
         atexit.register(self._failures.at_exit)
         hooks = {
             "multiprocessing.process": self._failures.watch_processes,
             "torch.distributed.distributed_c10d": self._watch_torch,
             "torch.distributed._symmetric_memory": self._watch_symmetric_memory,
+            "torch.utils.data": lambda module: self._training.watch_data(module),
+            "accelerate.accelerator": lambda module: self._training.watch_logger(module.Accelerator, "log"),
+            "lightning.fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
+            "lightning_fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
             "torchmetrics.metric": self._watch_metrics,
             "lightning.pytorch": self._watch_trainer,
             "pytorch_lightning": self._watch_trainer,
@@ -61,6 +67,14 @@ class Probe:
         observer = BackendObserver(self._recorder, loops, values, self._failures)
         vars(sys.modules["_ranktrace"])["backend_observer"] = observer
         return loops, values
+
+    @functools.cached_property
+    def _training(self) -> TrainingWatch:
+        from .training.watch import TrainingWatch
+
+        training = TrainingWatch(self._recorder)
+        self._heartbeat.chores.append(training.flush)
+        return training
 
     def _watch_torch(self, module: ModuleType) -> None:
         from .capture.group_life import GroupLife

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from ..format.entries import Context, ContextKind, Frame, FrameEntry, LimitEntry, SiteEntry
+from ..format.entries import Context, ContextKind, FrameEntry, LimitEntry, SiteEntry
+from ..format.frames import Frame
 from ..format.writer import TraceWriter
 
 UNKNOWN_SITE = 0

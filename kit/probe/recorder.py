@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..format import files
@@ -29,8 +30,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class OpenTrace:
     """The trace of one world, with everything that holds ids of its table."""
 
-    def __init__(self, stem: str, writer: TraceWriter, labels: FrameworkLabels) -> None:
-        self.stem, self.writer = stem, writer
+    def __init__(self, stem: str, writer: TraceWriter, labels: FrameworkLabels, is_solo: bool = False) -> None:
+        self.stem, self.writer, self.is_solo = stem, writer, is_solo
+        self.gradient_collectives = 0
         self.lock = threading.RLock()
         self.table = InternedTable(writer, self.lock)
         self.sites = Sites(self.table, labels)
@@ -41,6 +43,10 @@ class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.on_open: list[Callable[[OpenTrace], None]] = []
+        self.on_forward: list[
+            Callable[[Any, FrameType], None]
+        ] = []  # given DDP's reducer, and the frame that called it
+        self.on_training_end: list[Callable[[Any, bool], None]] = []
         self.moment = Moment()
         self.labels = FrameworkLabels()
         self.local = PerThread()
@@ -85,10 +91,15 @@ class Recorder:
             own_roots=tuple(stacks.own_roots),
         )
         self.trace, self.has_traced = None, True
-        trace = self.trace = OpenTrace(stem, TraceWriter(stem, process, settings.capacity), self.labels)
+        trace = self.trace = OpenTrace(stem, TraceWriter(stem, process, settings.capacity), self.labels, solo)
         for callback in self.on_open:
             callback(trace)
         return trace
+
+    def end_training(self, module: Any = None, is_exit: bool = False) -> None:
+        """That of one module, or of all."""
+        for callback in self.on_training_end:
+            callback(module, is_exit)
 
     def give_up(self, reason: str) -> None:
         """Stop tracing and let training go on."""

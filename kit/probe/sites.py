@@ -102,6 +102,6 @@ class Sites:
 
 
 def is_in_autograd() -> bool:
-    """Whether this thread is running a part of a backward pass. An old torch cannot say, and is taken to be."""
+    """Whether this thread is running a part of a backward pass. Torch 1 cannot say, and is taken to be."""
     current_task = getattr(getattr(sys.modules.get("torch"), "_C", None), "_current_graph_task_id", None)
     return current_task is None or current_task() != -1

@@ -15,7 +15,8 @@ import traceback
 from types import CodeType, FrameType
 
 from ..format import ownership
-from ..format.entries import FailureEntry, Frame, Stack
+from ..format.entries import FailureEntry
+from ..format.frames import Frame, Stack
 from . import structure
 
 _PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep

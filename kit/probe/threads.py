@@ -47,6 +47,7 @@ class ThreadState:
         self.reducing: Reducing | None = None
         self.computing: Any = None
         self.meeting = ""
+        self.loading_ns = 0  # all its time in data loaders
         # A running frame, and a hash of the stack above it.
         self.anchor: FrameType | None = None
         self.above_anchor = 0

@@ -48,6 +48,9 @@ def _shift(trace: Trace, by: int) -> None:
     trace.calls["start"] += by
     trace.calls["end"][trace.calls["end"] != 0] += by
     trace.values["time"] += by
+    trace.fingerprints.steps["start"] += by
+    trace.fingerprints.steps["end"] += by
+    trace.fingerprints.weights["time"] += by
     trace.heartbeat.time += by if trace.heartbeat.time else 0
     ending.time += by if ending.time else 0
     ending.killed_at += by if ending.killed_at else 0

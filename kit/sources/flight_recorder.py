@@ -10,7 +10,8 @@ import numpy as np
 
 from ..errors import RanktraceError
 from ..format import ownership
-from ..format.entries import Frame, Process
+from ..format.entries import Process
+from ..format.frames import Frame
 from ..format.records import CallFlag, State
 from ..model.collective import Communicator, Signature, Site
 from ..model.purposes import ClassifyStack

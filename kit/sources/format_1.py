@@ -9,7 +9,8 @@ import numpy as np
 from ..format import records
 from ..format.entries import Context, LimitEntry
 from ..format.records import NO_CONTEXT, State
-from ..model.trace import CALL_DTYPE, Trace, dtype_of
+from ..model.trace import CALL_DTYPE, Trace
+from ..model.training import dtype_of
 from .one_stream import assume_one_stream
 
 CALL_DTYPE_1 = dtype_of(

@@ -27,7 +27,7 @@ from .trace_files import TraceReader
 TABLES = f"{files.TRACE_FOLDER}/*{files.TABLE_SUFFIX}"
 _ENDS = f"{files.TRACE_FOLDER}/*{files.ENDS_SUFFIX}"
 # Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
-MOST_CALLS, MOST_VALUES = 16_000_000, 2_000_000
+MOST_CALLS, MOST_VALUES, MOST_WEIGHTS = 16_000_000, 2_000_000, 2_000_000
 
 
 def read_launch(path: Path) -> Launch:
@@ -55,7 +55,7 @@ class FolderReader:
         return sorted(path for path in paths if only is None or not only.isdisjoint(path.stem.split("-")[:2]))
 
     def read(self, tail: int | None = None, values: bool = True, only: Set[str] | None = None) -> Recording:
-        """With `only`, no file of any other launch is opened."""
+        """`values` includes steps and weights. With `only`, no file of any other launch is opened."""
         launches = {launch.id: launch for launch in map(read_launch, self._find("launch-*.json", only))}
         if self._own_launch:
             launches[self._own_launch.id] = self._own_launch
@@ -87,14 +87,15 @@ class FolderReader:
     def _read_traces(
         self, paths: list[Path], recording: Recording, tail: int | None, values: bool, stops: dict[str, int]
     ) -> list[Trace]:
-        most_calls, most_values = (limit // max(len(paths), 1) for limit in (MOST_CALLS, MOST_VALUES))
+        limits = (MOST_CALLS, MOST_VALUES, MOST_WEIGHTS) if values else (MOST_CALLS, 0, 0)
+        most_calls, most_values, most_weights = (limit // max(len(paths), 1) for limit in limits)
         most_calls = most_calls if tail is None else min(tail, most_calls)
         traces = []
         for path in paths:
             if path not in self._readers:
                 self._readers[path] = TraceReader(path, self._pool)
             try:
-                traces.append(self._readers[path].read(most_calls, most_values if values else 0, stops))
+                traces.append(self._readers[path].read(most_calls, most_values, stops, most_weights))
             except UnreadableTraceError as error:
                 recording.unreadable.append(str(error))
         return traces

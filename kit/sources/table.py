@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..format import entries
-from ..format.entries import Context, Frame, LimitEntry, Process
+from ..format.entries import Context, LimitEntry, Process
+from ..format.frames import Frame
+from ..format.training import TRAINING_ENTRIES
 from ..model.collective import Communicator, Failure, Signature, Site
 from ..model.purposes import ClassifyStack
 from ..model.trace import Key
@@ -75,6 +77,7 @@ class TraceTable:
         self.monitors: list[tuple[str, str]] = []
         self.limits: list[LimitEntry] = []
         self.failures: list[Failure] = []
+        self.training: list[Any] = []
 
     def catch_up(self) -> None:
         with open(self._path, "rb") as file:
@@ -126,6 +129,8 @@ class TraceTable:
                 if not 0 <= entry.rank < entry.world <= entries.LARGEST_WORLD:
                     raise ValueError("no such rank")
                 self.process = entry
+            case _ if type(entry) in TRAINING_ENTRIES.values():
+                self.training.append(entry)
 
     def _frame(self, number: int | None) -> Frame | None:
         return None if number is None else self.frames[number]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..model.trace import CALL_DTYPE, VALUE_DTYPE, Trace
 from . import format_1
 from .decoding import DAMAGE, read_record
 from .ends import choose_failure
+from .fingerprints import DAMAGED, read_fingerprints
 from .rings import RingContents, UnreadableTraceError, read_ring
 from .table import EntryPool, TraceTable
 
@@ -32,13 +34,23 @@ class TraceReader:
         self._calls = table.with_suffix(files.CALLS_SUFFIX)
         self._table = TraceTable(table, pool)
 
-    def read(self, tail: int | None = None, values: int | None = None, until: dict[str, int] | None = None) -> Trace:
-        """Read the last `tail` collectives and `values` values, or all. `until` says when each launch was stopped."""
+    def read(
+        self,
+        tail: int | None = None,
+        values: int | None = None,
+        until: dict[str, int] | None = None,
+        training: int | None = None,
+    ) -> Trace:
+        """Read the last `tail` collectives, `values` values and `training` steps and weights, or all.
+
+        `until` says when each launch was stopped.
+        """
         table = self._table
         try:
             # Records first: the table entries that they refer to were written before them.
             calls = read_ring(self._calls, _CALL_DTYPES, tail)
             logged = read_ring(self.path.with_suffix(files.VALUES_SUFFIX), _VALUE_DTYPES, values)
+            fingerprints, are_damaged = read_fingerprints(self.path, training)
             table.catch_up()
         except OSError as error:
             raise UnreadableTraceError(f"{Path(error.filename or self.path).name}: {error.strerror}") from None
@@ -55,12 +67,15 @@ class TraceReader:
             keys=list(table.keys),
             dropped_calls=calls.dropped,
             dropped_values=logged.dropped,
+            fingerprints=replace(fingerprints, entries=list(table.training)),
             creations=list(table.creations),
             monitors=list(table.monitors),
             limits=[limit.text for limit in table.limits if not limit.incomplete],
             incomplete=next((limit.text for limit in table.limits if limit.incomplete), ""),
             path=self.path.with_suffix(""),
         )
+        if are_damaged:
+            trace.limits.append(DAMAGED)
         lost = len(trace.calls) < len(calls.records) or len(trace.values) < len(logged.records)
         if calls.header[records.FAULT_OFFSET]:
             trace.incomplete = "the probe stopped recording"

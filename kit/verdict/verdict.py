@@ -19,7 +19,7 @@ VERDICT_FORMAT = 1
 MAX_PLACES = 6
 TEMPLATES = Templates(__package__, "verdict.css")
 
-Severity = Literal["error", "warning"]
+Severity = Literal["error", "warning", "hint"]
 Role = Literal["parted", "blocked"]
 
 
@@ -82,6 +82,10 @@ class Finding:
         return [place for place in self.places if (place.file, place.line) not in shown]
 
     def __str__(self) -> str:
+        if self.severity == "hint":
+            lines = [f"  {place.label}  {place.source}".rstrip() for place in self.places[:1]]
+            lines += [f"  note: {note}" for note in self.notes]
+            return _lines(f"hint: {self.headline}", *lines, f"  help: {self.help}")
         names = [name_ranks(side.ranks) for side in self.sides]
         name_width = max(map(len, names), default=0)
         op_width = max((len(side.op) for side in self.sides), default=0)
@@ -96,12 +100,16 @@ class Finding:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return TEMPLATES.cell_output(TEMPLATES.render("verdict.html", "finding", self))
+        macro = "hint" if self.severity == "hint" else "finding"
+        return TEMPLATES.cell_output(TEMPLATES.render("verdict.html", macro, self))
 
 
 @dataclass(repr=False)
 class Verdict:
-    """How a run ended, and why. The first finding is the root cause; `notes` say what was changed or not seen."""
+    """How a run ended, and why. The first finding is the root cause; `notes` say what was changed or not seen.
+
+    `hints` are about what may be meant, or only costs time. They never change the outcome or `ok`.
+    """
 
     outcome: str
     findings: list[Finding] = field(default_factory=list)
@@ -112,6 +120,7 @@ class Verdict:
     backend: str = ""
     device: str = ""
     trace_complete: bool = True
+    hints: list[Finding] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -134,13 +143,15 @@ class Verdict:
             ]
             blocks.append(f"**Finding {number}** ({finding.severity})")
             blocks.append(_fenced(f"{finding}\n\n{_lines(*others)}" if others else str(finding)))
+        if self.hints:
+            blocks += ["**Hints**", _fenced("\n\n".join(map(str, self.hints)))]
         if closing := _lines(*filter(None, [self.summary]), *(f"note: {note}" for note in self.notes)):
             blocks += ["**Run**", _fenced(closing)]
         return "\n\n".join(blocks) + "\n"
 
     def __str__(self) -> str:
         closing = _lines(f"{self.outcome}: {self.summary}", *(f"  note: {note}" for note in self.notes))
-        return "\n\n".join([*map(str, self.findings), closing])
+        return "\n\n".join([*map(str, self.findings + self.hints), closing])
 
     __repr__ = __str__
 

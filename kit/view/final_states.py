@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..diagnose.endings import Ending, Fate, endings
 from ..diagnose.evidence import Evidence
 from ..diagnose.waits import Wait, Waits
-from ..format.entries import Stack
+from ..format.frames import Stack
 from ..format.records import State
 from ..model.collective import Collective
 from ..model.recording import Attempt, Recording

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from ..format.entries import Frame, Stack
+from ..format.frames import Frame, Stack
 from ..format.records import State
 from ..model.collective import UNPAIRED, Collective
 from ..verdict.verdict import name_ranks

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from ..format.entries import Frame
+from ..format.frames import Frame
 from ..format.moment import Moment, Phase, Stage
 from ..model.collective import Collective, Signature, Site
 from ..verdict.privacy import scrub

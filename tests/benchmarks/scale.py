@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from kit.format import files, records
-from kit.format.entries import CommunicatorEntry, Frame, FrameEntry, Process, SignatureEntry, SiteEntry
+from kit.format.entries import CommunicatorEntry, FrameEntry, Process, SignatureEntry, SiteEntry
+from kit.format.frames import Frame
 from kit.format.launch import Launch
 from kit.format.moment import Stage
 from kit.format.records import State

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from kit.diagnose.judge import judge
-from kit.format.entries import Frame
+from kit.format.frames import Frame
 from kit.format.records import RankFlag
 from kit.model.collective import Failure, Site
 from tests.synthetic import Op, Simulation, end, world

@@ -3,7 +3,7 @@
 import pytest
 
 from kit.diagnose.judge import judge
-from kit.format.entries import Frame
+from kit.format.frames import Frame
 from kit.format.launch import Outcome
 from kit.format.records import RankFlag
 from kit.model.collective import Site

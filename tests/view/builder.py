@@ -7,7 +7,8 @@ import numpy as np
 
 from kit.diagnose.audit import LoggedValue
 from kit.diagnose.diagnosis import Diagnosis
-from kit.format.entries import Frame, Process
+from kit.format.entries import Process
+from kit.format.frames import Frame
 from kit.format.launch import Launch
 from kit.format.moment import Stage
 from kit.format.records import State

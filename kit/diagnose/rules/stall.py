@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...format.entries import Stack
+from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...format.records import State
 from ...frameworks import lightning

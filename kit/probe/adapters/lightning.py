@@ -92,7 +92,9 @@ class LightningAdapter:
             outer = self._module, self._started_loops, self._loop_depth, values.is_stock
             with self._loops.run(enter(trainer, model) or 1):
                 try:
-                    return run(trainer, model, *args, **kwargs)
+                    result = run(trainer, model, *args, **kwargs)
+                    recorder.end_training(model)
+                    return result
                 except Exception as error:
                     # Lightning's clean-up comes next. It may hang, or make the other ranks fail first.
                     if recorder.trace and "Tuner" not in type(error).__name__:

@@ -107,12 +107,15 @@ class Following:
 
     def _expect_wait(self, call: Call, origin: Origin, result: Any, on_gpu: bool) -> None:
         """On the host, the heartbeat sees a wait in C++. A stream's wait leaves no sign, so it is known beforehand."""
+        is_gradient = origin is Origin.GRADIENTS or origin is Origin.INNER_GRADIENTS
+        if is_gradient:
+            self._trace.gradient_collectives += 1
         if origin is Origin.FUNCTIONAL:
             for tensor in torch_internals.tensors_in(result):
                 self._by_result[torch_internals.storage_id(tensor)] = call
         elif origin is Origin.NATIVE and call.device is not None:
             self._in_flight.wait(call, self.stream_id(torch.cuda.current_stream(call.device)))
-        elif origin in (Origin.GRADIENTS, Origin.INNER_GRADIENTS) and on_gpu:
+        elif is_gradient and on_gpu:
             self._gradients.append(call)
             if origin is Origin.GRADIENTS and is_in_autograd():
                 torch_internals.at_end_of_backward(self.await_gradients)

@@ -173,6 +173,8 @@ class GroupLife:
         is_world = group is None or group is torch_internals.default_group()
         if is_world and isinstance(error := sys.exc_info()[1], Exception):
             self._failures.record(error)  # in a `finally`, long before any hook sees it
+        elif is_world:
+            self._recorder.end_training()
         closing = collectives.communicators.named(None if is_world else name)
         for communicator in closing:
             communicator.is_closing = True

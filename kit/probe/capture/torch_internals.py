@@ -1,4 +1,4 @@
-"""Every private name of torch that the probe relies on."""
+"""The private names of torch that capturing collectives relies on."""
 
 from __future__ import annotations
 
@@ -275,7 +275,7 @@ def hide_from_compiler(package: str, modules: list[ModuleType]) -> None:
             if hasattr(frames, "set_code_exec_strategy"):
                 skip = frames._FrameAction.SKIP
                 # A wrapper's callee is the script's own business; a kernel's callees are all the probe's.
-                inner = skip if code.co_name.startswith("kernel") else frames._FrameAction.DEFAULT
+                inner = skip if code.co_name.startswith(("kernel", "_carefully")) else frames._FrameAction.DEFAULT
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
             else:
                 vars(frames)["skip_code"](code)

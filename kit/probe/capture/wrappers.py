@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -96,6 +97,8 @@ def watch_ddp(recorder: Recorder, current: Current, origins: Origins) -> None:
             recorder.moment = Moment(step=moment.step + 1)
         if (collectives := current()) and collectives.following.has_gradients:
             collectives.following.await_gradients()  # those that an inner backward pass was the last to reduce
+        for callback in recorder.on_forward:
+            callback(args[0], sys._getframe(1))
         return rebuild_buckets(*args)
 
     torch_internals.never_inline(each_forward)

@@ -1,0 +1,109 @@
+"""The hint for a synced key that is logged on some steps only, where the ranks have agreed by luck."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from ...format.moment import Stage
+from ...format.records import ValueKind
+from ...model.trace import Key, Trace
+from ...verdict.verdict import Finding
+from ..evidence import Evidence
+from ..wording import USE_THE_FIX, places_at, plural
+
+# Too few calls show no pattern. Ranks that agree on very many share a condition, and have had no luck.
+_FEWEST_CALLS, _MOST_CALLS = 3, 200
+# An epoch value needs only one call on each rank, so it is at risk only if calls are rare.
+_RARE = 10
+
+Steps = list[tuple[list[int], int]]  # for each epoch or evaluation: the steps with a call, and how many steps it has
+
+
+def latent_hangs(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+    traces = list(evidence.attempt.traces.values())
+    if evidence.with_fix or len(traces) < 2:
+        return []
+    explained = {key for finding in known for key in finding.keys}
+    in_steps = (key for key in traces[0].keys if key.synced and ("_step" in key.hook or "_batch_" in key.hook))
+    hints = []
+    for key in {(key.hook, key.name): key for key in in_steps if key.name not in explained and not key.metric}.values():
+        steps = _logged_steps(traces[0], key)
+        calls, total = sum(len(logged) for logged, _ in steps), sum(length for _, length in steps)
+        is_at_risk = calls <= _MOST_CALLS if key.on_step else any(len(logged) < _RARE for logged, _ in steps)
+        if calls >= _FEWEST_CALLS and is_at_risk and not _has_fixed_period(steps):
+            hints.append(_hint(key, calls, total, [trace.rank for trace in traces]))
+    return hints[:3]
+
+
+def _logged_steps(trace: Trace, key: Key) -> Steps:
+    evaluating = "validation" in key.hook or "test" in key.hook
+    stages, step = ((Stage.VALIDATE, Stage.TEST), "eval_step") if evaluating else ((Stage.TRAIN,), "step")
+    scope = ["run", "epoch", "step", "loader"] if evaluating else ["run", "epoch"]
+    is_key = np.array([(each.hook, each.name) == (key.hook, key.name) for each in trace.keys], bool)
+    values = trace.values[np.isin(trace.values["stage"], stages)]
+    own = values[(values["kind"] == ValueKind.LOGGED) & is_key[values["key"]]]
+    logged: dict[tuple, set[int]] = defaultdict(set)
+    for *where, number in own[[*scope, step]].tolist():
+        logged[tuple(where)].add(number)
+    if sum(map(len, logged.values())) > 100 * _MOST_CALLS:
+        return []
+    lengths: dict[tuple, int] = defaultdict(int)
+    for records in (values, trace.calls[np.isin(trace.calls["stage"], stages)]):
+        for *where, number in set(records[[*scope, step]].tolist()):
+            lengths[tuple(where)] = max(lengths[tuple(where)], number)
+    # Each fit counts its steps afresh, so only the first that logs the key is looked at.
+    run = min((where[0] for where in logged), default=0)
+    return [(sorted(logged.get(where, ())), length) for where, length in sorted(lengths.items()) if where[0] == run]
+
+
+def _has_fixed_period(steps: Steps) -> bool:
+    """Counted over all epochs or within each, and with or without an epoch's first and last step."""
+    trimmed = [
+        [([step for step in logged if step not in (first and 1, last and length)], length) for logged, length in steps]
+        for first in (False, True)
+        for last in (False, True)
+    ]
+    return any(_is_periodic_throughout(each) or _is_periodic_in_each_epoch(each) for each in trimmed)
+
+
+def _is_periodic_throughout(steps: Steps) -> bool:
+    overall, before = [], 0
+    for logged, length in steps:
+        overall += [before + step for step in logged]
+        before += length
+    # Data that is not shuffled repeats with the epochs, whatever the condition.
+    return _is_regular(overall, longest_cycle=steps[0][1] - 1 if len(steps) > 1 else before)
+
+
+def _is_periodic_in_each_epoch(steps: Steps) -> bool:
+    fullest, length = max(steps, key=lambda each: len(each[0]))
+    is_same = all(logged in ([], [step for step in fullest if step <= own]) for logged, own in steps)
+    return is_same and _is_regular(fullest, length)
+
+
+def _is_regular(steps: list[int], longest_cycle: int) -> bool:
+    """Whether the gaps between them are constant, go round a cycle, or grow by a factor."""
+    gaps = np.diff(steps)
+    if len(set(gaps.tolist())) <= 1:
+        return True
+    cycles = (count for count in range(2, (len(gaps) + 1) // 2 + 1) if gaps[:count].sum() <= longest_cycle)
+    is_cyclic = any(len(gaps) - count > 1 and (gaps[count:] == gaps[:-count]).all() for count in cycles)
+    factors = (gaps[2:] / gaps[1:-1]).tolist()
+    return is_cyclic or (len(factors) > 1 and len(set(factors)) == 1 and factors[0] > 1)
+
+
+def _hint(key: Key, calls: int, total: int, ranks: list[int]) -> Finding:
+    risk = "a step in which only some ranks log it" if key.on_step else "an epoch in which some rank never logs it"
+    size = f"{calls:,} of {plural(total, 'step')}"
+    return Finding(
+        severity="hint",
+        kind="latent_hang",
+        headline=f"{key.name!r} is synced, but was logged in only {size}, with no fixed period: {risk} will hang",
+        keys=[key.name],
+        places=places_at(key.line, ranks, "logged here"),
+        help=f"log it in every step on every rank; or {USE_THE_FIX}",
+        fixed_by_backend=True,
+        ranks=ranks,
+    )

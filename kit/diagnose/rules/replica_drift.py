@@ -1,0 +1,179 @@
+"""The finding for replicas of one DDP module that hold different weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ...format.training import FIRST_CHECKS, LineRole
+from ...verdict.verdict import Finding, Side, name_ranks
+from ..evidence import Evidence
+from ..training.drift import WeightGaps, compare_weights
+from ..training.drift_causes import DriftCause, DriftReason, find_cause, is_averaged_by_script
+from ..wording import cited, distinct, plural, verb
+
+_MOST_NAMES, _MOST_FINDINGS = 6, 3
+_UNREDUCED = (DriftReason.BYPASSED, DriftReason.NO_SYNC)
+_UPDATES = LineRole.UPDATE, "the optimizer steps here"
+_WRAPS = LineRole.WRAP, "DDP wraps the module here"
+
+
+class _DriftWords(NamedTuple):
+    because: str
+    help: str
+    lines: tuple[tuple[LineRole, str], ...]
+
+
+_WORDS = {
+    DriftReason.BYPASSED: _DriftWords(
+        "the forward pass bypasses the DDP wrapper, so the gradients are not reduced",
+        "in training, call the wrapper that DDP, Fabric or Accelerate returned, not its .module or the original model",
+        ((LineRole.BYPASS, "the inner module is called here"), _UPDATES, _WRAPS),
+    ),
+    DriftReason.NO_SYNC: _DriftWords(
+        "the last forward pass before {which} update runs under no_sync, so its gradients are not reduced",
+        "run the last batch before each update, both its forward and its backward pass, outside no_sync",
+        ((LineRole.NO_SYNC, "this forward pass is under no_sync"), _UPDATES),
+    ),
+    DriftReason.UNFROZEN: _DriftWords(
+        "{names} {were} unfrozen after DDP wrapped the module, and DDP reduces only the gradients that it knew of then",
+        "leave requires_grad on while DDP wraps the module, freeze afterwards, and set find_unused_parameters=True; "
+        "or wrap the module again after unfreezing",
+        ((LineRole.UNFREEZE, "a parameter may be unfrozen here"), _WRAPS),
+    ),
+    DriftReason.ADDED: _DriftWords(
+        "{names} {were} added after DDP wrapped the module, and DDP reduces only the gradients that it knew of then",
+        "create every layer before the module is wrapped, or wrap it again afterwards",
+        (_WRAPS, _UPDATES),
+    ),
+    DriftReason.SKIPPED: _DriftWords(
+        "{ranks} skipped an optimizer step that the other ranks took",
+        "skip on all ranks or on none: all-reduce the decision, or take it from the reduced gradients",
+        (_UPDATES,),
+    ),
+    DriftReason.RATES: _DriftWords(
+        "their learning rates differ",
+        "step the scheduler on every rank, and give it the same value on each: reduce a metric before passing it in",
+        ((LineRole.SCHEDULER, "the scheduler steps here"), _UPDATES),
+    ),
+    DriftReason.FROM_THE_START: _DriftWords(
+        "they were changed, or never shared, between wrapping and training",
+        "load or initialize the weights before DDP wraps the module, which copies rank 0's; or do so on every rank",
+        (_WRAPS, (LineRole.FORWARD, "training starts here")),
+    ),
+}
+_UNEXPLAINED = _DriftWords(
+    "",
+    "between backward and the next forward pass, look for what changes gradients, weights or the optimizer by a value "
+    "of the rank's own, such as its loss, a random number or a checkpoint",
+    (_UPDATES, (LineRole.FORWARD, "the forward pass is here"), _WRAPS),
+)
+
+
+def replica_drifts(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
+    findings = []
+    for module in evidence.modules:
+        gaps = compare_weights(module, before)
+        if gaps is None or gaps.onset is None or is_averaged_by_script(gaps):
+            continue
+        cause = find_cause(gaps, gaps.onset)
+        if _is_sure(gaps, gaps.onset, cause, evidence, known):
+            findings.append(_finding(gaps, gaps.onset, cause, evidence.is_live))
+    return findings[:_MOST_FINDINGS]
+
+
+def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, evidence: Evidence, known: list[Finding]) -> bool:
+    may_yet_be_averaged = evidence.is_live and (cause is None or cause.reason in _UNREDUCED)
+    if may_yet_be_averaged and gaps.steps[-1] - gaps.steps[onset] < FIRST_CHECKS - 1:
+        return False
+    if cause:
+        return True
+    # Gradients that were paired with something else explain it already.
+    if gaps.module.exemptions or any(finding.kind == "crossed_collective" for finding in known):
+        return False
+    return len(gaps.steps) - gaps.ends_with_last_check - onset >= 2
+
+
+def undecided_drifts(evidence: Evidence) -> list[str]:
+    """Notes on replicas that differ, perhaps by design."""
+    notes = []
+    for module in evidence.modules:
+        gaps = compare_weights(module, np.inf)
+        if gaps is None or gaps.onset is None:
+            continue
+        reasons = [each.reason for each in module.exemptions if not find_cause(gaps, gaps.onset)]
+        if is_averaged_by_script(gaps):
+            reasons.append("the script also sends tensors of their size, as local SGD does")
+        notes += [f"the ranks' weights of {module.entry.module} differ, which may be meant: {each}" for each in reasons]
+    return notes
+
+
+def _finding(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bool) -> Finding:
+    module, words = gaps.module, _WORDS[cause.reason] if cause else _UNEXPLAINED
+    names = [each.name for each, differs in zip(gaps.parameters, gaps.differs[onset], strict=True) if differs]
+    alike = gaps.alike_ranks(onset)
+    because = words.because.format(
+        which="every" if cause and cause.is_every_step else "an",
+        names=_first_names(names, 2),
+        were="were" if len(names) > 1 else "was",
+        ranks=name_ranks(cause.ranks if cause else []),
+    )
+    when = _when(gaps, onset, cause)
+    headline = f"replica drift: the ranks' weights of {module.entry.module} {when}"
+    places = distinct(each for role, note in words.lines for each in cited(module, role, note))
+    notes = [f"{len(names):,} of {plural(len(gaps.parameters), 'parameter')} differed then: {_first_names(names)}"]
+    if len(later := np.flatnonzero(gaps.differs[-1])) > len(names):
+        notes.append(f"{len(later):,} differed after step {gaps.steps[-1]:,}")
+    if is_live and cause and cause.reason in _UNREDUCED:
+        notes.append("this is no fault if the script averages the weights itself later on")
+    return Finding(
+        severity="error",
+        kind="replica_drift",
+        headline=f"{headline}: {because}" if because else headline,
+        places=places,
+        help=words.help,
+        ranks=_odd_ranks(alike, cause),
+        sides=[Side(place.ranks, "", place.note, "", [place]) for place in places[:2]],
+        notes=[*_differences(alike, cause), *notes],
+    )
+
+
+def _when(gaps: WeightGaps, onset: int, cause: DriftCause | None) -> str:
+    last = int(gaps.steps[onset])
+    if last == 0:
+        return "differ from before the first step"
+    if onset == 0 and gaps.module.first.trace.fingerprints.dropped_weights:
+        return f"began to differ before step {last + 1:,}, where the records start"
+    first = int(gaps.steps[onset - 1]) + 1 if onset else 1
+    if cause and cause.step:
+        first = last = cause.step
+    steps = gaps.module.first.steps
+    epoch = int(steps["epoch"][steps["number"] == last].max(initial=-1))
+    span = f"at step {last:,}" if first >= last else f"between steps {first:,} and {last:,}"
+    return f"began to differ {span}" + (f", in epoch {epoch}" if epoch >= 0 else "")
+
+
+def _differences(alike: list[list[int]], cause: DriftCause | None) -> list[str]:
+    if cause and cause.rates:
+        by_rate = defaultdict(list)
+        for rank, rate in cause.rates.items():
+            by_rate[f"{rate:.6g}"].append(rank)
+        rates = [f"{rate} on {name_ranks(ranks)}" for rate, ranks in by_rate.items()]
+        return [f"in that step the learning rate was {', and '.join(rates[:4])}"]
+    agreeing = max(alike, key=len)
+    return [f"{verb(agreeing, 'agrees', 'agree')} with one another"] if len(agreeing) > 1 and len(alike) > 1 else []
+
+
+def _odd_ranks(alike: list[list[int]], cause: DriftCause | None) -> list[int]:
+    """With no majority, no rank is odder than another."""
+    if cause and cause.reason is DriftReason.SKIPPED:
+        return cause.ranks
+    largest, *others = sorted(alike, key=len, reverse=True)
+    odd = others if others and len(largest) > len(others[0]) else alike
+    return sorted(rank for ranks in odd for rank in ranks)
+
+
+def _first_names(names: list[str], most: int = _MOST_NAMES) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

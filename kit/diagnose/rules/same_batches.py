@@ -1,0 +1,77 @@
+"""The finding for data-parallel ranks that train on the same batches."""
+
+from __future__ import annotations
+
+from ...format.training import LineRole, PassEntry
+from ...verdict.verdict import Finding, Side, name_ranks
+from ..evidence import Evidence
+from ..training.batches import SampledSteps
+from ..wording import cited, distinct, places_at, plural
+
+_SHARD_BY_FRAMEWORK = {
+    "accelerate": "pass the loader through accelerator.prepare, and loop over what that returns",
+    "fabric": "pass the loader through fabric.setup_dataloaders, which adds a DistributedSampler",
+    "lightning": "leave the Trainer's use_distributed_sampler on, or give the loader a DistributedSampler",
+}
+
+
+def same_batches(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
+    for sampled in evidence.sampled_steps:
+        alike, steps = sampled.same_batches()
+        if alike and not _is_noise(sampled, steps, evidence):
+            return [_finding(sampled, alike, steps)]
+    return []
+
+
+def _is_noise(sampled: SampledSteps, steps: list[int], evidence: Evidence) -> bool:
+    """Inputs that came from no loader, while another module of the same ranks gets data: a GAN's generator's."""
+    module = sampled.module
+    others = [each for each in evidence.sampled_steps if each is not sampled and each.module.ranks == module.ranks]
+    is_from_loader = any(sampled.of(module.ranks[0])[at].batch for at in steps)
+    return not is_from_loader and any(each.reductions and not each.same_batches()[0] for each in others)
+
+
+def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) -> Finding:
+    module, ranks = sampled.module, sorted(rank for each in alike for rank in each)
+    replica = module.replicas[ranks[0]]
+    numbers = [sampled.of(ranks[0])[at].data_pass for at in steps]
+    data_pass = next((replica.passes[number] for number in numbers if number in replica.passes), None)
+    places = []
+    if data_pass:
+        sharding = data_pass.sharding
+        places += places_at(data_pass.rows_from if data_pass.is_iterable else None, ranks, "every rank gets these rows")
+        places += places_at(sharding and sharding.made_at, ranks, "the sampler is made here")
+        places += places_at(data_pass.made_at, ranks, "the loader is made here")
+        places += places_at(data_pass.read_at, ranks, "the batches are read here")
+    places = distinct(places + cited(module, LineRole.FORWARD, "they go into the model here"))
+    because, advice = _cause(data_pass, module.entry.wrapped_by)
+    different = len(module.ranks) - len(ranks) + len(alike)
+    notes = [
+        f"all {plural(len(steps), 'step')} that were compared had the same batch, and it changed from step to step"
+    ]
+    notes += [f"so do {name_ranks(each)}" for each in alike[1:4]]
+    notes.append(f"each step learns from {plural(different, 'batch', 'batches')} in place of {len(module.ranks)}")
+    return Finding(
+        severity="warning",
+        kind="same_batches",
+        headline=f"same batches: {name_ranks(alike[0])} train on the same data{because}",
+        places=places,
+        help=advice,
+        ranks=ranks,
+        sides=[Side(ranks, "", place.note, "", [place]) for place in places[:2]],
+        notes=notes,
+    )
+
+
+def _cause(data_pass: PassEntry | None, wrapped_by: str) -> tuple[str, str]:
+    if data_pass is None:
+        return "", "give each rank its own rows: shard them by rank, as a DistributedSampler does, or seed by rank"
+    if data_pass.is_iterable:
+        advice = "shard the IterableDataset in its __iter__, by torch.distributed.get_rank() and by worker"
+        return f", since the IterableDataset {data_pass.dataset_class} is not split by rank", advice
+    if sharding := data_pass.sharding:
+        advice = "give the DistributedSampler the global rank and the world size, or leave both to their defaults"
+        return f", since each takes shard {sharding.shard} of {sharding.shards}", advice
+    framework = next((name for name in _SHARD_BY_FRAMEWORK if name in wrapped_by), "")
+    plain = "give the loader sampler=DistributedSampler(dataset), and call the sampler's set_epoch in each epoch"
+    return ", since the loader has no DistributedSampler", _SHARD_BY_FRAMEWORK.get(framework, plain)

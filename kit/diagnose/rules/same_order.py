@@ -1,0 +1,51 @@
+"""The finding for a shuffling DistributedSampler that gives every epoch the same order."""
+
+from __future__ import annotations
+
+import itertools
+
+from ...format.training import PassEntry
+from ...model.trace import Trace
+from ...verdict.verdict import Finding, Side
+from ..evidence import Evidence
+from ..wording import distinct, places_at
+
+
+def same_order(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
+    repeats = {rank: found for rank, trace in sorted(evidence.attempt.traces.items()) if (found := _repeat(trace))}
+    if not repeats:
+        return []
+    ranks, repeat = list(repeats), next(iter(repeats.values()))
+    places = distinct(
+        places_at(repeat.read_at, ranks, "each epoch starts here")
+        + places_at(repeat.sharding and repeat.sharding.made_at, ranks, "the sampler is made here")
+        + places_at(repeat.made_at, ranks, "the loader is made here")
+    )
+    finding = Finding(
+        severity="warning",
+        kind="same_order",
+        headline="same order: the DistributedSampler shuffles, but gave an epoch the order of the one before",
+        places=places,
+        help="call sampler.set_epoch(epoch) before each epoch's loop over the loader",
+        ranks=ranks,
+        sides=[Side(ranks, "", place.note, "", [place]) for place in places[:2]],
+        notes=["its order depends only on its seed and its epoch, so each rank also keeps the same rows"],
+    )
+    return [finding]
+
+
+def _repeat(trace: Trace) -> PassEntry | None:
+    """A pass of one step is a peek at the data, and no epoch."""
+    epochs = [each for each in trace.fingerprints.of(PassEntry) if each.trains and each.steps > 1]
+    pairs = itertools.pairwise(sorted(epochs, key=lambda each: (each.loop, each.number)))
+    return next((second for first, second in pairs if first.loop == second.loop and _is_repeat(first, second)), None)
+
+
+def _is_repeat(first: PassEntry, second: PassEntry) -> bool:
+    if not (first.sharding and second.sharding and first.sharding.shuffles and second.sharding.shuffles):
+        return False
+    if first.sharding.shuffle_seed is not None and first.dataset == second.dataset:
+        return first.sharding == second.sharding and first.sharding.rows > 1
+    # A subclass, or a dataset that is made again, may have an order of its own. Then only the batches tell.
+    shared = min(len(first.batches), len(second.batches))
+    return first.batches[:shared] == second.batches[:shared] and len(set(first.batches[:shared]) - {""}) > 2

@@ -1,0 +1,46 @@
+"""The hint for data-parallel ranks that draw the same random numbers while they train."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ...format.training import LineRole
+from ...verdict.verdict import Finding, name_ranks
+from ..evidence import Evidence
+from ..training.batches import SampledSteps
+from ..wording import cited, distinct, plural
+
+# Python's and numpy's are often shared on purpose, to make a choice that all ranks must agree on.
+_TORCH_GENERATORS = (0, 1)
+
+
+def same_seeds(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+    if any(finding.kind == "same_batches" for finding in known):
+        return []
+    return list(filter(None, map(_same_seed, evidence.sampled_steps)))[:1]
+
+
+def _same_seed(sampled: SampledSteps) -> Finding | None:
+    module = sampled.module
+    used = [each for each in _TORCH_GENERATORS if sampled.keeps_drawing(module.ranks[0], each)]
+    if not used:
+        return None
+    alike = defaultdict(list)
+    for rank in module.ranks:
+        alike[tuple(forward.generators[each] for forward in sampled.of(rank) for each in used)].append(rank)
+    ranks = max(alike.values(), key=len)
+    if len(ranks) < 2:
+        return None
+    draws = sampled.draws(ranks[0], used[-1])
+    size = f"{sum(draws):,} of the {plural(len(draws), 'step')} that were compared"
+    return Finding(
+        severity="hint",
+        kind="same_seed",
+        headline=f"{name_ranks(ranks)} drew the same random numbers in {size}, so their dropout and noise are alike",
+        places=distinct(
+            cited(module, LineRole.SEED, "a seed is set here", ranks)
+            + cited(module, LineRole.FORWARD, "each step starts here", ranks)
+        ),
+        help="once the model and the data split are made, seed each rank by itself: torch.manual_seed(seed + rank)",
+        ranks=ranks,
+    )

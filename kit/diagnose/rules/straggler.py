@@ -1,0 +1,70 @@
+"""The hint for a rank that keeps the others waiting in most steps."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...format.training import LineRole
+from ...verdict.verdict import Finding, Place
+from ..evidence import Evidence
+from ..training.timing import StepTimes
+from ..wording import cited, distinct, places_at, plural, verb
+
+# Less than this is within what a busy machine does to one rank by chance.
+_SHORTEST_WAIT_NS, _SMALLEST_SHARE, _MOST_STEPS = 8e6, 0.1, 0.75
+
+
+def stragglers(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+    return [hint for times in evidence.step_times if (hint := _straggler(times))][:3]
+
+
+def _straggler(times: StepTimes) -> Finding | None:
+    typical = np.median(times.waiting, axis=1)
+    is_slow = typical < np.sort(typical)[len(typical) // 2] / 2
+    if not is_slow.any():
+        return None
+
+    def excess(spent: np.ndarray) -> np.ndarray:
+        """By step, how much more the slow ranks spend than the others."""
+        return np.median(spent[is_slow], axis=0) - np.median(spent[~is_slow], axis=0)
+
+    waits = -excess(times.waiting)
+    is_late = (waits >= _SHORTEST_WAIT_NS) & (waits >= _SMALLEST_SHARE * times.durations)
+    if is_late.mean() < _MOST_STEPS:
+        return None
+    wait, step = float(np.median(waits)), float(np.median(times.durations))
+    ranks = [rank for rank, slow in zip(times.module.ranks, is_slow, strict=True) if slow]
+    its = "their" if len(ranks) > 1 else "its"
+    if np.median(excess(times.loading)) >= wait / 2:
+        where, advice, places = f"in {its} data loader", _LOADER, _loader_places(times, ranks)
+    elif np.median(excess(times.late_to_start)) >= wait / 2:
+        where, advice = f"between steps, outside {its} data loader", _BETWEEN
+        places = cited(times.module, LineRole.UPDATE, "it falls behind after this line", ranks)
+    else:
+        where, advice = "computing", _COMPUTING
+        places = cited(times.module, LineRole.MODEL, "the step is defined here", ranks)
+    places += cited(times.module, LineRole.FORWARD, "each step starts here", ranks)
+    return Finding(
+        severity="hint",
+        kind="straggler",
+        headline=f"{verb(ranks, 'keeps', 'keep')} the others waiting for {wait / step:.0%} of each step, {where}",
+        places=distinct(places),
+        help=advice,
+        ranks=ranks,
+        notes=[
+            f"{wait / 1e6:,.0f} ms of {step / 1e6:,.0f} ms; late in {is_late.sum():,} of {plural(len(waits), 'step')}"
+        ],
+    )
+
+
+_LOADER = "give the loader more workers, and check that this rank's shard is no larger, or on slower storage"
+_BETWEEN = "look for work that only this rank does in each step, such as logging, and do it less often"
+_COMPUTING = "even out the work in the ranks' batches; if it is even, check this rank's device and what shares it"
+
+
+def _loader_places(times: StepTimes, ranks: list[int]) -> list[Place]:
+    passes = list(times.module.replicas[ranks[0]].passes.values())
+    if not passes:
+        return []
+    fetching = places_at(passes[-1].rows_from, ranks, "a row is loaded here")
+    return fetching + places_at(passes[-1].made_at, ranks, "the loader is made here")

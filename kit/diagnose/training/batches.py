@@ -1,0 +1,83 @@
+"""Works out which ranks trained on the same batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...format.training import ForwardEntry
+from .replicas import ReplicatedModule
+
+_FEWEST_DISTINCT = 3  # A constant batch has two forms, where the last of an epoch is short.
+_MOST = 0.9
+
+
+@dataclass(eq=False)
+class SampledSteps:
+    """The steps of a module whose forward pass every rank has fingerprinted."""
+
+    module: ReplicatedModule
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        return sorted(set.intersection(*(set(each.forwards) for each in self.module.replicas.values())))
+
+    def of(self, rank: int) -> list[ForwardEntry]:
+        forwards = self.module.replicas[rank].forwards
+        return [forwards[count] for count in self.reductions]
+
+    @cached_property
+    def batches(self) -> dict[int, list[str]]:
+        """By rank, a digest for each step: of the loader's batch where all ranks have one, else of the inputs."""
+        sampled = {rank: self.of(rank) for rank in self.module.ranks}
+        from_loader = [all(each.batch for each in step) for step in zip(*sampled.values(), strict=True)]
+        return {
+            rank: [each.batch if loaded else each.inputs for each, loaded in zip(own, from_loader, strict=True)]
+            for rank, own in sampled.items()
+        }
+
+    def draws(self, rank: int, generator: int) -> list[bool]:
+        """Whether a generator moved on between each two steps in a row. Starting a pass draws a number by itself."""
+        sampled = self.of(rank)
+        return [
+            before.generators[generator] != after.generators[generator]
+            for before, after in itertools.pairwise(sampled)
+            if after.reductions == before.reductions + 1 and after.data_pass == before.data_pass
+        ]
+
+    def keeps_drawing(self, rank: int, generator: int) -> bool:
+        draws = self.draws(rank, generator)
+        return len(draws) >= 3 and 2 * sum(draws) > len(draws)
+
+    def same_batches(self) -> tuple[list[list[int]], list[int]]:
+        """The sets of ranks that shared their batches in the first pass in which any did, and that pass's steps."""
+        by_pass: dict[int | None, list[int]] = defaultdict(list)
+        for at, forward in enumerate(self.of(self.module.ranks[0])):
+            by_pass[forward.data_pass].append(at)
+        for steps in [*by_pass.values(), list(range(len(self.reductions)))]:
+            alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+            for rank, batches in self.batches.items():
+                alike[tuple(batches[at] for at in steps)].append(rank)
+            varied = [ranks for each, ranks in alike.items() if all(each) and len(set(each)) >= _FEWEST_DISTINCT]
+            if found := [ranks for ranks in varied if len(ranks) > 1 and not self._is_split_later(ranks[:2], steps)]:
+                return found, steps
+        return [], []
+
+    def _is_split_later(self, pair: list[int], steps: list[int]) -> bool:
+        """Whether each rank takes its own part of a shared batch, as in sequence parallelism.
+
+        That shows as different inputs or outputs that no random numbers explain, or as inputs smaller than the batch.
+        """
+        ours, theirs = ([self.of(rank)[at] for at in steps] for rank in pair)
+        both = list(zip(ours, theirs, strict=True))
+        same_inputs = sum(one.inputs == other.inputs for one, other in both) >= _MOST * len(both)
+        same_outputs = sum(one.output == other.output for one, other in both) >= _MOST * len(both)
+        if same_inputs and same_outputs:
+            return False
+        is_random = any(
+            self.keeps_drawing(pair[0], generator) and ours[-1].generators[generator] != state
+            for generator, state in enumerate(theirs[-1].generators)
+        )
+        return not is_random or not (same_inputs or sum(each.is_whole_batch for each in ours) >= _MOST * len(both))

@@ -1,0 +1,39 @@
+"""Pairs up the ranks' passes over their data loaders."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from ...format.moment import Stage
+from ...format.training import PassEntry
+from ...model.recording import Attempt
+
+
+def matched_passes(attempt: Attempt) -> list[dict[int, PassEntry]]:
+    """By rank, each pass that several ranks made: from the same lines, and after as many others from there."""
+    found: dict[tuple, dict[int, PassEntry]] = defaultdict(dict)
+    for rank, trace in sorted(attempt.traces.items()):
+        earlier: Counter[tuple] = Counter()
+        for each in sorted(trace.fingerprints.of(PassEntry), key=lambda each: each.number):
+            lines = (line and (line.line, line.source) for line in (each.made_at, each.read_at))
+            place = (each.stage, each.dataset_class, *lines)
+            found[place, earlier[place]][rank] = each
+            earlier[place] += 1
+    return [passes for passes in found.values() if len(passes) > 1]
+
+
+def evaluations(attempt: Attempt) -> list[dict[int, PassEntry]]:
+    """The validations and tests. Outside a Trainer, those are the passes over data that no step trains on."""
+    trained_on = {
+        (rank, each.dataset)
+        for rank, trace in attempt.traces.items()
+        for each in trace.fingerprints.of(PassEntry)
+        if each.trains
+    }
+
+    def evaluates(rank: int, entry: PassEntry) -> bool:
+        if entry.stage == Stage.NONE:
+            return (rank, entry.dataset) not in trained_on
+        return entry.stage in (Stage.VALIDATE, Stage.TEST)
+
+    return [passes for passes in matched_passes(attempt) if all(evaluates(*each) for each in passes.items())]

@@ -1,0 +1,120 @@
+"""Splits each rank's steps into loading, computing and waiting, from when it reached each matched collective."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+
+from ...format.records import State
+from ...model.collective import Communicator
+from ...model.recording import Attempt
+from .drift import points_of
+from .replicas import Replica, ReplicatedModule
+
+_LATEST_STEPS, _WARM_UP_STEPS, FEWEST_STEPS = 1000, 2, 6
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(eq=False)
+class StepTimes:
+    """In nanoseconds. The arrays have a row for each rank, and a column for each step."""
+
+    module: ReplicatedModule
+    durations: np.ndarray  # for the whole group, by step
+    loading: np.ndarray
+    waiting: np.ndarray
+    late_to_start: np.ndarray  # how long after the first rank it began the step
+
+    @cached_property
+    def usual(self) -> np.ndarray:
+        """The steps that hold no evaluation, checkpoint or the like."""
+        return self.durations <= 3 * np.median(self.durations)
+
+    def split(self) -> np.ndarray:
+        """For each rank, the mean seconds of a usual step that go on loading, computing and waiting."""
+        step = self.durations[self.usual].mean()
+        loading = np.minimum(self.loading[:, self.usual].mean(axis=1), step)
+        waiting = np.minimum(self.waiting[:, self.usual].mean(axis=1), step - loading)
+        return np.stack([loading, step - loading - waiting, waiting], axis=1) / 1e9
+
+
+def time_steps(attempt: Attempt, modules: list[ReplicatedModule]) -> list[StepTimes]:
+    """For each group of ranks, the steps of the module that has most. Ranks under Join are out of step by design."""
+    busiest: dict[tuple[int, ...], ReplicatedModule] = {}
+    for module in sorted(modules, key=lambda each: len(each.first.steps)):
+        if not module.is_exempt and len(module.replicas) == len(module.entry.ranks):
+            busiest[module.entry.ranks] = module
+    return [times for module in busiest.values() if (times := _time_module(attempt, module))]
+
+
+def _time_module(attempt: Attempt, module: ReplicatedModule) -> StepTimes | None:
+    replicas = list(module.replicas.values())
+    points = reduce(np.intersect1d, (points_of(_timed_steps(each)) for each in replicas))
+    # The last step ends with training, and not at another's start.
+    points = points[_WARM_UP_STEPS:-1][-_LATEST_STEPS:]
+    if len(points) < FEWEST_STEPS:
+        return None
+    steps = np.stack([_steps_at(each, points) for each in replicas])
+    durations = np.maximum(steps["end"].max(axis=0) - steps["start"].max(axis=0), 1)
+    waiting = np.zeros(steps.shape)
+    for communicator in attempt.matches.sequences(replicas[0].trace.rank):
+        if set(communicator.ranks) == set(module.ranks):
+            waiting += _waits_in(attempt, communicator, replicas, steps)
+    late_to_start = steps["start"] - steps["start"].min(axis=0)
+    return StepTimes(module, durations, steps["loading"], np.minimum(waiting, durations), late_to_start)
+
+
+def _timed_steps(replica: Replica) -> np.ndarray:
+    """Those whose collectives the trace still holds."""
+    trace, steps = replica.trace, replica.steps
+    known_from = trace.calls["start"][:1].max(initial=0) if trace.dropped_calls else 0
+    return steps[(steps["unreduced"] == 0) & (steps["start"] >= known_from)]
+
+
+def _steps_at(replica: Replica, points: np.ndarray) -> np.ndarray:
+    return replica.steps[np.intersect1d(points_of(replica.steps), points, return_indices=True)[1]]
+
+
+def _waits_in(attempt: Attempt, communicator: Communicator, replicas: list[Replica], steps: np.ndarray) -> np.ndarray:
+    traces = [each.trace for each in replicas]
+    own = [trace.calls[attempt.matches.sequence(trace.rank, communicator)] for trace in traces]
+    recent = (own[0]["start"] >= steps["start"][0, 0]) & (own[0]["start"] < steps["end"][0, -1])
+    positions = reduce(np.intersect1d, (each["position"] for each in own), own[0]["position"][recent])
+    waits = np.zeros(steps.shape)
+    if not len(positions):
+        return waits
+    calls = np.stack([each[np.intersect1d(each["position"], positions, return_indices=True)[1]] for each in own])
+    first, starts, last_start = calls[0], calls["start"], calls["start"].max(axis=0)
+    ends = np.where((calls["state"] == State.DONE) & (calls["end"] > 0), calls["end"], _NEVER)
+    step_of = np.clip(np.searchsorted(steps["start"][0], first["start"], side="right") - 1, 0, None)
+    on_device = bool(traces[0].on_device(attempt.matches.sequence(traces[0].rank, communicator)[-1:]).any())
+    if on_device:
+        waited = _waits_on_device(starts, ends.min(axis=0))
+    else:
+        waited = np.maximum(np.minimum(last_start, ends) - starts, 0)
+    # A backward pass goes on computing after each bucket of gradients but its last.
+    is_gradient = np.array([site.purpose.kind == "gradients" for site in traces[0].sites], bool)[first["site"]]
+    is_followed = (first["site"][:-1] == first["site"][1:]) & (step_of[:-1] == step_of[1:])
+    waited[:, :-1][:, is_gradient[:-1] & is_followed] = 0
+    for row in range(len(traces)):
+        waits[row] = np.bincount(step_of, waited[row], steps.shape[1])
+    return np.maximum(waits, _idle_before_steps(steps, step_of, ends.min(axis=0))) if on_device else waits
+
+
+def _waits_on_device(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A late host costs nothing while its device still has work queued, which shows in how late the collective ends."""
+    last_start = starts.max(axis=0)
+    previous_end = np.concatenate([[0], ends[:-1]])
+    # An earlier collective that ended only after this one was issued is part of that backlog.
+    since = np.maximum(starts, np.where(previous_end < last_start, previous_end, 0))
+    return np.maximum((last_start - since).astype(float) - np.maximum(ends - last_start, 0), 0)
+
+
+def _idle_before_steps(steps: np.ndarray, step_of: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """How long the last rank to start a step had left its device idle, while another rank had started."""
+    drained = np.zeros(steps.shape[1] + 1, np.int64)
+    np.maximum.at(drained, step_of + 1, ends)
+    drained[drained == 0] = _NEVER
+    return np.maximum(steps["start"].max(axis=0) - np.maximum(steps["start"], drained[:-1]), 0)

@@ -1,0 +1,195 @@
+"""A rank's fingerprints of its training: table entries, and the records of two rings. None of them holds any data.
+
+A replica is one rank's copy of a DDP module, and its id is its position among the table's replicas. A digest is a hash
+of a sample of some values, in hex, and is empty where the values could not be seen.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from enum import Enum, IntFlag
+
+from .frames import Frame
+from .records import FAULT_OFFSET, HEADER_SIZE, Fields
+
+# Weights are checked after each of the first steps, and then at a fixed period.
+FIRST_CHECKS, CHECK_PERIOD = 32, 16
+
+# The same on all ranks at the same point: how often DDP has reduced the gradients, and the optimizer's steps since then
+# without a reduction. `number` counts both kinds of step from 1.
+_POINT: Fields = (("replica", "H"), ("reductions", "I"), ("unreduced", "I"), ("number", "I"))
+AT_END = 0xFFFFFFFF  # in the place of `unreduced`
+
+
+class StepFlag(IntFlag):
+    NO_SYNC = 1  # the last forward pass before its update was under no_sync
+    BYPASSED = 2  # it had an update, and no forward pass through the wrapper
+    UNFROZEN = 4  # a parameter that DDP does not reduce had begun to need gradients
+
+
+# A step lasts from its first forward pass to the next step's. `rate` is the learning rate of the first group of
+# parameters, and `rates` the sum over all groups.
+STEP: Fields = (
+    *_POINT,
+    ("flags", "B"),
+    ("updates", "H"),
+    ("epoch", "i"),
+    ("rate", "d"),
+    ("rates", "d"),
+    ("start", "q"),
+    ("end", "q"),
+    ("loading", "q"),
+)
+# One parameter at one check: two projections of a fixed sample of it, the sample's norm, and how far that has moved
+# since the previous check.
+WEIGHT: Fields = (
+    *_POINT,
+    ("parameter", "I"),
+    ("time", "q"),
+    ("first", "d"),
+    ("second", "d"),
+    ("norm", "d"),
+    ("moved", "d"),
+)
+# The weights' header holds the latest checks in brief, for the watcher: checksums of each one's point and its weights.
+BRIEF_CHECK = struct.Struct("<II")
+BRIEF_CHECKS_OFFSET = FAULT_OFFSET
+BRIEF_CHECKS = (HEADER_SIZE - BRIEF_CHECKS_OFFSET) // BRIEF_CHECK.size
+
+
+@dataclass(frozen=True)
+class ReplicaEntry:
+    """`number` counts the modules that were wrapped for `group`. `wrapped_by` is the package that did so, if any."""
+
+    group: str
+    number: int
+    ranks: tuple[int, ...]
+    module: str
+    wrapped_by: str = ""
+
+
+class LineRole(str, Enum):
+    WRAP = "wrap"
+    MODEL = "model"  # where its forward or training_step is defined
+    FORWARD = "forward"
+    NO_SYNC = "no_sync"
+    BYPASS = "bypass"
+    UPDATE = "update"
+    SCHEDULER = "scheduler"
+    # These two are found in the script's text.
+    UNFREEZE = "unfreeze"
+    SEED = "seed"
+
+
+@dataclass(frozen=True)
+class LineEntry:
+    replica: int
+    role: LineRole
+    line: Frame
+
+
+@dataclass(frozen=True)
+class ExemptionEntry:
+    """Why the replicas may differ by design. Unless that `is_certain`, their weights are still checked."""
+
+    replica: int
+    reason: str
+    is_certain: bool = True
+
+
+class Membership(str, Enum):
+    """What a parameter was when DDP wrapped its module. DDP reduces only the gradients of the first kind."""
+
+    TRAINED = "trained"
+    FROZEN = "frozen"
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class ParameterEntry:
+    replica: int
+    name: str
+    elements: int
+    dtype: str
+    was: Membership = Membership.TRAINED
+
+
+@dataclass(frozen=True)
+class ForwardEntry:
+    """Digests of one forward pass, and of the data loader's batch before it, which came from pass `data_pass`."""
+
+    replica: int
+    reductions: int
+    inputs: str
+    output: str
+    generators: tuple[str, str, str, str]  # the states of torch's on the CPU and on the GPU, Python's and numpy's
+    batch: str = ""
+    data_pass: int | None = None
+    is_whole_batch: bool = False  # the inputs are no smaller than the batch
+
+
+@dataclass(frozen=True)
+class DatasetColumn:
+    """A `Subset`'s indices, or something of a dataset's that has an item for each row."""
+
+    name: str
+    order: str
+    smallest_rows: tuple[str, ...] = ()  # of an attribute, which tell whether two ranks have rows in common
+    made_at: Frame | None = None
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a sampler deals out a dataset of `dataset_rows`. This rank gets `rows`, as shard `shard` of `shards`."""
+
+    sampler: str
+    shard: int
+    shards: int
+    rows: int
+    dataset_rows: int
+    shuffles: bool = False
+    shuffle_seed: int | None = None  # where that alone decides the order
+    made_at: Frame | None = None
+
+
+@dataclass(frozen=True)
+class PassEntry:
+    """One pass over a data loader. Passes are numbered as they begin, and written once enough is known."""
+
+    number: int
+    loop: int  # the same for passes of one loop of the script's, while it trains one model
+    dataset: int
+    dataset_class: str
+    is_iterable: bool
+    stage: int
+    batches: tuple[str, ...] = ()  # the first few
+    steps: int = 0  # the training steps that it had fed by then
+    trains: bool = False
+    is_complete: bool = False
+    sharding: Sharding | None = None
+    columns: tuple[DatasetColumn, ...] = ()
+    made_at: Frame | None = None
+    read_at: Frame | None = None
+    rows_from: Frame | None = None  # the dataset's own __getitem__ or __iter__
+
+
+@dataclass(frozen=True)
+class ScoreEntry:
+    """An evaluation's value that was given to a logger of Fabric's or Accelerate's, for the `number`th time."""
+
+    name: str
+    number: int
+    value: float
+    line: Frame | None = None
+
+
+TRAINING_ENTRIES: dict[str, type] = {
+    "replica": ReplicaEntry,
+    "line": LineEntry,
+    "exemption": ExemptionEntry,
+    "parameter": ParameterEntry,
+    "forward": ForwardEntry,
+    "pass": PassEntry,
+    "score": ScoreEntry,
+}

@@ -1,0 +1,54 @@
+"""Tells, from a few bytes of each rank's, when the replicas are worth comparing."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from ..format import files
+from ..sources.fingerprints import read_brief_checks
+
+# Replicas may differ by design. Past this many checks that differ, each look waits for twice as many.
+_EVERY_CHECK = 64
+_SHARE_OF_TIME = 0.05
+
+
+class DriftAlarm:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / files.TRACE_FOLDER
+        self._own: list[Path] = []
+        self._others: list[Path] = []
+        self._world = 0
+        self._seen: list[dict[int, int]] = []
+        self._differing: set[int] = set()
+        self._next_look, self._rested_at = 1, 0.0
+
+    def follow(self, traces: list[Path], world: int) -> None:
+        """`traces` are those of this node's rank 0, without their suffix."""
+        own = [path.with_name(path.name + files.WEIGHTS_SUFFIX) for path in traces]
+        if own != self._own:
+            self._own, self._others, self._world = own, [], world
+
+    def is_raised(self) -> bool:
+        """Whether more checks have differed since it was last raised."""
+        began = time.monotonic()
+        if began < self._rested_at or not self._own:
+            return False
+        own = list(map(read_brief_checks, self._own))
+        # Another rank may write a check later than rank 0 does, so a new one is compared once more.
+        if any(own) and self._seen != own + own:
+            self._seen = own + self._seen[: len(own)]
+            self._compare({point: checksum for each in own for point, checksum in each.items()})
+        self._rested_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        count = len(self._differing)
+        if count < self._next_look:
+            return False
+        self._next_look = count + 1 if count < _EVERY_CHECK else 2 * count
+        return True
+
+    def _compare(self, own: dict[int, int]) -> None:
+        if len(self._others) < self._world - 1:
+            found = (path for path in self._folder.glob("*" + files.WEIGHTS_SUFFIX) if path not in self._own)
+            self._others = sorted(found, key=lambda path: path.stat().st_mtime)[1 - self._world :]
+        for theirs in map(read_brief_checks, self._others):
+            self._differing |= {point for point, checksum in theirs.items() if own.get(point, checksum) != checksum}

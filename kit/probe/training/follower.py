@@ -1,0 +1,186 @@
+"""Passes what torch's wrappers see to one trace's replicas and passes, and fingerprints the first forward passes."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ...format.training import ForwardEntry, LineRole, ReplicaEntry, ScoreEntry
+from .. import stacks
+from ..capture import device, torch_internals
+from ..recorder import OpenTrace, Recorder
+from ..sites import is_in_autograd
+from . import internals, lines
+from .datasets import Datasets
+from .digests import BatchDigest, generator_states
+from .lines import ByIdentity
+from .passes import FIRST_BATCHES, Passes
+from .readback import Readback, is_readable, sample_of
+from .replica import FollowedReplica
+
+_MOST_REPLICAS, _MOST_FORWARDS, _MOST_SCORES, _SCORES_A_NAME = 200, 2000, 600, 3
+_DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
+_HOOKS_THAT_DIFFER = (_DDP_HOOKS + "post_localSGD_hook", _DDP_HOOKS + "debugging_hooks")
+_FRAMEWORKS = ("accelerate", "lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning")
+_EVALUATION_NAME = re.compile(r"(^|[^a-z])(val|valid|validation|test|eval)([^a-z]|$)", re.IGNORECASE)
+
+
+class TrainingFollower:
+    def __init__(self, recorder: Recorder, trace: OpenTrace, datasets: Datasets) -> None:
+        self._recorder, self.trace = recorder, trace
+        self.readback = Readback()
+        self.passes = Passes(trace.table, self.readback, datasets)
+        self.models = 0
+        self._wrapped: Counter[str] = Counter()
+        self._replicas: dict[int, FollowedReplica] = {}  # by the id of their reducer
+        self._of_optimizer: ByIdentity[list[FollowedReplica]] = ByIdentity()
+        self._seen_batches: dict[int, BatchDigest] = {}
+        self._forward: tuple[FollowedReplica, ForwardEntry, BatchDigest, BatchDigest | None] | None = None
+        self._forwards = 0
+        self._scores: Counter[str] = Counter()
+        self._bypass_hook: Any = None
+
+    def wrapped(self, wrapper: Any) -> None:
+        group = wrapper.process_group
+        name = torch_internals.group_name(group)
+        self.models += 1
+        if name is None or not hasattr(wrapper, "reducer") or group.size() < 2:
+            return
+        if self._wrapped.total() >= _MOST_REPLICAS:
+            self.trace.table.note_limit("too many DDP modules: the later ones were not compared between ranks")
+            return
+        modules = [stacks.module_of(frame) for frame in stacks.outward(sys._getframe())]
+        by = next((package for package in _FRAMEWORKS if any(each.startswith(package) for each in modules)), "")
+        module = getattr(wrapper.module, "_orig_mod", wrapper.module)
+        entry = ReplicaEntry(name, self._wrapped[name], torch_internals.group_ranks(group), type(module).__name__, by)
+        self._wrapped[name] += 1
+        kept = (None, wrapper.module)
+        self._replicas = {key: each for key, each in self._replicas.items() if each.module() not in kept}
+        self._replicas[id(wrapper.reducer)] = FollowedReplica(self._recorder, self.trace, self.readback, entry, wrapper)
+        self._of_optimizer = ByIdentity()
+
+    def hook_registered(self, reducer: Any, hook: Any) -> None:
+        module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+        if replica := self._replicas.get(id(reducer)):
+            if module in _HOOKS_THAT_DIFFER:
+                replica.exempt("its communication hook does not reduce over all ranks")
+            elif not module.startswith(_DDP_HOOKS):
+                replica.exempt("it has a communication hook of the script's own", is_certain=False)
+
+    def forward(self, reducer: Any, caller: FrameType) -> None:
+        replica = self._replicas.get(id(reducer))
+        wrapper = replica.wrapper() if replica and not replica.is_over else None
+        if not replica or wrapper is None:
+            return
+        if not replica.is_exempt and internals.is_under_join(wrapper):
+            replica.exempt("it trains under Join")
+        if replica.gpu is not None:  # When the last step's collectives ended tells whether the device was kept waiting.
+            self.trace.in_flight.poll_queues()
+        if wrapper.module.training:
+            self.passes.stepped()
+        is_first = replica.forward(wrapper.require_backward_grad_sync)
+        if is_first and (self.passes.latest or replica.reductions < FIRST_BATCHES):
+            self._begin_forward(replica, caller)
+
+    def _begin_forward(self, replica: FollowedReplica, caller: FrameType) -> None:
+        data_pass, batch = self.passes.latest or (None, None)
+        if batch is None or self._seen_batches.get(replica.id) is batch:
+            data_pass, batch = None, None
+        if self._forwards >= _MOST_FORWARDS or device.capturing() or not (batch or replica.reductions < FIRST_BATCHES):
+            return
+        if batch:
+            self._seen_batches[replica.id] = batch
+        self._forwards += 1
+        inputs = BatchDigest(internals.ddp_inputs(caller), self.readback)
+        is_whole = bool(batch and inputs.largest >= batch.largest)
+        entry = ForwardEntry(
+            replica.id, replica.reductions, "", "", generator_states(replica.gpu), "", data_pass, is_whole
+        )
+        self._forward = replica, entry, inputs, batch
+
+    def expect_gradients(self, reducer: Any, caller: FrameType) -> None:
+        """DDP will reduce the gradients of the next backward pass."""
+        replica = self._replicas.get(id(reducer))
+        if replica:
+            replica.expect_gradients()
+        if self._forward and self._forward[0] is replica:
+            (_, entry, inputs, batch), self._forward = self._forward, None
+            output = BatchDigest(internals.ddp_output(caller), self.readback)
+
+            def add(_: Any) -> None:
+                batch_text = batch.text if batch else ""
+                self.trace.table.add(replace(entry, inputs=inputs.text, output=output.text, batch=batch_text))
+
+            self.readback.read([], add)
+
+    def updated(self, optimizer: Any) -> None:
+        replicas = self._of_optimizer.get(optimizer)
+        if replicas is None:
+            # ZeRO's inner optimizer holds a rank's own share. One in the backward pass holds a single parameter.
+            is_partial = internals.is_in_outer_optimizer(optimizer) or is_in_autograd()
+            replicas = [each for each in self._replicas.values() if not is_partial and each.adopt(optimizer)]
+            self._of_optimizer.set(optimizer, replicas)
+        self.passes.stepped()
+        self._stop_looking_for_bypass()
+        for replica in replicas:
+            is_repeated = replica.has_just_had(optimizer) and internals.runs_hooks_twice(optimizer)
+            if not (replica.is_over or is_repeated) and replica.updated(optimizer):
+                self._look_for_bypass(replica)
+
+    def _look_for_bypass(self, replica: FollowedReplica) -> None:
+        """For one step, to learn the line that calls the inner module. A compiled model would notice the hook."""
+        if self._bypass_hook or replica.has_cited(LineRole.BYPASS) or internals.has_compiled():
+            return
+        module = replica.module()
+        inner = set() if module is None else set(map(id, module.modules()))
+
+        @self._recorder.guarded
+        def before_any_forward(called: Any, _: Any) -> None:
+            if id(called) in inner and torch.is_grad_enabled():
+                replica.cite(LineRole.BYPASS)
+                self._stop_looking_for_bypass()
+
+        self._bypass_hook = torch.nn.modules.module.register_module_forward_pre_hook(before_any_forward), replica
+
+    def _stop_looking_for_bypass(self) -> None:
+        if self._bypass_hook:
+            (handle, replica), self._bypass_hook = self._bypass_hook, None
+            handle.remove()
+            replica.cite(LineRole.BYPASS, None)
+
+    def scheduled(self, scheduler: Any) -> None:
+        for replica in self._of_optimizer.get(getattr(scheduler, "optimizer", None)) or ():
+            replica.cite(LineRole.SCHEDULER)
+
+    def scored(self, values: Any) -> None:
+        """Nothing but its name tells that a value given to Fabric's or Accelerate's logger is an evaluation's."""
+        for name, value in values.items() if isinstance(values, Mapping) else ():
+            if not (isinstance(name, str) and _EVALUATION_NAME.search(name)) or device.capturing():
+                continue
+            if self._scores[name] < _SCORES_A_NAME and self._scores.total() < _MOST_SCORES:
+                entry = ScoreEntry(name[:200], self._scores[name], 0.0, lines.users_line())
+                self._scores[name] += 1
+                if isinstance(value, int | float):
+                    self._add_score(entry, [[value]])
+                elif is_readable(value) and value.numel() == 1 and not value.is_complex():
+                    self.readback.read([sample_of(value, 1)], functools.partial(self._add_score, entry))
+
+    def _add_score(self, entry: ScoreEntry, numbers: list[list[float]]) -> None:
+        self.trace.table.add(replace(entry, value=float(numbers[0][0])))
+
+    def finish(self, module: Any = None, may_use_device: bool = True) -> None:
+        """Training is over: that of one module, or all."""
+        self._stop_looking_for_bypass()
+        self.passes.finish()
+        for replica in self._replicas.values():
+            if not replica.is_over and (module is None or replica.module() is module):
+                replica.finish(may_use_device)
+        self.readback.flush()

@@ -1,0 +1,63 @@
+"""The private names of torch that the fingerprints rely on. Where one is missing, less is seen."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import stacks
+
+_REMAKES_LOADER = ("_reinstantiate_wrapped_cls", "prepare_data_loader")  # Lightning's and Accelerate's
+
+
+def ddp_inputs(before_forward: FrameType) -> Any:
+    names = before_forward.f_locals
+    return [names.get("inputs"), names.get("kwargs")]
+
+
+def ddp_output(after_forward: FrameType) -> Any:
+    return after_forward.f_locals.get("output")
+
+
+def is_under_join(wrapper: Any) -> bool:
+    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))
+
+
+def after_each_optimizer_step(hook: Callable[..., None]) -> None:
+    """Torch 1 has no such hook."""
+    if register := getattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", None):
+        register(hook)
+
+
+def is_in_outer_optimizer(optimizer: Any) -> bool:
+    """Whether another optimizer's step has called this one's."""
+    frames = [frame for frame in stacks.outward(sys._getframe()) if stacks.module_of(frame) == "torch.optim.optimizer"]
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "wrapper")
+    return any(owner is not None and owner is not optimizer for owner in owners)
+
+
+def runs_hooks_twice(optimizer: Any) -> bool:
+    """As a subclass does whose step calls its parent's."""
+    return sum(hasattr(vars(kind).get("step"), "hooked") for kind in type(optimizer).__mro__) > 1
+
+
+def scheduler_classes() -> list[type]:
+    kinds = {each for each in vars(torch.optim.lr_scheduler).values() if isinstance(each, type)}
+    return [kind for kind in kinds if "step" in vars(kind) and kind.__module__ == "torch.optim.lr_scheduler"]
+
+
+def loader_iterator_class() -> Any:
+    return sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+
+
+def is_remaking_loader() -> bool:
+    return any(frame.f_code.co_name in _REMAKES_LOADER for frame in stacks.outward(sys._getframe()))
+
+
+def has_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("frames"))
