@@ -30,7 +30,8 @@ def judge(recording: Recording) -> Verdict:
         (each for each in recording.attempts if each.name in proofs and _is_latest(recording, each)), None
     )
     main = stopped_for or decisive
-    outcome, findings, others, hints, doubts = None, [], [], [], []
+    outcome, findings, others, doubts = None, [], [], []
+    hints: list[Finding] = []
     for number, attempt in enumerate(recording.attempts):
         evidence = Evidence.about(recording, attempt, stopped if attempt is main else None)
         ending, found = _judge_attempt(evidence, proofs.get(attempt.name))

@@ -173,6 +173,10 @@ class PassEntry:
     read_at: Frame | None = None
     rows_from: Frame | None = None  # the dataset's own __getitem__ or __iter__
 
+    @property
+    def sampler_made_at(self) -> Frame | None:
+        return self.sharding.made_at if self.sharding else None
+
 
 @dataclass(frozen=True)
 class ScoreEntry:

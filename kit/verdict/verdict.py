@@ -92,7 +92,8 @@ class Finding:
         evidence = []
         for name, side in zip(names, self.sides, strict=True):
             rest = "   ".join(part for part in (side.where, side.detail) if part)
-            evidence.append(f"  {name:{name_width}}  {side.op:{op_width}}  {rest}".rstrip())
+            op = f"{side.op:{op_width}}  " if op_width else ""
+            evidence.append(f"  {name:{name_width}}  {op}{rest}".rstrip())
             evidence += [f"  {'':{name_width}}  {place.label}  {place.source}".rstrip() for place in side.places]
         advice = [f"  note: {note}" for note in self.notes] + ([f"  help: {self.help}"] if self.help else [])
         return "\n\n".join(_lines(*block) for block in ([self.headline], evidence, advice) if block)

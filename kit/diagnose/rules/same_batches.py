@@ -38,9 +38,8 @@ def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) ->
     data_pass = next((replica.passes[number] for number in numbers if number in replica.passes), None)
     places = []
     if data_pass:
-        sharding = data_pass.sharding
         places += places_at(data_pass.rows_from if data_pass.is_iterable else None, ranks, "every rank gets these rows")
-        places += places_at(sharding and sharding.made_at, ranks, "the sampler is made here")
+        places += places_at(data_pass.sampler_made_at, ranks, "the sampler is made here")
         places += places_at(data_pass.made_at, ranks, "the loader is made here")
         places += places_at(data_pass.read_at, ranks, "the batches are read here")
     places = distinct(places + cited(module, LineRole.FORWARD, "they go into the model here"))

@@ -18,7 +18,7 @@ def same_order(evidence: Evidence, before: float, known: list[Finding]) -> list[
     ranks, repeat = list(repeats), next(iter(repeats.values()))
     places = distinct(
         places_at(repeat.read_at, ranks, "each epoch starts here")
-        + places_at(repeat.sharding and repeat.sharding.made_at, ranks, "the sampler is made here")
+        + places_at(repeat.sampler_made_at, ranks, "the sampler is made here")
         + places_at(repeat.made_at, ranks, "the loader is made here")
     )
     finding = Finding(

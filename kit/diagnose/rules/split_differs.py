@@ -45,7 +45,7 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
     seeds = [place for module in evidence.modules[:1] for place in cited(module, LineRole.SEED, "a seed is set here")]
     places = distinct(
         places_at(column.made_at, ranks, "the rows are chosen here")
-        + places_at(first.sharding and first.sharding.made_at, ranks, "the sampler is made here")
+        + places_at(first.sampler_made_at, ranks, "the sampler is made here")
         + places_at(first.made_at, ranks, "the loader is made here")
         + seeds
     )

@@ -42,7 +42,7 @@ def _of_trainer(value: LoggedValue) -> Finding | None:
             sum(each * count for each, count in zip(own, rows, strict=True)) / sum(rows) if sum(rows) else math.nan
         )
     else:
-        overall = {"min": min, "max": max}.get(value.reduce, sum)(own)  # type: ignore[operator]
+        overall = {"min": min, "max": max}.get(value.reduce, sum)(own)
     by_rank = {rank: each for rank, (each, _) in value.inputs.items()}
     advice = f"log {value.key!r} with sync_dist=True"
     return _hint(value.key, value.name, by_rank, "over all ranks it is", overall, value.line, advice)

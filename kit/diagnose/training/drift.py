@@ -45,7 +45,7 @@ class WeightGaps:
     @cached_property
     def onset(self) -> int | None:
         """The check since which the replicas have differed, unless they are made alike again as often as that."""
-        differing = self.differs.any(axis=1)
+        differing = np.count_nonzero(self.differs, axis=1) > 0
         if not differing[-1:].any():
             return None
         edges = np.flatnonzero(np.diff(differing, prepend=False))

@@ -26,7 +26,8 @@ class Datasets:
         self.shuffle_seeds: ByIdentity[int] = ByIdentity()  # each DistributedSampler's, when it last dealt out rows
 
     def sharding(self, loader: Any) -> Sharding | None:
-        data, batches = torch.utils.data, loader.batch_sampler
+        data: Any = torch.utils.data
+        batches = loader.batch_sampler
         if type(batches).__name__ == "BatchSamplerShard":
             return _accelerate_sharding(batches)
         sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
@@ -69,7 +70,8 @@ class Datasets:
 
 def _accelerate_sharding(batches: Any) -> Sharding | None:
     """Accelerate deals out whole batches, and fills the last ones with rows from the start."""
-    if not batches.batch_size or type(batches.batch_sampler) is not torch.utils.data.BatchSampler:
+    plain: Any = torch.utils.data.BatchSampler
+    if not batches.batch_size or type(batches.batch_sampler) is not plain:
         return None
     shards, dataset_rows = batches.num_processes, len(batches.batch_sampler.sampler)
     size = batches.batch_size // shards if batches.split_batches else batches.batch_size

@@ -137,7 +137,7 @@ class TrainingWatch:
             iterator = begin(loader)
             if self._follower and isinstance(iterator, internals.loader_iterator_class()):
                 recorder.local.state.loading_ns += time.perf_counter_ns() - began
-                vars(iterator)[_PASS] = loader, users_line()
+                setattr(iterator, _PASS, (loader, users_line()))
             return iterator
 
         self._watch_batches(internals.loader_iterator_class())
@@ -156,12 +156,12 @@ class TrainingWatch:
         iterator_class.__next__ = timed_fetch
 
     def _fetched(self, follower: TrainingFollower, iterator: Any, batch: Any) -> None:
-        passes, followed = follower.passes, vars(iterator).get(_PASS)
+        passes, followed = follower.passes, getattr(iterator, _PASS, None)
         if type(followed) is tuple:
             loader, read_at = followed
             made_at = self._loaders_made_at.get(loader)
             followed = passes.begin(loader, made_at, read_at, self._recorder.moment, follower.models)
-            vars(iterator)[_PASS] = followed
+            setattr(iterator, _PASS, followed)
         passes.fetched(followed, batch)
 
     def watch_logger(self, owner: Any, name: str) -> None:
