@@ -16,7 +16,7 @@ from ..notebook.rerun_panel import RerunPanel
 from . import arithmetic
 
 # Far more than a scenario needs. It keeps a hang that cannot be proven from holding up a CI job.
-_TIMEOUT = 600
+TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Experiment:
             ranks=1 if ranks == 1 else None,
             device=settings.device,
             python=settings.python,
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT_S,
         )
 
 

@@ -18,9 +18,12 @@ from .layout import Layout
 from .page import page
 from .templates import render
 from .timeline import Timeline
+from .training.pictures import TrainingPictures
 
 TAIL_LINES, TAIL_BYTES, LONGEST_LINE = 40, 64_000, 500
 MOST_NODES = 4
+# Their pictures say more than the timeline does, and so come before it.
+_PICTURED = ("replica_drift", "same_batches", "same_order", "straggler")
 
 
 def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
@@ -53,6 +56,8 @@ def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
         "timeline": timeline._markup(titled=False),
         "parted": stacks.at_divergence(layout),
         "ended": stacks.at_end(layout),
+        "about_training": any(each.kind in _PICTURED for each in (run.verdict.findings or run.verdict.hints)[:1]),
+        "charts": [chart.markup() for chart in TrainingPictures(run).charts],
         "audit": [table.markup() for table in run_tables.audit(run.values)],
         "setting": setting.markup() if setting.rows else "",
         "commands": list(commands)[:MOST_NODES],

@@ -1,0 +1,17 @@
+"""The pictures of a run's training, for a notebook."""
+
+from __future__ import annotations
+
+from ..api import Run
+from ..view.table import Table
+from ..view.training.chart import Chart
+from ..view.training.pictures import TrainingPictures
+
+
+def pictures(run: Run) -> TrainingPictures:
+    """Its `drift`, `batches` and `step_times` each display as a picture, or are None."""
+    return TrainingPictures(run._diagnosis)
+
+
+def all_pictures(run: Run) -> list[Chart | Table]:
+    return [*pictures(run).charts] or [Table([], [], "This run holds too few steps of a DDP module to compare.")]

@@ -1,0 +1,81 @@
+"""A bundled script that a notebook mends step by step. The bundled file is never changed: each run gets a copy."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import json
+import textwrap
+from types import SimpleNamespace
+from typing import Any
+
+from .. import api
+from ..api import Run
+from ..errors import RanktraceError
+from ..notebook.rerun_panel import RerunPanel
+from .experiment import TIMEOUT_S, scenario_path
+from .pictures import pictures
+
+_RECORD = "RECORD "
+
+
+class Script:
+    """An edited one displays as its differences from the bundled one."""
+
+    def __init__(self, name: str, settings: SimpleNamespace, text: str = "", before: str = "") -> None:
+        self._name, self._settings, self._before = name, settings, before
+        self._text = text or scenario_path(name).read_text(encoding="utf-8")
+
+    def source(self, *names: str) -> Any:
+        """Some of its functions and classes, with the line numbers that a verdict cites."""
+        from IPython.display import Markdown
+
+        lines, found = self._text.splitlines(), {getattr(node, "name", ""): node for node in ast.parse(self._text).body}
+        spans = (range(found[name].lineno, (found[name].end_lineno or 0) + 1) for name in names)
+        blocks = ["\n".join(f"{number:3}  {lines[number - 1]}".rstrip() for number in span) for span in spans]
+        return Markdown("```python\n" + "\n\n".join(blocks) + "\n```")
+
+    def edited(self, old: str, new: str) -> Script:
+        """With `old` replaced by `new`, whose further lines get the indentation of the line that it is in."""
+        if self._text.count(old) != 1:
+            raise RanktraceError(f"{old!r} is in {self._name}.py {self._text.count(old)} times, and must be there once")
+        line = self._text[self._text.rfind("\n", 0, self._text.index(old)) + 1 :]
+        indented = textwrap.indent(new, line[: len(line) - len(line.lstrip(" "))]).lstrip(" ")
+        return Script(self._name, self._settings, self._text.replace(old, indented), self._before or self._text)
+
+    def run(self, name: str, ranks: int | None = None) -> Run:
+        """`kit.run` it into a folder called `name`."""
+        run = self._run(name, ranks or self._settings.ranks)
+        if run.outcome == "interrupted":
+            raise RanktraceError(f"the run was stopped, so the notebook cannot go on; the run is in {run.folder}")
+        return run
+
+    def _run(self, name: str, ranks: int) -> Run:
+        settings = self._settings
+        copy = settings.out / self._name / "scripts" / name / f"{self._name}.py"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(self._text, encoding="utf-8")
+        out = settings.out / self._name / name
+        return api.run(copy, out=out, ranks=ranks, device=settings.device, python=settings.python, timeout=TIMEOUT_S)
+
+    def panel(self, mended: Script) -> RerunPanel:
+        def rerun(ranks: int, **switches: bool) -> Run:
+            return (mended if switches["mended"] else self)._run("panel", ranks)
+
+        def describe(run: Run) -> list[Any]:
+            return [run.verdict, *pictures(run).charts]
+
+        return RerunPanel(rerun, describe, self._settings.ranks, {"mended": False})
+
+    def __repr__(self) -> str:
+        changes = difflib.unified_diff(self._before.splitlines(), self._text.splitlines(), n=1, lineterm="")
+        return "\n".join(line for line in list(changes)[2:] if not line.startswith("@@"))
+
+    def _repr_markdown_(self) -> str:
+        return f"```diff\n{self!r}\n```"
+
+
+def records(run: Run) -> list[SimpleNamespace]:
+    """What each rank printed about itself at its end, which owes nothing to the trace."""
+    lines = (line for rank in range(run.verdict.ranks) for line in run.output(rank).splitlines())
+    return [SimpleNamespace(**json.loads(line.removeprefix(_RECORD))) for line in lines if line.startswith(_RECORD)]

@@ -1,0 +1,1 @@
+"""Pictures of a run's replicas, batches and step times."""

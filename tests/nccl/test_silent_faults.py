@@ -1,0 +1,13 @@
+import pytest
+
+from tests import jobs
+from tests.nccl import standin
+from tests.training.expected import EXPECTED, faults_of
+
+
+@pytest.mark.parametrize("script", EXPECTED)
+def test_each_program_gets_its_findings_and_hints_and_no_others(tmp_path, script):
+    run = standin.run(tmp_path, jobs.PROGRAMS / script, "cuda", *EXPECTED[script])
+
+    assert run.verdict.backend == "nccl"
+    assert faults_of(run, script) == {}

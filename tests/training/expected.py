@@ -1,0 +1,82 @@
+"""What each silent program must be told, on Gloo and on the stand-in GPU alike. The labels are model-labelled."""
+
+import re
+from pathlib import Path
+
+from kit.diagnose.attempts import hints_for, silent_findings
+from kit.diagnose.evidence import Evidence
+from tests import jobs
+
+# By program: each kind, in order, with a pattern for its headline.
+FAULTS = {
+    "wrapper_thrown_away": {"replica_drift": "at step 1: .*bypasses"},
+    "unwrapped_after_step_50": {"replica_drift": "at step 51: .*bypasses"},
+    "syncs_the_first_micro_batch": {"replica_drift": "at step 1: .*before every update runs under no_sync"},
+    "unfrozen_at_step_41": {"replica_drift": "at step 41: 0.weight was unfrozen"},
+    "layer_added_after_wrapping": {"replica_drift": "at step 1: 3.weight, 3.bias were added"},
+    "skips_the_last_step_but_one": {"replica_drift": "at step 39: rank 1 skipped"},
+    "plateau_on_own_loss": {"replica_drift": "at step 25: their learning rates differ"},
+    "loads_on_rank_0_after_wrapping": {"replica_drift": "from before the first step"},
+    "softmax_layer_with_noisy_gradients": {"replica_drift": "at step 1$"},
+    "bfloat16_under_no_sync": {"replica_drift": "at step 1: .*no_sync"},
+    "stream_with_own_dropout": {"same_batches": "IterableDataset Stream"},
+    "own_noise_on_shared_batches": {"same_batches": "no DistributedSampler"},
+    "random_windows_with_one_seed": {"same_batches": "same data$"},
+    "one_shard_for_all": {"same_batches": "shard 0 of 2"},
+    "new_sampler_in_each_epoch": {"same_order": ""},
+    "split_by_rank": {"split_differs": ""},
+    "table_shuffled_by_rank": {"split_differs": ""},
+    "padded_evaluation": {"padded_evaluation": "^1 of 11 evaluation rows was counted twice"},
+    "shared_dropout": {"same_seed": "in 11 of the 11 steps"},
+    "slow_loader": {"straggler": r"^rank 1 .* \d+% of each step, in its data loader"},
+    "slow_forward": {"straggler": "^rank 1 .*computing"},
+    "slow_logging_on_rank_0": {"straggler": "^rank 0 .*between steps"},
+}
+FRAMEWORKS = {
+    "lightning_with_no_sampler": {"same_batches": ""},
+    "lightning_split_by_rank": {"split_differs": ""},
+    "lightning_scores_its_shard": {
+        "unsynced_value": r"reported 5\.33333; over all ranks it is 5\.0$",
+        "padded_evaluation": "^1 of 5 validation rows",
+    },
+    "lightning_logs_by_luck": {"latent_hang": "8 of 24 steps"},
+    "lightning_slow_step": {"straggler": "^rank 1 .*computing"},
+    "lightning_reloads_and_accumulates": {},
+    "lightning_scores_all_rows_with_own_buffers": {},
+    "fabric_healthy": {},
+    "fabric_calls_the_original_model": {"replica_drift": "bypasses"},
+    "fabric_forgets_the_loader": {"same_batches": ""},
+    "fabric_scores_its_shard": {"unsynced_value": r"5\.33333; .* 5\.0$", "padded_evaluation": "^1 of 5"},
+    "accelerate_healthy": {},
+    "accelerate_unwraps_the_model": {"replica_drift": "bypasses"},
+    "accelerate_forgets_the_loader": {"same_batches": ""},
+    "accelerate_gathers_the_padding": {"padded_evaluation": "^2 of 10"},
+    "accelerate_local_sgd": {},
+}
+_LOOKALIKES = re.findall(r"^def (\w+)\(\):", (jobs.PROGRAMS / "silent_lookalikes.py").read_text(), re.MULTILINE)
+EXPECTED = {
+    "silent_faults.py": FAULTS,
+    "silent_lookalikes.py": {name: {} for name in _LOOKALIKES},
+    "silent_frameworks.py": FRAMEWORKS,
+}
+
+
+def faults_of(run, script):
+    """By program, how what was said of it departs from what is expected. One job has run them all."""
+    assert run.outcome == "completed", run.verdict
+    assert not [note for note in run.verdict.notes if "not followed" in note]
+    attempts = dict(zip(EXPECTED[script], run._recording.attempts, strict=True))
+    return {name: fault for name, each in attempts.items() if (fault := _fault(each, EXPECTED[script][name]))}
+
+
+def _fault(attempt, expected):
+    evidence = Evidence(attempt)
+    findings = silent_findings(evidence, float("inf"))
+    said = findings + hints_for(evidence, findings)
+    if [each.kind for each in said] != list(expected):
+        return f"was told {said}"
+    for each in said:
+        cited = [Path(place.file).read_text().splitlines()[place.line - 1] for place in each.places]
+        if not re.search(expected[each.kind], each.headline) or not any(line.endswith("# cite") for line in cited):
+            return f"was told {each}"
+    return ""

@@ -1,0 +1,11 @@
+import pytest
+
+from tests import jobs
+from tests.training.expected import EXPECTED, faults_of
+
+
+@pytest.mark.parametrize("script", EXPECTED)
+def test_each_program_gets_its_findings_and_hints_and_no_others(tmp_path, script):
+    run = jobs.run(tmp_path, jobs.PROGRAMS / script, "cpu", *EXPECTED[script], ranks=2)
+
+    assert faults_of(run, script) == {}
