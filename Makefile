@@ -19,9 +19,12 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A worker that runs out of tests takes some of the other's.
+# A worker that runs out of tests takes some of the other's. Where Python writes no bytecode by itself, each of a
+# thousand processes would compile the package again. tests/gpu, with its CPU variants, is part of test-nccl.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" --ignore tests/nccl --ignore tests/slurm
+	$(BIN)/python -m compileall -q kit
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" \
+		--ignore tests/nccl --ignore tests/slurm --ignore tests/gpu
 
 # Needs Chromium.
 test-browser: $(VENV)/installed
@@ -56,7 +59,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/gpu
 
 benchmarks: $(VENV)/installed
-	status=0; for name in tracing_overhead memory verdict_latency scale logging_cost timeline; do \
+	status=0; for name in tracing_overhead memory verdict_latency scale logging_cost timeline peers; do \
 		$(BIN)/python -m tests.benchmarks.$$name || status=1; done; exit $$status
 
 # torch goes in first, pinned: left to an open range, pip fetches the newest, which is gigabytes.

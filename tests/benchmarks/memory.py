@@ -16,6 +16,7 @@ import psutil
 
 MOST_ADDED = 0.02
 STAGES, STAGE_MB = 3, 40
+RINGS = (".calls", ".values", ".steps", ".weights")
 
 
 def train():
@@ -47,7 +48,7 @@ def train():
     gc.disable()
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(800, 32), batch_size=4))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-    mapped = sum(each.rss for each in psutil.Process().memory_maps() if each.path.endswith((".calls", ".values")))
+    mapped = sum(each.rss for each in psutil.Process().memory_maps() if each.path.endswith(RINGS))
     Path(f"peak-{trainer.global_rank}").write_text(str(peak - mapped))
 
 

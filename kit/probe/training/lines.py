@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import math
 import re
 import sys
 import weakref
@@ -41,13 +42,21 @@ def definition(owner: Any, *methods: str) -> Frame | None:
 
 
 def search(files: Iterable[str], pattern: re.Pattern[str]) -> list[Frame]:
+    """Lines of the functions that are running come first, the shortest function's before a whole script's."""
+    running = [frame.f_code for frame in stacks.outward(sys._getframe()) if stacks.is_users(frame.f_code)]
+    spans = [(code.co_filename, [line for *_, line in code.co_lines() if line]) for code in running]
+
+    def distance(found: Frame) -> float:
+        holding = (own for file, own in spans if file == found.file and found.line in own)
+        return min((max(own) - min(own) for own in holding), default=math.inf)
+
     found = [
         _line(file, number, "")
         for file in files
         for number, text in enumerate(linecache.getlines(file), 1)
         if pattern.search(text.partition("#")[0])
     ]
-    return found[:_MOST_FOUND]
+    return sorted(found, key=distance)[:_MOST_FOUND]
 
 
 def _users_code(function: Any) -> CodeType | None:
