@@ -127,7 +127,7 @@ def run(
 def execute(
     options: Options, show: Callable[[Progress], None] | None = None, stop: threading.Event | None = None
 ) -> Run:
-    """Run to the end, calling `show` about ten times a second. Setting `stop`, from any thread, interrupts the run."""
+    """Run to the end, calling `show` two to ten times a second. Setting `stop`, from any thread, interrupts the run."""
     from .launch.job import run_job
 
     finished = run_job(options, show, stop)

@@ -16,7 +16,7 @@ from .evidence import Evidence
 from .rules.stall import REPORT_AFTER_S, Stall, find_stall, stall_finding
 
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
-CONFIRM_S = 0.1
+CONFIRM_S = 0.06
 # Ranks still on their way decide who the odd one out is.
 STRAGGLERS_S = 2.0
 # The trace does not show who has answered a read of the fixed backend, nor whether a send fits in NCCL's buffer.

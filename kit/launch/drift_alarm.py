@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from ..sources.fingerprints import read_brief_checks
 
 # Replicas may differ by design. Past this many checks that differ, each look waits for twice as many.
 _EVERY_CHECK = 64
-_SHARE_OF_TIME = 0.05
+_SHARE_OF_TIME, _SHORTEST_PAUSE_S = 0.05, 0.05
 
 
 class DriftAlarm:
@@ -21,13 +22,20 @@ class DriftAlarm:
         self._world = 0
         self._seen: list[dict[int, int]] = []
         self._differing: set[int] = set()
-        self._next_look, self._rested_at = 1, 0.0
+        self._next_look, self._rested_at, self._changed_at = 1, 0.0, 0.0
+        self._between_checks = math.inf
 
     def follow(self, traces: list[Path], world: int) -> None:
         """`traces` are those of this node's rank 0, without their suffix."""
         own = [path.with_name(path.name + files.WEIGHTS_SUFFIX) for path in traces]
         if own != self._own:
             self._own, self._others, self._world = own, [], world
+
+    @property
+    def pause(self) -> float:
+        """How long until it is worth asking again: about the time between two checks."""
+        since = time.monotonic() - self._changed_at
+        return max(self._between_checks, since / 2, _SHORTEST_PAUSE_S) if self._own else math.inf
 
     def is_raised(self) -> bool:
         """Whether more checks have differed since it was last raised."""
@@ -37,6 +45,9 @@ class DriftAlarm:
         own = list(map(read_brief_checks, self._own))
         # Another rank may write a check later than rank 0 does, so a new one is compared once more.
         if any(own) and self._seen != own + own:
+            if fresh := len(own[0].keys() - (self._seen or [{}])[0].keys()):
+                self._between_checks = (began - self._changed_at) / fresh if self._changed_at else 0.0
+                self._changed_at = began
             self._seen = own + self._seen[: len(own)]
             self._compare({point: checksum for each in own for point, checksum in each.items()})
         self._rested_at = began + (time.monotonic() - began) / _SHARE_OF_TIME

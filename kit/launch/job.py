@@ -34,6 +34,7 @@ from .options import Options
 from .output import Output
 from .progress import Progress
 from .ranks import RankProcesses
+from .reading import BUSY_PAUSE_S
 from .record import LaunchRecord
 from .signals import Signals
 from .stack_dumps import record_fatal_stack
@@ -134,7 +135,9 @@ class _Launcher:
         """Whether what is left of the job is to be killed."""
         guardian, watcher = self._guardian, self._watcher
         while True:
-            wait([guardian.fileno(), self._doorbell.fileno()], watcher.reader.pause)
+            is_busy = self._output.is_flowing or self._was_signalled or guardian.state.status is not None
+            pause = min(watcher.pause, BUSY_PAUSE_S) if is_busy else watcher.pause
+            wait([guardian.fileno(), self._doorbell.fileno()], pause)
             self._doorbell.answer()
             guardian.catch_up()
             self._output.job_pid = guardian.state.pid

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..diagnose.kept import drifts_so_far, lasting_findings, new_findings, saved_finding
@@ -15,6 +16,7 @@ from .record import LaunchRecord
 
 _MOST_KEPT = 20
 _CALLS_FOR_DRIFT = 8192
+_WHILE_RUNNING_S = 0.05
 
 
 class LiveAudit:
@@ -47,9 +49,17 @@ class LiveAudit:
             self._audited, self._is_lasting = counts, True
             self._running = self._thread.submit(lambda: lasting_findings(self._reader.read()))
 
+    @property
+    def pause(self) -> float:
+        """How long the watch loop may sleep."""
+        return _WHILE_RUNNING_S if self._running else math.inf if self._has_drifted else self._alarm.pause
+
+    @property
+    def _has_drifted(self) -> bool:
+        return any(finding.kind == "replica_drift" for finding in self._said)
+
     def look_for_drift(self) -> None:
-        has_drifted = any(finding.kind == "replica_drift" for finding in self._said)
-        if not (self._running or has_drifted) and self._alarm.is_raised():
+        if not (self._running or self._has_drifted) and self._alarm.is_raised():
             self._is_lasting = False
             self._running = self._thread.submit(lambda: drifts_so_far(self._reader.read(_CALLS_FOR_DRIFT)))
 

@@ -67,6 +67,7 @@ class Output:
         read_end, self.job_pipe = os.pipe()
         self._listen(read_end, self._first)
         self.job_pid = 0
+        self.is_flowing = False  # there was some to take last time, so the taker will soon be back unasked
         self._taken = threading.Condition()  # guards the next four
         self._shown: list[str] = []
         self._backlog = 0
@@ -78,6 +79,7 @@ class Output:
     def take(self) -> tuple[str, list[tuple[ProbeMessage, str]]]:
         """What rank 0 and the job's launcher have printed since the last call, and what the probes have said."""
         with self._taken:
+            self.is_flowing = bool(self._shown)
             taken = "".join(self._shown), list(self._messages)
             self._shown, self._messages, self._backlog = [], {}, 0
             self._taken.notify()
@@ -135,6 +137,8 @@ class Output:
             with self._taken:
                 self._shown.append(log.decode(data))
                 self._backlog += len(data)
+                if not self.is_flowing:
+                    self._wake()
         try:
             log.write(data)
         except OSError as error:

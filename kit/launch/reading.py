@@ -1,6 +1,6 @@
 """Decides when to read a live run, and how much of it. Ranks use every core, and many nodes share one file system.
 
-Ten times a second, a watcher checks whether a rank of its node is blocked. Once a second, it reads those ranks' latest
+A rank that is blocked wakes its watcher, which also checks twice a second. Once a second, it reads those ranks' latest
 records. It reads whole traces only while a rank is blocked, and other nodes' only once that has lasted a second.
 """
 
@@ -15,8 +15,8 @@ from ..model.recording import Recording
 from ..model.trace import Trace
 from ..sources.run_folder import FolderReader
 
-CALM_PAUSE_S = 0.1  # Each waking takes a core from a rank.
-_SHORTEST_PAUSE_S = 0.02
+CALM_PAUSE_S = 0.5  # Each waking takes a core from a rank.
+BUSY_PAUSE_S, _SHORTEST_PAUSE_S = 0.1, 0.02
 # A probe wakes the watcher only so often, and its rank may block again in between.
 _ALERT_FOR_S = 0.25
 _LOOK_EVERY_S = 1.0
@@ -40,7 +40,7 @@ class PacedReader:
         """How long the watch loop may sleep."""
         now = time.monotonic()
         if self._is_blocked:
-            return min(max(self._next_look - now, _SHORTEST_PAUSE_S), CALM_PAUSE_S)
+            return min(max(self._next_look - now, _SHORTEST_PAUSE_S), BUSY_PAUSE_S)
         return 2 * _SHORTEST_PAUSE_S if now < self._alert_until else CALM_PAUSE_S
 
     def hurry(self) -> None:

@@ -47,6 +47,11 @@ class Watcher:
         self._announced = ""
         self._next_contact = 0.0
 
+    @property
+    def pause(self) -> float:
+        """How long the watch loop may sleep, unless something wakes it."""
+        return min(self.reader.pause, self._audit.pause)
+
     def look(self, status: int | None) -> StopNotice | None:
         """The decider's reason to stop the job, if it has one. `status` is that of the job's first process."""
         with self._surviving_faults():

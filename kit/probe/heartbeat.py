@@ -36,6 +36,7 @@ class HeartbeatThread:
         self._recorder = recorder
         self._thread: threading.Thread | None = None
         self.sample_main_thread: MainThreadSampler = lambda trace, frame: DeviceWait.NONE
+        self.may_wait_unseen = False  # for a collective that has no record, as on torch 1
         self.chores: list[Callable[[], None]] = []
 
     def start(self, trace: OpenTrace) -> None:
@@ -45,14 +46,15 @@ class HeartbeatThread:
         self._hooks: dict[str, int] = {}
         self._whereabouts = _WhereaboutsFile(trace)
         if not (self._thread and self._thread.is_alive()):
-            self._stopping = threading.Event()
+            self._until_stopped = threading.Lock()  # Far cheaper to wait for than an Event.
+            self._until_stopped.acquire()
             self._thread = threading.Thread(target=self._run, name="ranktrace", daemon=True)
             self._thread.start()
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""
         if self._thread and self._thread.is_alive():
-            self._stopping.set()
+            self._until_stopped.release()
             self._thread.join(2)
         if trace := self._recorder.trace:
             self.catch_up(trace)
@@ -76,7 +78,8 @@ class HeartbeatThread:
         recorder = self._recorder
         beat = recorder.guarded(self._beat)
         while not recorder.broken:
-            if self._stopping.wait(_ALERT_PERIOD_S if time.monotonic() < self._alert_until else _PERIOD_S):
+            period = _ALERT_PERIOD_S if time.monotonic() < self._alert_until else _PERIOD_S
+            if self._until_stopped.acquire(timeout=period):
                 return
             if recorder.trace:
                 beat(recorder.trace)
@@ -97,11 +100,11 @@ class HeartbeatThread:
             else:
                 is_quiet = True
             flags, device_wait = 0, DeviceWait.NONE
-            if is_quiet:
-                in_flight.poll_all()
+            if in_flight.open:
+                poll = in_flight.poll_all if is_quiet else in_flight.poll_queues
+                poll()
+            if is_quiet and (in_flight.open or self.may_wait_unseen):
                 flags, device_wait = self._look_at_threads(trace)
-            else:
-                in_flight.poll_queues()
             self._count = trace.writer.calls.count  # The sampler may have inferred some.
             self._write(trace, self._hook_site(trace), flags, self._count, device_wait)
         if is_quiet:

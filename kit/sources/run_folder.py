@@ -56,7 +56,9 @@ class FolderReader:
 
     def read(self, tail: int | None = None, values: bool = True, only: Set[str] | None = None) -> Recording:
         """`values` includes steps and weights. With `only`, no file of any other launch is opened."""
-        launches = {launch.id: launch for launch in map(read_launch, self._find("launch-*.json", only))}
+        is_alone = self._own_launch and only == {self._own_launch.id}
+        saved = [] if is_alone else self._find("launch-*.json", only)
+        launches = {launch.id: launch for launch in map(read_launch, saved)}
         if self._own_launch:
             launches[self._own_launch.id] = self._own_launch
         recording = Recording(

@@ -32,7 +32,7 @@ def latent_hangs(evidence: Evidence, known: list[Finding]) -> list[Finding]:
         steps = _logged_steps(traces[0], key)
         calls, total = sum(len(logged) for logged, _ in steps), sum(length for _, length in steps)
         is_at_risk = calls <= _MOST_CALLS if key.on_step else any(len(logged) < _RARE for logged, _ in steps)
-        if calls >= _FEWEST_CALLS and is_at_risk and not _has_fixed_period(steps):
+        if calls >= _FEWEST_CALLS and is_at_risk and not has_fixed_period(steps):
             hints.append(_hint(key, calls, total, [trace.rank for trace in traces]))
     return hints[:3]
 
@@ -58,7 +58,7 @@ def _logged_steps(trace: Trace, key: Key) -> Steps:
     return [(sorted(logged.get(where, ())), length) for where, length in sorted(lengths.items()) if where[0] == run]
 
 
-def _has_fixed_period(steps: Steps) -> bool:
+def has_fixed_period(steps: Steps) -> bool:
     """Counted over all epochs or within each, and with or without an epoch's first and last step."""
     trimmed = [
         [([step for step in logged if step not in (first and 1, last and length)], length) for logged, length in steps]

@@ -137,7 +137,7 @@ class GroupLife:
             blind_spots.watch_classes(recorder)
         else:
             self._python_calls = PythonCalls(recorder, self.current)
-            main_thread.infer = self._python_calls.infer_wait
+            main_thread.infer, self._heartbeat.may_wait_unseen = self._python_calls.infer_wait, True
         self._heartbeat.sample_main_thread = main_thread.sample
         device.watch_captures()
         wrappers.watch_waits(recorder, self.current)
