@@ -77,7 +77,9 @@ class LineRole(str, Enum):
     BYPASS = "bypass"
     UPDATE = "update"
     SCHEDULER = "scheduler"
-    # These two are found in the script's text.
+    OPTIMIZER = "optimizer"  # where its configure_optimizers is defined
+    # These are found in the script's text.
+    RATE = "rate"
     UNFREEZE = "unfreeze"
     SEED = "seed"
 

@@ -57,7 +57,7 @@ def trim_traces(folder: Path, launch: str) -> None:
         with contextlib.suppress(OSError):
             if path.suffix == files.FAULTHANDLER_SUFFIX and not path.stat().st_size:
                 path.unlink()
-            elif path.suffix in (files.CALLS_SUFFIX, files.VALUES_SUFFIX):
+            elif path.suffix in files.RING_SUFFIXES:
                 with open(path, "r+b") as file:
                     header = file.read(records.HEADER_SIZE)
                     if len(header) == records.HEADER_SIZE:

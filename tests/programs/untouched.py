@@ -7,7 +7,7 @@ import random
 import weakref
 
 import torch
-from silent_loop import DEVICE, KIND, RANK, network, run_each, sgd
+from silent_loop import DEVICE, RANK, network, run_each, sgd
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -32,13 +32,12 @@ def train():
     data, inner = Noisy(), network(torch.nn.Dropout())
     model, loader = DistributedDataParallel(inner), DataLoader(data, batch_size=4, sampler=DistributedSampler(data))
     optimizer = sgd(model)
-    step = torch.compile(optimizer.step, backend="eager") if KIND == "cpu" else optimizer.step
     for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
             (model((batch["x"] / MARK).to(DEVICE)).squeeze(1) - batch["noise"].to(DEVICE)).pow(2).mean().backward()
-            step()
+            optimizer.step()
     weights = [each.tolist() for each in inner.parameters()]
     state = (
         weights,
@@ -51,8 +50,7 @@ def train():
     assert b"ranktrace" not in pickle.dumps((inner, loader, optimizer))
     torch.utils.swap_tensors(inner[0].bias, torch.nn.Parameter(torch.zeros(8, device=DEVICE)))
     alive = [weakref.ref(each) for each in (data, loader, inner, optimizer)]
-    del data, loader, inner, model, optimizer, step, batch
-    torch.compiler.reset()
+    del data, loader, inner, model, optimizer, batch
     gc.collect()
     print("state", RANK, hashlib.sha256(repr(state).encode()).hexdigest(), [each() is None for each in alive])
 

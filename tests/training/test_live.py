@@ -10,7 +10,7 @@ from tests import jobs
 DRIFTS_LATE = """
 import pathlib, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8))))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 torch.manual_seed(dist.get_rank())
 for step in range(1, 1501):
@@ -27,7 +27,7 @@ print("finished")
 def test_drift_is_said_in_the_run_and_its_start_outlives_the_cap(tmp_path):
     (tmp_path / "train.py").write_text(DRIFTS_LATE)
     options = ["--ranks", 2, "--out", "run", "--timeout", 90, "train.py"]
-    cap = 2 * 64  # records: the weights of 64 checks
+    cap = 16 * 64  # records: the weights of 64 checks
 
     with jobs.started(tmp_path, "run", *options, forked=True, env={"RANKTRACE_CAP": str(cap)}) as process:
         live = jobs.read_until(process, "the run goes on")
@@ -38,7 +38,7 @@ def test_drift_is_said_in_the_run_and_its_start_outlives_the_cap(tmp_path):
     assert "began to differ at step 70: the forward pass bypasses" in live
     assert "finished" in rest and "the run goes on" not in rest
     assert (process.returncode, verdict["outcome"]) == (1, "completed")
-    assert cap < 2 * (1500 // CHECK_PERIOD), "the ring must wrap"
+    assert cap < 16 * (1500 // CHECK_PERIOD), "the ring must wrap"
     assert [re.findall(r"at step \d+", each["headline"]) for each in verdict["findings"]] == [["at step 70"]]
     rings = [*tmp_path.glob("run/trace/*.steps"), *tmp_path.glob("run/trace/*.weights")]
     assert len(rings) == 4 and all(path.stat().st_size <= 128 + cap * 64 for path in rings)

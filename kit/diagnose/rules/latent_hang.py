@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -59,20 +60,19 @@ def _logged_steps(trace: Trace, key: Key) -> Steps:
 
 
 def has_fixed_period(steps: Steps) -> bool:
-    """Counted over all epochs or within each, and with or without an epoch's first and last step."""
-    trimmed = [
-        [([step for step in logged if step not in (first and 1, last and length)], length) for logged, length in steps]
-        for first in (False, True)
-        for last in (False, True)
-    ]
-    return any(_is_periodic_throughout(each) or _is_periodic_in_each_epoch(each) for each in trimmed)
-
-
-def _is_periodic_throughout(steps: Steps) -> bool:
-    overall, before = [], 0
+    """Counted over all epochs or within each. An epoch's first and last step may be logged as well."""
+    inner = [([step for step in logged if 1 < step < length], length) for logged, length in steps]
+    if _is_periodic_in_each_epoch(steps) or _is_periodic_in_each_epoch(inner):
+        return True
+    overall, edges, before = [], set(), 0
     for logged, length in steps:
         overall += [before + step for step in logged]
+        edges |= {before + 1, before + length}
         before += length
+    within = [step for step in overall if step not in edges]
+    period = math.gcd(*np.diff(within).tolist())
+    if not period or within == [step for step in range(within[0], within[-1] + 1, period) if step not in edges]:
+        return True
     # Data that is not shuffled repeats with the epochs, whatever the condition.
     return _is_regular(overall, longest_cycle=steps[0][1] - 1 if len(steps) > 1 else before)
 

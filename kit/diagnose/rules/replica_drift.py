@@ -56,7 +56,12 @@ _WORDS = {
     DriftReason.RATES: _DriftWords(
         "their learning rates differ",
         "step the scheduler on every rank, and give it the same value on each: reduce a metric before passing it in",
-        ((LineRole.SCHEDULER, "the scheduler steps here"), _UPDATES),
+        (
+            (LineRole.RATE, "a learning rate is set here"),
+            (LineRole.OPTIMIZER, "the optimizer is made here"),
+            (LineRole.SCHEDULER, "the scheduler steps here"),
+            _UPDATES,
+        ),
     ),
     DriftReason.FROM_THE_START: _DriftWords(
         "they were changed, or never shared, between wrapping and training",
@@ -68,7 +73,7 @@ _UNEXPLAINED = _DriftWords(
     "",
     "between backward and the next forward pass, look for what changes gradients, weights or the optimizer by a value "
     "of the rank's own, such as its loss, a random number or a checkpoint",
-    (_UPDATES, (LineRole.FORWARD, "the forward pass is here"), _WRAPS),
+    (_UPDATES, (LineRole.MODEL, "the step is defined here"), (LineRole.FORWARD, "the forward pass is here"), _WRAPS),
 )
 
 
@@ -81,7 +86,18 @@ def replica_drifts(evidence: Evidence, before: float, known: list[Finding]) -> l
         cause = find_cause(gaps, gaps.onset)
         if _is_sure(gaps, gaps.onset, cause, evidence, known):
             findings.append(_finding(gaps, gaps.onset, cause, evidence.is_live))
+            if cause and cause.reason is DriftReason.RATES:
+                _blame_monitored_key(findings[-1], known)
     return findings[:_MOST_FINDINGS]
+
+
+def _blame_monitored_key(drift: Finding, known: list[Finding]) -> None:
+    """A scheduler that follows a value of the rank's own is why the rates differ."""
+    uneven = (each for each in known if each.kind == "uneven_monitor" and "Plateau" in each.headline)
+    if monitor := next(uneven, None):
+        drift.keys, drift.help = list(monitor.keys), monitor.help
+        drift.places, drift.sides = distinct(monitor.places + drift.places), monitor.sides[:1]
+        drift.notes.insert(0, monitor.headline)
 
 
 def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, evidence: Evidence, known: list[Finding]) -> bool:

@@ -154,7 +154,7 @@ class TrainingFollower:
         if self._bypass_hook:
             (handle, replica), self._bypass_hook = self._bypass_hook, None
             handle.remove()
-            replica.cite(LineRole.BYPASS, None)
+            replica.cite(LineRole.BYPASS, [])
 
     def scheduled(self, scheduler: Any) -> None:
         for replica in self._of_optimizer.get(getattr(scheduler, "optimizer", None)) or ():

@@ -16,9 +16,10 @@ from ...format.frames import Frame
 from .. import stacks
 
 T = TypeVar("T")
-# Neither can be seen as it happens without slowing or changing torch, so the script's text is searched.
+# None of these can be seen as it happens without slowing or changing torch, so the script's text is searched.
 UNFREEZES = re.compile(r"requires_grad(\s*=(?!=)(?!\s*False)|_\((?!False))|\.unfreeze\(")
 SEEDS = re.compile(r"\b((torch|cuda|random)\.manual_seed(_all)?|seed_everything|set_seed)\(")
+SETS_RATE = re.compile(r"""\[["']lr["']\]\s*[-+*/]?=(?!=)""")
 _MOST_FOUND = 3
 
 

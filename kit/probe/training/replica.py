@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...format.frames import Frame
@@ -55,8 +55,10 @@ class FollowedReplica:
         self._epoch = -1
         self._files = lines.users_files(wrapper.module)
         self.cite(LineRole.WRAP)
-        self.cite(LineRole.MODEL, lines.definition(wrapper.module, "training_step", "forward"))
-        self.cite(LineRole.SEED, *lines.search(self._files, lines.SEEDS))
+        self.cite(LineRole.MODEL, [lines.definition(wrapper.module, "training_step", "forward")])
+        self.cite(LineRole.OPTIMIZER, [lines.definition(wrapper.module, "configure_optimizers")])
+        self.cite(LineRole.SEED, lines.search(self._files, lines.SEEDS))
+        self.cite(LineRole.RATE, lines.search(self._files, lines.SETS_RATE))
 
     def _let_go(self, _: Any = None) -> None:
         self.is_over, self._frozen = True, []
@@ -64,12 +66,11 @@ class FollowedReplica:
     def has_cited(self, role: LineRole) -> bool:
         return role in self._cited
 
-    def cite(self, role: LineRole, *found: Frame | None) -> None:
-        """Once for each role: these lines, or else the user's line that is running."""
+    def cite(self, role: LineRole, found: Sequence[Frame | None] | None = None) -> None:
+        """Once for each role: the lines that were found, or else the user's line that is running."""
         if role not in self._cited:
             self._cited.add(role)
-            is_running = role not in (LineRole.SEED, LineRole.UNFREEZE) and not found
-            for line in filter(None, [lines.users_line()] if is_running else found):
+            for line in filter(None, [lines.users_line()] if found is None else found):
                 self._trace.table.add(LineEntry(self.id, role, line))
 
     def exempt(self, reason: str, is_certain: bool = True) -> None:
@@ -126,7 +127,7 @@ class FollowedReplica:
         if self._frozen and any(map(_needs_gradients, self._frozen)):
             self._flags |= _UNFROZEN
             self._frozen = [each for each in self._frozen if not each.requires_grad]
-            self.cite(LineRole.UNFREEZE, *lines.search(self._files, lines.UNFREEZES))
+            self.cite(LineRole.UNFREEZE, lines.search(self._files, lines.UNFREEZES))
         if LineRole.UPDATE not in self._cited:
             self.cite(LineRole.UPDATE)
         if self._armed_at is None and optimizer is next(filter(None, (each() for each in self._optimizers)), None):
