@@ -79,6 +79,7 @@ class LineRole(str, Enum):
     SCHEDULER = "scheduler"
     OPTIMIZER = "optimizer"  # where its configure_optimizers is defined
     # These are found in the script's text.
+    MAKES_INPUTS = "makes inputs"
     RATE = "rate"
     UNFREEZE = "unfreeze"
     SEED = "seed"

@@ -11,7 +11,8 @@ from ..format.files import LOG_LIMIT
 # A log is started again once it has passed its limit, by up to one read of the rank's pipe.
 _MOST_BYTES = LOG_LIMIT + (1 << 20)
 _LAST_WORDS = 64 << 10
-_DEVICE_ERROR = re.compile(r"(?<=terminated with exception: )(CUDA|HIP) error: .*")
+# The words of the watchdog before torch 2.15, and after.
+_DEVICE_ERROR = re.compile(r"(?:terminated with exception|error during [\w ]+): ((?:CUDA|HIP) error: .*)")
 
 
 def read_output(folder: Path, rank: int) -> str:
@@ -25,7 +26,7 @@ def find_device_error(folder: Path, rank: int) -> str:
     """When NCCL's watchdog finds that the device has failed, it aborts the process, and only the output says why."""
     log = folder / f"rank{rank}.log"
     found = _DEVICE_ERROR.search(_end_of(log, _LAST_WORDS)) if log.is_file() else None
-    return found[0].strip() if found else ""
+    return found[1].strip() if found else ""
 
 
 def _end_of(log: Path, most_bytes: int = _MOST_BYTES) -> str:

@@ -155,6 +155,13 @@ def constant_batch():
     fit(wrapped(), DataLoader(TensorDataset(torch.ones(42, 4), torch.ones(42, 1)), batch_size=4), epochs=2)
 
 
+def made_up_inputs():
+    model = wrapped()
+    optimizer = sgd(model)
+    for number in range(8):
+        step(model, optimizer, (torch.full((4, 4), number / 8), torch.ones(4, 1)))
+
+
 def own_made_up_rows():
     fit(wrapped(), sharded(rows(seed=RANK)), epochs=2)
 

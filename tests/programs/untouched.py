@@ -48,7 +48,7 @@ def train():
         sorted(vars(data)),
     )
     assert b"ranktrace" not in pickle.dumps((inner, loader, optimizer))
-    torch.utils.swap_tensors(inner[0].bias, torch.nn.Parameter(torch.zeros(8, device=DEVICE)))
+    assert not any(map(weakref.getweakrefcount, inner.parameters())), "swap_tensors would refuse them"
     alive = [weakref.ref(each) for each in (data, loader, inner, optimizer)]
     del data, loader, inner, model, optimizer, batch
     gc.collect()

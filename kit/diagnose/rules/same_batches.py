@@ -24,11 +24,13 @@ def same_batches(evidence: Evidence, before: float, known: list[Finding]) -> lis
 
 
 def _is_noise(sampled: SampledSteps, steps: list[int], evidence: Evidence) -> bool:
-    """Inputs that came from no loader, while another module of the same ranks gets data: a GAN's generator's."""
+    """Inputs from no loader that the loop makes up, as a benchmark does, or that go to a GAN's generator."""
     module = sampled.module
+    if any(sampled.of(module.ranks[0])[at].batch for at in steps):
+        return False
     others = [each for each in evidence.sampled_steps if each is not sampled and each.module.ranks == module.ranks]
-    is_from_loader = any(sampled.of(module.ranks[0])[at].batch for at in steps)
-    return not is_from_loader and any(each.reductions and not each.same_batches()[0] for each in others)
+    another_has_data = any(each.reductions and not each.same_batches()[0] for each in others)
+    return another_has_data or bool(module.first.lines(LineRole.MAKES_INPUTS))
 
 
 def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) -> Finding:

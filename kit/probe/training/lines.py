@@ -20,6 +20,7 @@ T = TypeVar("T")
 UNFREEZES = re.compile(r"requires_grad(\s*=(?!=)(?!\s*False)|_\((?!False))|\.unfreeze\(")
 SEEDS = re.compile(r"\b((torch|cuda|random)\.manual_seed(_all)?|seed_everything|set_seed)\(")
 SETS_RATE = re.compile(r"""\[["']lr["']\]\s*[-+*/]?=(?!=)""")
+_MAKES_TENSOR = re.compile(r"torch\.(randn?|full|ones|zeros|arange|linspace|tensor|normal)\(")
 _MOST_FOUND = 3
 
 
@@ -58,6 +59,15 @@ def search(files: Iterable[str], pattern: re.Pattern[str]) -> list[Frame]:
         if pattern.search(text.partition("#")[0])
     ]
     return sorted(found, key=distance)[:_MOST_FOUND]
+
+
+def making_tensors() -> list[Frame]:
+    """The lines of the running loop, before the one that it is at, that make up a tensor."""
+    for frame in stacks.outward(sys._getframe()):
+        if stacks.is_users(frame.f_code) and (line := stacks.stack_of([frame])[0]).loops:
+            in_loop = (_line(line.file, number, "") for number in range(line.loops[-1], line.line + 1))
+            return [each for each in (line, *in_loop) if _MAKES_TENSOR.search(each.source)][:1]
+    return []
 
 
 def _users_code(function: Any) -> CodeType | None:

@@ -95,7 +95,8 @@ class Passes:
         if followed.fetched <= FIRST_BATCHES:
             followed.digests.append(BatchDigest(batch, self._readback))
             self.latest = followed.entry.number, followed.digests[-1]
-        elif followed.trains:
+        # In a shorter pass, a loader that fetches ahead may not have fed two steps yet.
+        if (followed.trains and followed.fetched > FIRST_BATCHES) or (followed.is_complete and followed.fetched > 3):
             self._write(followed)
 
     def stepped(self) -> None:

@@ -100,6 +100,7 @@ class FollowedReplica:
         self._route, self._epoch = 0 if is_synced else _NO_SYNC, self._recorder.moment.epoch
         if (role := LineRole.FORWARD if is_synced else LineRole.NO_SYNC) not in self._cited:
             self.cite(role)
+            self.cite(LineRole.MAKES_INPUTS, lines.making_tensors())
         if is_synced and self._armed_at is None:
             self._armed_at = collectives
             return True
