@@ -53,6 +53,9 @@ def fit(model, loader, epochs=1, optimizer=None):
             step(model, optimizer, batch)
 
 
+kept = []  # Now and then, torch deadlocks when a DDP module is freed just after its Gloo group is destroyed.
+
+
 def run_each(programs):
     if KIND == "cuda":
         torch.cuda.set_device(DEVICE)
@@ -60,7 +63,6 @@ def run_each(programs):
         store = f"file://{os.path.abspath(f'store-{name}')}"
         dist.init_process_group("nccl" if KIND == "cuda" else "gloo", init_method=store, rank=RANK, world_size=SIZE)
         torch.manual_seed(0)
-        kept = programs[name]()
+        kept.append(programs[name]())
         dist.barrier()
         dist.destroy_process_group()
-        del kept
