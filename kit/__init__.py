@@ -9,10 +9,21 @@ if TYPE_CHECKING:
     from .api import Run, compare, load, run
     from .backend.callback import SafeLogging
     from .backend.errors import SafeLoggingError
-    from .errors import RanktraceError
+    from .errors import RanktraceError, VerdictError
     from .verdict.verdict import Finding, Verdict
 
-__all__ = ["Finding", "RanktraceError", "Run", "SafeLogging", "SafeLoggingError", "Verdict", "compare", "load", "run"]
+__all__ = [
+    "Finding",
+    "RanktraceError",
+    "Run",
+    "SafeLogging",
+    "SafeLoggingError",
+    "Verdict",
+    "VerdictError",
+    "compare",
+    "load",
+    "run",
+]
 
 # Loaded on first use: a notebook must not import torch, and a rank must not import the notebook stack.
 _HOMES = {
@@ -22,6 +33,7 @@ _HOMES = {
     "SafeLogging": ".backend.callback",
     "SafeLoggingError": ".backend.errors",
     "Verdict": ".verdict.verdict",
+    "VerdictError": ".errors",
     "compare": ".api",
     "load": ".api",
     "run": ".api",
@@ -32,6 +44,14 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext kit` calls."""
+    from .api import run
+    from .notebook.magic import register_magic
+
+    register_magic(shell, run)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .diagnose.audit import LoggedValue
 from .diagnose.diagnosis import Diagnosis
-from .errors import RanktraceError
+from .errors import RanktraceError, VerdictError
 from .launch.options import Options
 from .launch.progress import Progress
 from .verdict.verdict import Finding, Verdict, run_html
@@ -45,6 +45,13 @@ class Run:
     def values(self) -> list[LoggedValue]:
         """Every value that Lightning reported, beside the one that plain arithmetic gives, oldest first."""
         return self._diagnosis.values
+
+    def check(self) -> Run:
+        """Raise `kit.VerdictError` unless the run completed with no finding. A warning is one, and a hint is not."""
+        __tracebackhide__ = True  # pytest then shows the test's own line, and the verdict.
+        if self.findings or not self.verdict.ok:
+            raise VerdictError(str(self.verdict))
+        return self
 
     def output(self, rank: int = 0) -> str:
         """What a rank printed."""

@@ -18,10 +18,13 @@ from .kept import saved_finding, with_kept_findings
 from .rules.launches import judge_launches, missing_finding
 from .rules.replica_drift import undecided_drifts
 from .rules.stall import values_known_until
+from .sampled import judge_samples
 from .summary import describe_run
 
 
 def judge(recording: Recording) -> Verdict:
+    if recording.launches and all(launch.attachment for launch in recording.launches):
+        return judge_samples(recording)
     decisive = recording.attempt
     stopped = next((launch.stopped for launch in recording.latest_launches if launch.stopped), None)
     proofs = _standing_proofs(recording)

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from .files import FORMAT
+from .samples import Attachment
 
 
 class Outcome(str, Enum):
@@ -64,3 +65,4 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # overrides and fallbacks
     probe_faults: list[str] = field(default_factory=list)
     kept_findings: list[dict[str, Any]] = field(default_factory=list)  # made before the rings overwrote the evidence
+    attachment: Attachment | None = None  # in place of traces, if it was a `ranktrace attach`

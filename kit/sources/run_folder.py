@@ -21,6 +21,7 @@ from .decoding import DAMAGE, parse_object, read_small
 from .ends import apply_ends, read_ends
 from .rank_output import find_device_error
 from .rings import UnreadableTraceError
+from .sampled_stacks import sampled_attempt
 from .table import EntryPool
 from .trace_files import TraceReader
 
@@ -44,7 +45,7 @@ class FolderReader:
     """Remembers the tables it has parsed, so that the watcher can read a live run many times a second."""
 
     def __init__(self, folders: list[Path], classify: ClassifyStack, own_launch: Launch | None = None) -> None:
-        self._folders = folders
+        self._folders, self._classify = folders, classify
         self._own_launch = own_launch  # A launcher trusts its memory: its record may not have fitted on the disk.
         self._readers: dict[Path, TraceReader] = {}
         self._pool = EntryPool(classify)
@@ -82,6 +83,8 @@ class FolderReader:
         if tail is None:
             for attempt in recording.attempts:
                 align_clocks(attempt)
+        if not traces and any(launch.attachment for launch in recording.launches):
+            recording.attempts = [sampled_attempt(recording.launches, self._classify)]
         return recording
 
     def _read_traces(

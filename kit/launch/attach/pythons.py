@@ -1,0 +1,116 @@
+"""This machine's Python processes, as far as /proc shows them without ptrace."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from .placement import Placement
+
+_LIBPYTHON = re.compile(rb"/libpython\d")
+Endpoint = tuple[str, int]
+
+
+@dataclass(eq=False)
+class PythonProcess:
+    process: psutil.Process
+    started: float
+    command: list[str]
+    placement: Placement
+    parent: PythonProcess | None = None  # only if its own parent is a Python too
+    children: list[PythonProcess] = field(default_factory=list)
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    @cached_property
+    def _thread_names(self) -> str:
+        names = []
+        for path in Path(f"/proc/{self.pid}/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                names.append(path.read_text(errors="replace").lower())
+        return "".join(names)
+
+    @property
+    def backend(self) -> str:
+        """Newer torch names its process groups' threads. A forked worker inherits none of them."""
+        return next((name for name in ("nccl", "gloo") if name in self._thread_names), "")
+
+    @property
+    def on_gpu(self) -> bool:
+        return "nccl" in self._thread_names or "cuda" in self._thread_names
+
+    @property
+    def is_offshoot(self) -> bool:
+        """Whether it was forked from its parent, or started by multiprocessing."""
+        by_multiprocessing = any(word.startswith("from multiprocessing.") for word in self.command)
+        return self.parent is not None and (by_multiprocessing or self.command == self.parent.command)
+
+    @property
+    def is_lightnings(self) -> bool:
+        """Lightning's rank 0 starts the script again for each other rank of its node, and sets no RANK."""
+        own, parent = self.placement, self.parent
+        if not (parent and own.local_rank and own.node_rank is not None):
+            return False
+        started_all = any(
+            each.placement.local_rank == 0 and each.placement != parent.placement for each in parent.children
+        )
+        return not (started_all or parent.placement.local_rank) and own.rank == parent.placement.rank
+
+    @property
+    def has_own_rank(self) -> bool:
+        """Whether a launcher gave it a rank. Whatever a rank starts inherits the variables."""
+        return self.placement.rank is not None and not (self.parent and self.parent.placement == self.placement)
+
+    @cached_property
+    def connections(self) -> set[tuple[Endpoint, Endpoint]]:
+        return {(_endpoint(each.laddr), _endpoint(each.raddr)) for each in tcp_sockets(self.process) if each.raddr}
+
+    def is_connected_to(self, other: PythonProcess) -> bool:
+        return any((theirs, ours) in other.connections for ours, theirs in self.connections)
+
+    def lineage(self) -> Iterator[PythonProcess]:
+        """Its Python ancestors, nearest first."""
+        if self.parent:
+            yield self.parent
+            yield from self.parent.lineage()
+
+
+def _endpoint(address: tuple) -> Endpoint:
+    return address[0].removeprefix("::ffff:"), address[1]
+
+
+def tcp_sockets(process: psutil.Process) -> list:
+    with contextlib.suppress(psutil.Error):
+        # psutil 6 renamed it.
+        return getattr(process, "net_connections" if psutil.version_info >= (6,) else "connections")("tcp")
+    return []
+
+
+def python_processes(users: set[int]) -> dict[int, PythonProcess]:
+    """Those of some users, by pid, apart from this one."""
+    found, parents = {}, {}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and process.uids().real in users and _runs_python(process):
+                parents[process.pid] = process.ppid()
+                placement = Placement.of(process.environ())
+                found[process.pid] = PythonProcess(process, process.create_time(), process.cmdline(), placement)
+    for pid, each in found.items():
+        if parent := found.get(parents[pid]):
+            each.parent = parent
+            parent.children.append(each)
+    return found
+
+
+def _runs_python(process: psutil.Process) -> bool:
+    program = os.path.basename(process.exe())
+    return "python" in program or bool(program and _LIBPYTHON.search(Path(f"/proc/{process.pid}/maps").read_bytes()))
