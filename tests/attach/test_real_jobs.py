@@ -25,10 +25,12 @@ READY += ["plain.0", "plain.1", "plain.2", "plain.3", "plain.worker", "host.pid"
 
 
 def start_attach(folder, pid, *options):
+    def hear_ctrl_c():  # A shell's background job ignores it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [*jobs.RANKTRACE, "attach", str(pid), *options]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        [*jobs.RANKTRACE, "attach", str(pid), *options], cwd=folder, start_new_session=True, **pipes
-    )
+    return subprocess.Popen(command, cwd=folder, start_new_session=True, preexec_fn=hear_ctrl_c, **pipes)
 
 
 def finish(attach):
@@ -53,7 +55,7 @@ def look_at_jobs(folder):
         "late": start_attach(folder, pids["late.1"], "--out", "late"),
         "healthy": start_attach(folder, pids["healthy.pid"], "--out", "healthy"),
     }
-    jobs.wait_until(lambda: psutil.Process(interrupted.pid).num_threads() > 1, "it samples")
+    jobs.wait_until(psutil.Process(interrupted.pid).children, "py-spy is at work")
     os.killpg(interrupted.pid, signal.SIGINT)
     ended = {name: finish(each) for name, each in {**attaching, "interrupted": interrupted}.items()}
 

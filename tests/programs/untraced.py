@@ -116,7 +116,9 @@ def train(job, rank, is_over):
         while step == 10 and not all_agree(is_over):
             pass
     Path(f"{job}.result{rank}").write_text(repr(model.module.weight.tolist()))
-    dist.destroy_process_group()
+    while not Path(f"{job}.result{1 - rank}").exists():
+        time.sleep(0.05)
+    os._exit(0)  # Now and then torch deadlocks as it frees a DDP module and its Gloo group.
 
 
 def all_agree(is_over):
