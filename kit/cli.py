@@ -12,6 +12,7 @@ import click
 
 from . import api
 from .errors import RanktraceError
+from .launch.attach.command import attach
 from .launch.console import Console
 from .launch.job import run_job
 from .launch.options import DEVICES, Options
@@ -27,6 +28,9 @@ def cli() -> None:
 
     Exit status: 0 for a run that completed with no error finding, 1 for any other verdict, 2 if it could not run.
     """
+
+
+cli.add_command(attach)
 
 
 class _RunCommand(click.Command):
