@@ -22,6 +22,7 @@ dependencies:
   - nbconvert-core>=7.10,<8
   - papermill>=2.5,<3
   - pygments>=2.14,<3
+  - py-spy>=0.4,<1
   - pip
   - pip:
       - --editable .

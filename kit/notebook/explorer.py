@@ -13,7 +13,7 @@ def explore(diagnosis: Diagnosis) -> Any:
     try:
         import ipywidgets  # noqa: F401
     except ImportError as error:
-        message = "the explorer needs ipywidgets, from the notebooks extra: pip install 'ranktrace[notebooks]'"
+        message = "the explorer needs ipywidgets, which is in ranktrace[notebooks]: pip install ipywidgets"
         raise RanktraceError(message) from error
     from .explorer_widget import Explorer
 

@@ -113,7 +113,7 @@ def test_without_py_spy(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
 
-    with pytest.raises(RanktraceError, match=r"pip install 'ranktrace\[attach\]'"):
+    with pytest.raises(RanktraceError, match="pip install py-spy"):
         attach_to(os.getpid())
 
 
