@@ -3,9 +3,10 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+OTHER_SUITES := --ignore tests/frameworks --ignore tests/nccl --ignore tests/slurm
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo lab lint test test-browser test-wheel test-nccl test-slurm test-gpu benchmarks reported-versions
+.PHONY: demo lab lint test test-browser test-wheel test-frameworks test-nccl test-slurm test-gpu benchmarks reported-versions
 
 demo: $(VENV)/installed
 	$(BIN)/ranktrace demo --out reports
@@ -21,14 +22,25 @@ lint: $(VENV)/installed
 
 # A worker that runs out of tests takes some of the other's.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" --ignore tests/nccl --ignore tests/slurm
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" $(OTHER_SUITES)
 
 # Needs Chromium.
 test-browser: $(VENV)/installed
-	$(BIN)/pytest -m "browser and not wheel" --ignore tests/nccl --ignore tests/slurm
+	$(BIN)/pytest -m "browser and not wheel" $(OTHER_SUITES)
 
 test-wheel: $(VENV)/installed
-	$(BIN)/pytest -m wheel --ignore tests/nccl --ignore tests/slurm
+	$(BIN)/pytest -m wheel $(OTHER_SUITES)
+
+# transformers gets a folder of its own: where it is installed, every import of torchmetrics loads it.
+TRANSFORMERS := .venv-transformers
+
+test-frameworks: $(VENV)/installed $(TRANSFORMERS)/installed
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/frameworks
+
+# Accelerate has brought the rest of what its Trainer needs.
+$(TRANSFORMERS)/installed:
+	$(BIN)/python $(PIP) --upgrade --no-deps --target $(@D) transformers==5.27.1 "tokenizers>=0.23.1,<0.24" regex
+	touch $@
 
 # Needs root, and Debian's slurmd, slurmctld, slurm-client and iproute2.
 test-slurm: $(VENV)/installed

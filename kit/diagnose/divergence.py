@@ -42,7 +42,7 @@ def reason_for(site: Site) -> Hashable:
     """Why a collective was issued. Only the script's own collectives have nothing but their lines to go by."""
     purpose = site.purpose
     lines = tuple((frame.function, frame.line) for frame in site.user_frames) if purpose.kind == "script" else ()
-    return purpose.kind, purpose.name, lines
+    return purpose.kind, purpose.name, site.attribute, lines
 
 
 def find_divergence(
@@ -108,7 +108,9 @@ def _tokens(trace: Trace, sequence: np.ndarray, numbers: dict[Hashable, int]) ->
 
 
 def _alike(first: Collective | None, second: Collective | None) -> bool:
-    return bool(first and second and first.op == second.op and first.purpose == second.purpose)
+    if not first or not second:
+        return False
+    return (first.op, first.purpose, first.site.attribute) == (second.op, second.purpose, second.site.attribute)
 
 
 def _training_order(moment: Moment) -> tuple[int, int, int]:

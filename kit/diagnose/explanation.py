@@ -11,6 +11,7 @@ from ..verdict.rank_names import name_ranks
 from ..verdict.verdict import Finding, Place, Side
 from .divergence import Divergence, fork_of, reason_for
 from .rank_sets import Cause, RankSet
+from .split_models import stage_notes
 from .wording import distinct, doing, most_telling, ordinal, place, places_of, plural, side_of, stack_places
 
 _MOST_SIDES = 4
@@ -47,6 +48,7 @@ def finding_of(kind: str, cause: Cause, chosen: list[RankSet], rest: list[RankSe
         for frame, rank_set, own in zip(fork, ordered, places, strict=False):
             if frame.user:
                 own.insert(min(1, len(own)), place(frame, rank_set.ranks, "the ranks' paths part here"))
+    places[0][:0] = cause.places
     keys = [each.collective.site.key for each in ordered if each.collective and each.collective.site.key]
     if cause.culprit and (cause.culprit.kind != "log" or cause.blames_other):
         keys = []  # The other rank's key is only what it happened to reach next.
@@ -55,16 +57,19 @@ def finding_of(kind: str, cause: Cause, chosen: list[RankSet], rest: list[RankSe
     notes = list(cause.notes)
     if len(smaller.ranks) < max(len(rank_set.ranks) for rank_set in chosen):
         notes.insert(0, f"the odd {'ones out are' if smaller.ranks[1:] else 'one out is'} {name_ranks(smaller.ranks)}")
+    sides = _without_common_callers([_side(rank_set, cause.sized) for rank_set in shown])
+    for side in sides:
+        side.places = distinct([each for each in cause.places if each.ranks == side.ranks] + side.places)
     return Finding(
         severity="error",
         kind=kind,
         headline=f"{kind}: {cause.headline}",
-        keys=list(dict.fromkeys(keys)),
+        keys=list(dict.fromkeys(keys if cause.keys is None else cause.keys)),
         places=most_telling(*map(distinct, places), *(_places(rank_set)[:1] for rank_set in rest[:2])),
         help=cause.help,
         fixed_by_backend=cause.fixed_by_backend,
         ranks=smaller.ranks,
-        sides=_without_common_callers([_side(rank_set, cause.sized) for rank_set in shown]),
+        sides=sides,
         notes=notes,
     )
 
@@ -100,6 +105,7 @@ def add_history(
 
 
 def add_context(finding: Finding, chosen: list[RankSet]) -> None:
+    finding.notes += stage_notes(rank_set.trace for rank_set in chosen)
     for rank_set in chosen:
         collective, trace = rank_set.collective, rank_set.trace
         if not collective:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..format.moment import Moment
 from ..model.collective import Collective
 from ..model.trace import Trace
+from ..verdict.verdict import Place
 from .wording import doing, verb
 
 
@@ -43,3 +44,5 @@ class Cause:
     sized: bool = False
     also: Collective | None = None  # an earlier one of the kind that was skipped, whose line is worth citing
     blames_other: bool = False  # the fault is in lacking the collective, not in issuing it
+    places: list[Place] = field(default_factory=list)  # the guilty lines, which go before the collectives' own
+    keys: list[str] | None = None  # those at fault, where they are not the collectives' own

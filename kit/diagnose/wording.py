@@ -7,13 +7,18 @@ from collections.abc import Iterable
 
 from ..format.frames import Frame, Stack
 from ..format.training import LineRole
-from ..frameworks import lightning
+from ..frameworks import lightning, pipelining
 from ..model.collective import POINT_TO_POINT, Collective, Site
+from ..model.purposes import SCRIPT, UNKNOWN
 from ..verdict.verdict import MAX_PLACES, Place, Side, name_ranks
 from .training.replicas import ReplicatedModule
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
 _STARTED = "started here"
+
+
+def or_the_fix(edit: str) -> str:
+    return f"{edit}; or {USE_THE_FIX}"
 
 
 def verb(ranks: Iterable[int], one: str, several: str) -> str:
@@ -32,14 +37,21 @@ def plural(count: int, noun: str, nouns: str = "") -> str:
 
 def doing(collective: Collective) -> str:
     """Completes "rank 0 is ..."."""
-    peer, tag = collective.signature.peer, collective.signature.tag
-    if collective.op in POINT_TO_POINT:
-        direction = "sending to" if collective.op == "send" else "receiving from"
-        other_end = "any rank" if peer is None else f"rank {peer}"
-        return f"{direction} {other_end} with tag {tag}" if tag else f"{direction} {other_end}"
-    if collective.purpose.kind == "script":
+    site, purpose = collective.site, collective.purpose
+    if collective.op in POINT_TO_POINT and purpose not in pipelining.SCHEDULES:
+        return _passing(collective)
+    if purpose in (SCRIPT, UNKNOWN):
         return f"calling {collective.op}"
-    return collective.purpose.doing
+    if site.attribute and not site.metric:
+        return re.sub("parameters|gradients", lambda noun: f"the {noun[0]} of {site.attribute!r}", purpose.doing)
+    return purpose.doing
+
+
+def _passing(message: Collective) -> str:
+    peer, tag = message.signature.peer, message.signature.tag
+    direction = "sending to" if message.op == "send" else "receiving from"
+    other_end = "any rank" if peer is None else f"rank {peer}"
+    return f"{direction} {other_end} with tag {tag}" if tag else f"{direction} {other_end}"
 
 
 def payload(collective: Collective) -> str:
@@ -131,7 +143,7 @@ def side_of(collective: Collective, ranks: Iterable[int], sized: bool = False) -
     if sized:
         detail = ", ".join(filter(None, (payload(collective), detail)))
     elif not detail and collective.op in POINT_TO_POINT:
-        detail = doing(collective)
+        detail = _passing(collective)
     places = worth_showing(places_of(collective, ranks))
     if not places and not detail and collective.purpose.kind != "script":
         detail = collective.purpose.doing

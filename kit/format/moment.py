@@ -22,6 +22,7 @@ class Phase(IntFlag):
     TRAIN_LOOP_DONE = 1
     EVAL_LOOP_DONE = 2
     LAST_BATCH = 4
+    OPTIMIZER_STEPS = 8  # `step` counts the optimizer's steps since training began, and not batches
 
 
 class Moment(NamedTuple):

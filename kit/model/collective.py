@@ -78,7 +78,7 @@ class Site:
     level: str = ""  # "step" or "epoch", for a key
     logged_at: Frame | None = None
     metric: str = ""  # the class of the metric being computed
-    attribute: str = ""  # that metric's name in the module
+    attribute: str = ""  # the model's name for that metric, or for the submodule whose shards FSDP is moving
     callback: str = ""
     meeting: str = ""
     handling: Failure | None = None

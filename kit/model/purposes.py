@@ -20,17 +20,23 @@ KINDS = {
 
 
 class Purpose(NamedTuple):
-    """`kind` is one of KINDS. `name` tells purposes of one kind apart. `doing` completes "rank 0 is ..."."""
+    """`kind` is one of KINDS. `name` tells purposes of one kind apart. `doing` completes "rank 0 is ...".
+
+    `cure` is the help for when only some ranks do it, where its framework has one.
+    """
 
     kind: str
     name: str
     doing: str
+    cure: str = ""
 
 
 ClassifyStack = Callable[[Stack], Purpose]
 
 JOIN = Purpose("framework", "join", "standing in for its missing steps under Join")
 GRADIENTS = Purpose("gradients", "gradients", "reducing gradients")
+BUFFERS = Purpose("model", "buffers", "broadcasting the model's buffers")
+DDP_FORWARD = Purpose("framework", "ddp forward", "starting a DDP forward pass")
 SIGNAL = Purpose("framework", "signal", "handling SIGTERM")
 SCRIPT = Purpose("script", "", "in a collective of the script's own")
 UNKNOWN = Purpose("script", "unknown", "in a collective")

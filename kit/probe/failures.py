@@ -42,6 +42,7 @@ class Failures:
     def __init__(self, recorder: Recorder, catch_up: Callable[[OpenTrace], None]) -> None:
         self._recorder, self._catch_up = recorder, catch_up
         self._dump_file: int | None = None
+        self.on_error: list[Callable[[BaseException, OpenTrace], None]] = []  # once for each, with its traceback
         self.record = recorder.guarded(self._record)
         self.forget()
 
@@ -161,6 +162,9 @@ class Failures:
         if error.__dict__.get(_FIRST_SEEN, [None])[0] != os.getpid():
             hook, moment = recorder.labels.current_hook(), tuple(map(int, recorder.moment))
             error.__dict__[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, self._came_from_peer(error)
+            for callback in self.on_error:
+                if recorder.trace:
+                    callback(error, recorder.trace)
         _, first_seen, hook, moment, from_peer = error.__dict__[_FIRST_SEEN]
         failure = replace(
             failure, time=first_seen, hook=hook, moment=Moment(*moment), from_peer=from_peer, fatal=fatal, exits=exits

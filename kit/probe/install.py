@@ -17,6 +17,7 @@ from .recorder import Recorder
 
 if TYPE_CHECKING:
     from .adapters.loops import Loops
+    from .adapters.steps import OptimizerSteps
     from .adapters.values import Values
     from .training.watch import TrainingWatch
 
@@ -45,7 +46,11 @@ class Probe:
             "torch.distributed.distributed_c10d": self._watch_torch,
             "torch.distributed._symmetric_memory": self._watch_symmetric_memory,
             "torch.utils.data": lambda module: self._training.watch_data(module),
-            "accelerate.accelerator": lambda module: self._training.watch_logger(module.Accelerator, "log"),
+            "torch.nn.parallel.distributed": self._watch_ddp,
+            "torch.distributed.fsdp": self._watch_fsdp,
+            "torch.distributed.pipelining": self._watch_pipelines,
+            "accelerate.accelerator": self._watch_accelerate,
+            "transformers.trainer": self._watch_hugging_face,
             "lightning.fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
             "lightning_fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
             "torchmetrics.metric": self._watch_metrics,
@@ -55,14 +60,30 @@ class Probe:
             "lightning_fabric": self._override_hardware,
         }
         ImportHooks({name: recorder.guarded(hook) for name, hook in hooks.items()}).install()
+        if self._settings.device == "cpu":
+            from .adapters.frameworks_on_cpu import FrameworksOnCpu
+
+            hooks = FrameworksOnCpu(self._settings).hooks()
+            ImportHooks({name: recorder.guarded(hook) for name, hook in hooks.items()}).install()
+
+    @functools.cached_property
+    def _loops(self) -> Loops:
+        from .adapters.loops import Loops
+
+        return Loops(self._recorder)
+
+    @functools.cached_property
+    def _steps(self) -> OptimizerSteps:
+        from .adapters.steps import OptimizerSteps
+
+        return OptimizerSteps(self._recorder)
 
     @functools.cached_property
     def _logging(self) -> tuple[Loops, Values]:
-        from .adapters.loops import Loops
         from .adapters.observer import BackendObserver
         from .adapters.values import Values
 
-        loops, values = Loops(self._recorder), Values(self._recorder)
+        loops, values = self._loops, Values(self._recorder)
         self._heartbeat.chores.append(values.flush)
         observer = BackendObserver(self._recorder, loops, values, self._failures)
         vars(sys.modules["_ranktrace"])["backend_observer"] = observer
@@ -90,6 +111,32 @@ class Probe:
 
         watch_symmetric_memory(self._recorder, module)
 
+    def _watch_ddp(self, module: ModuleType) -> None:
+        from .adapters.ddp import watch_unused_parameters
+
+        watch_unused_parameters(module, self._recorder, self._failures)
+
+    def _watch_fsdp(self, module: ModuleType) -> None:
+        from .adapters.fsdp import watch_fsdp
+
+        watch_fsdp(self._recorder, self._steps)
+
+    def _watch_pipelines(self, module: ModuleType) -> None:
+        from .adapters.pipelining import watch_schedules
+
+        watch_schedules(self._recorder, self._steps)
+
+    def _watch_accelerate(self, module: ModuleType) -> None:
+        from .adapters.accelerate import watch_accelerator
+
+        self._training.watch_logger(module.Accelerator, "log")
+        watch_accelerator(module.Accelerator, self._recorder, self._steps)
+
+    def _watch_hugging_face(self, module: ModuleType) -> None:
+        from .adapters.hugging_face import HuggingFaceAdapter
+
+        HuggingFaceAdapter(self._recorder, self._loops).watch(module)
+
     def _watch_metrics(self, module: ModuleType) -> None:
         from .adapters.torchmetrics import watch_metrics
 
@@ -98,11 +145,13 @@ class Probe:
     def _watch_trainer(self, module: ModuleType) -> None:
         from .adapters import lightning_setup
         from .adapters.lightning import LightningAdapter
+        from .adapters.steering import watch_lightning_steering
 
         self._override_hardware(module)
         if self._settings.fix:
             lightning_setup.add_fixed_backend(module.__name__)
         LightningAdapter(module.__name__, self._recorder, *self._logging, self._failures).watch()
+        watch_lightning_steering(module.__name__, self._recorder)
 
     def _override_hardware(self, module: ModuleType) -> None:
         if self._settings.ranks or self._settings.device != "auto":

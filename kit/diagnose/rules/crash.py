@@ -5,6 +5,8 @@ from __future__ import annotations
 import signal
 
 from ...format.launch import Outcome
+from ...format.loops import UnusedEntry
+from ...frameworks.purposes import cure_for_error, cures_for
 from ...model.collective import UNPAIRED, Failure
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -12,9 +14,12 @@ from ...verdict.verdict import Finding, Mark, Side, name_ranks
 from ..audit import disputed_ways
 from ..endings import Ending, describe_failure
 from ..evidence import Conclusion, Evidence
+from ..split_models import stage_notes
 from ..waits import Waits
-from ..wording import USE_THE_FIX, distinct, doing, library_call, place, side_of, stack_places, verb, worth_showing
+from ..wording import distinct, doing, library_call, or_the_fix, place, side_of, stack_places, verb, worth_showing
 from .stall import whereabouts
+
+_MOST_NAMES = 6
 
 
 def failed_before_meeting(evidence: Evidence) -> Conclusion | None:
@@ -69,6 +74,9 @@ def _crash(evidence: Evidence) -> Conclusion:
     if not failure:
         finding.places = distinct(stack_places(trace.heartbeat.whereabouts.stack, [trace.rank], "last seen here"))
     if failure:
+        finding.help = cure_for_error(failure, cures_for(trace)) or finding.help
+        finding.notes += stage_notes([trace])
+        _add_unused_parameters(finding, trace, failure)
         _add_missing_key(finding, attempt, trace, failure)
         _add_disputed_key(finding, attempt, failure)
     victims = [death.trace.rank for death in dead[1:] if not death.own]
@@ -76,6 +84,19 @@ def _crash(evidence: Evidence) -> Conclusion:
         finding.notes.append(f"{name_ranks(victims)} ended only because of that")
     _add_waiting_ranks(finding, attempt, waits, first)
     return Conclusion(Outcome.CRASHED, finding, first.time)
+
+
+def _add_unused_parameters(finding: Finding, trace: Trace, failure: Failure) -> None:
+    """DDP notices them in the next forward pass, and names none."""
+    unused = trace.fingerprints.of(UnusedEntry)
+    if not unused or "find_unused_parameters" not in failure.message:
+        return
+    names = unused[-1].names
+    shown = ", ".join(map(repr, names[:_MOST_NAMES]))
+    if len(names) > _MOST_NAMES:
+        shown += f" and {len(names) - _MOST_NAMES} more"
+    finding.headline = f"crash: {shown} got no gradient on rank {trace.rank}, so DDP raised in its next forward pass"
+    finding.help = f"{cures_for(trace).unused}; or remove what the loss does not use, or freeze it before DDP wraps it"
 
 
 def _add_missing_key(finding: Finding, attempt: Attempt, trace: Trace, failure: Failure) -> None:
@@ -91,7 +112,8 @@ def _add_missing_key(finding: Finding, attempt: Attempt, trace: Trace, failure: 
                 finding.sides.append(Side([other.rank], "logged", key.hook, repr(key.name), finding.places[:1]))
                 finding.notes.append(f"rank {other.rank} logs {key.name!r}, but rank {trace.rank} never did")
                 finding.fixed_by_backend = key.synced
-                finding.help = USE_THE_FIX if key.synced else f"log {key.name!r} on every rank, with the same value"
+                edit = f"log {key.name!r} on every rank"
+                finding.help = or_the_fix(edit) if key.synced else f"{edit}, with the same value"
 
 
 def _add_disputed_key(finding: Finding, attempt: Attempt, failure: Failure) -> None:

@@ -12,7 +12,8 @@ from ...model.recording import Attempt
 from ...verdict.verdict import Finding, Mark, name_ranks
 from ..disagreements import Slot, value_carried
 from ..evidence import Evidence
-from ..wording import USE_THE_FIX, doing, most_telling, places_of, side_of, verb
+from ..steering import validation_plan
+from ..wording import doing, most_telling, or_the_fix, places_of, side_of, verb
 
 _MOST_FINDINGS = 5
 
@@ -78,12 +79,19 @@ def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], bef
 
     kinds = {same[0].purpose.kind for same in classes}
     cured = "log" in kinds and (kinds == {"log"} or _agree_without_logging(attempt, slot.communicator, before))
-    advice = USE_THE_FIX if cured else "issue these in the same order on every rank"
+    cured = cured and not _validate_apart(attempt, slot)
+    edit = f"{'log' if kinds == {'log'} else 'issue'} these in the same order on every rank"
+    advice = or_the_fix(edit) if cured else edit
     kind = "crossed_keys" if kinds in ({"log"}, {"metric"}) else "crossed_collective"
     finding = _slot_finding(kind, f"{subject(classes[0])} was reduced with {subject(classes[1])}", classes, advice)
     finding.fixed_by_backend = cured
     finding.notes.append("collectives pair up by position, not by name, so each rank got a mix of the two")
     return finding
+
+
+def _validate_apart(attempt: Attempt, slot: Slot) -> bool:
+    """The fixed backend cannot bring together ranks whose loops differ."""
+    return len({validation_plan(attempt.traces[each.rank], each.moment.run) for each in slot.collectives}) > 1
 
 
 def _agree_without_logging(attempt: Attempt, communicator: Communicator, before: float) -> bool:

@@ -34,17 +34,27 @@ def judge_launches(recording: Recording, stopped: Outcome | None) -> tuple[Outco
     traced = any(not trace.process.solo for trace in attempt.traces.values())
     asked_for_one = traced and all(launch.ranks == 1 for launch in launches)
     if attempt.world <= 1 and not asked_for_one and not any(launch.probe_faults for launch in launches):
-        return Outcome.UNKNOWN, [_not_distributed_finding(traced)]
+        return Outcome.UNKNOWN, [
+            _not_distributed_finding(traced, max((each.ranks or 0 for each in launches), default=0))
+        ]
     return Outcome.COMPLETED, []
 
 
-def _not_distributed_finding(had_group: bool) -> Finding:
+def _not_distributed_finding(had_group: bool, started: int) -> Finding:
     evidence = "its process group had one rank" if had_group else "no traced process created a process group"
+    headline = f"the script never became distributed: {evidence}"
+    advice = "pass --ranks N, or give the Trainer more than one device"
+    if started > 1:
+        headline = f"the {started} ranks never met, so each ran alone: {evidence}"
+        advice = (
+            "call init_process_group in the script, with the launcher's world size; without a GPU, "
+            "Accelerate and the Hugging Face Trainer do that only under --device cpu"
+        )
     return Finding(
         "warning",
         "not_distributed",
-        f"the script never became distributed: {evidence}",
-        help="pass --ranks N, or give the Trainer more than one device",
+        headline,
+        help=advice,
         notes=[]
         if had_group
         else ["a Python started with -I, -E or -S, or without this PYTHONPATH, runs without the probe"],

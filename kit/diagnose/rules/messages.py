@@ -6,6 +6,7 @@ import numpy as np
 
 from ...format.launch import Outcome
 from ...format.records import State
+from ...frameworks import pipelining
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -17,7 +18,8 @@ from ..wording import distinct, most_telling, ordinal, payload, places_of, plura
 def add_message_count(finding: Finding, attempt: Attempt, blocked: Collective) -> None:
     """Cite the line at which the peer handled the earlier messages, since that is the one that it skipped."""
     last = attempt.matches.last_partner(blocked)
-    if last and last.position < blocked.position:
+    # A schedule sends messages of its own, whose count means nothing to the script.
+    if last and blocked.purpose not in pipelining.SCHEDULES and last.position < blocked.position:
         handled = f"{'sent' if last.op == 'send' else 'received'} {plural(last.position + 1, 'message')}"
         finding.notes.append(
             f"rank {last.rank} {handled}, and rank {blocked.rank} is at its {ordinal(blocked.position + 1)}"
@@ -48,12 +50,13 @@ def _different_sizes(attempt: Attempt, failed_in: Collective) -> Finding | None:
         return None
     ends = send, receive = sorted((failed_in, partner), key=lambda each: each.op != "send")
     sent = f"rank {send.rank} sends {payload(send)}"
+    advice = "receive into a tensor of the size and dtype that is sent; if the size varies, send that first"
     return Finding(
         severity="error",
         kind="mismatch",
         headline=f"mismatch: {sent}, but rank {receive.rank} expects {payload(receive)}",
         places=most_telling(*(places_of(each, [each.rank]) for each in ends)),
-        help="receive into a tensor of the size and dtype that is sent; if the size varies, send that first",
+        help=pipelining.SAME_SHAPES if failed_in.purpose in pipelining.SCHEDULES else advice,
         ranks=[failed_in.rank],
         sides=[side_of(each, [each.rank], sized=True) for each in ends],
         marks=[Mark(each.rank, each.index, "parted") for each in ends],

@@ -8,7 +8,7 @@ from ...model.trace import Key
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..audit import scope_of
 from ..evidence import Evidence
-from ..wording import USE_THE_FIX, distinct, place
+from ..wording import distinct, or_the_fix, place
 
 _MOST_FINDINGS = 5
 
@@ -46,7 +46,7 @@ def _reset_finding(logged: Key, reset: Key, moment: Moment, ranks: set[int]) -> 
         headline=f"wrong value: {name_ranks(ranks)} reset {logged.metric} before {logged.name!r} was computed from it",
         keys=[logged.name],
         places=places,
-        help=f"{USE_THE_FIX}; or {by_hand}" if cured else by_hand,
+        help=or_the_fix(by_hand) if cured else by_hand,
         fixed_by_backend=cured,
         ranks=sorted(ranks),
         sides=[Side(sorted(ranks), "reset", str(moment), "", places)],

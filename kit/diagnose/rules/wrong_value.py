@@ -7,9 +7,12 @@ from collections import defaultdict
 from ...verdict.verdict import Finding, Side
 from ..audit import LoggedValue, agree
 from ..evidence import Evidence
-from ..wording import USE_THE_FIX, distinct, place, plural
+from ..wording import distinct, or_the_fix, place, plural
 
 _MOST_FINDINGS = 5
+_BY_METRIC = (
+    "log a torchmetrics object in its place, such as a MeanMetric that is updated with the value and its weight"
+)
 
 
 def wrong_values(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
@@ -66,7 +69,7 @@ def _by_reason(wrong: list[list[LoggedValue]], fix_is_on: bool) -> list[Finding]
                 places=places,
                 help="the fixed backend was on, so this is a fault of ranktrace: please report it"
                 if fix_is_on
-                else USE_THE_FIX,
+                else or_the_fix(_BY_METRIC),
                 fixed_by_backend=not fix_is_on,
                 ranks=value.wrong_on,
                 sides=inputs,

@@ -12,9 +12,12 @@ from ..patching import Function, wrap
 _modes: list[Any] = []
 
 
+def is_gpu(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
 def _on_cpu(device: Any) -> Any:
-    is_cuda = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
-    return torch.device("cpu") if is_cuda else device
+    return torch.device("cpu") if is_gpu(device) else device
 
 
 def enable(state: Callable[[str], None]) -> None:

@@ -11,9 +11,9 @@ import torch
 from ...format.settings import ProbeMessage, Settings
 from ..patching import Function, wrap
 from . import cuda_on_cpu, lightning_setup
+from .frameworks_on_cpu import RANKS_FOR_ALL_GPUS
 
 _SPAWNING = ("ddp_spawn", "ddp_fork", "ddp_notebook")
-_RANKS_FOR_ALL_GPUS = 2
 
 
 class Overrides:
@@ -75,7 +75,7 @@ class Overrides:
             self._set(given, "gpus", None, reason)
         count = _count(devices) or named
         if count or for_gpus or devices in (-1, "-1"):
-            self._set(given, "devices", count or self._settings.ranks or _RANKS_FOR_ALL_GPUS, reason)
+            self._set(given, "devices", count or self._settings.ranks or RANKS_FOR_ALL_GPUS, reason)
         if given.get("sync_batchnorm"):
             self._set(given, "sync_batchnorm", False, reason)
 

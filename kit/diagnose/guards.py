@@ -1,0 +1,51 @@
+"""Finds the condition under which one rank made a call that another did not, and the outer call beneath it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..format.frames import Frame, Stack
+from ..frameworks import conditions
+from .divergence import fork_of
+from .rank_sets import RankSet
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`call` is the user's line under the condition, and `below` the frames that it led to."""
+
+    call: Frame
+    below: Stack
+    text: str
+    is_sure: bool  # it asks for the rank, and has no other branch in which the others might do the same
+
+
+def guard_of(ours: RankSet, theirs: RankSet) -> Guard | None:
+    """The outermost test of the rank under which only `ours` has issued collectives, or else any at their fork."""
+    if not ours.collective:
+        return None
+    stack = ours.collective.site.stack
+    seen = {frame for site in theirs.trace.sites for frame in site.stack}
+    passed = {(frame.function, each.line) for frame in seen for each in frame.guards}
+    for depth, frame in enumerate(stack):
+        if conditions.runs_on_one_rank(frame) and frame not in seen:
+            call = next((each for each in stack[max(depth - 1, 0) :] if each.user), None)
+            return Guard(call, stack[depth:], "@rank_zero_only", True) if call else None
+        for branch in frame.guards:
+            # Where the others have left by an early return, that is their fault and not this line's.
+            is_around_call = theirs.collective or branch.line in frame.branches
+            if conditions.depends_on_rank(branch.condition) and (frame.function, branch.line) not in passed:
+                is_sure = bool(is_around_call and not branch.has_else)
+                return Guard(frame, stack[depth + 1 :], f"`if {branch.condition}` on line {branch.line}", is_sure)
+    fork = fork_of(ours.collective.site, theirs.collective.site) if theirs.collective else None
+    if fork and (own := [each for each in fork[0].guards if each not in fork[1].guards]):
+        text = f"`if {own[0].condition}` on line {own[0].line}"
+        return Guard(fork[0], stack[stack.index(fork[0]) + 1 :], text, False)
+    return None
+
+
+def surely_guarded(first: RankSet, second: RankSet) -> RankSet | None:
+    """The one of the two that is under a test of the rank, if just one is."""
+    guards = [guard_of(first, second), guard_of(second, first)]
+    sure = [each for each, guard in zip((first, second), guards, strict=True) if guard and guard.is_sure]
+    return sure[0] if len(sure) == 1 else None

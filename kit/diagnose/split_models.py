@@ -1,0 +1,69 @@
+"""Causes that are particular to a model which is split over the ranks: into FSDP's shards, or a pipeline's stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..format.loops import PipelineEntry
+from ..frameworks import fsdp, pipelining
+from ..model.collective import Collective
+from ..model.purposes import GRADIENTS
+from ..model.trace import Trace
+from ..verdict.rank_names import name_ranks
+from .rank_sets import Cause, RankSet
+from .wording import places_at
+
+_BACKWARD = (fsdp.BACKWARD, GRADIENTS)
+
+
+def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, both: str) -> Cause | None:
+    """In one step, the ranks move different modules' shards. `likely` is the one that the program's order suspects."""
+    ours, theirs = first.collective, second.collective
+    if not ours or not theirs or ours.moment != theirs.moment:
+        return None
+    for ahead, forward, behind, backward in ((first, ours, second, theirs), (second, theirs, first, ours)):
+        if forward.purpose == fsdp.FORWARD and backward.purpose in _BACKWARD:
+            if not _has_begun_again(ahead.trace, forward):
+                return Cause(both, fsdp.SAME_MODULES, ahead)
+            step = f" in step {forward.moment.step}" if forward.moment.step else ""
+            headline = f"{name_ranks(ahead.ranks)} ran no backward pass{step}, and began another forward pass"
+            return Cause(headline, fsdp.EVERY_BACKWARD, behind, blames_other=True)
+    is_sharded = all(each.purpose in (fsdp.FORWARD, *_BACKWARD) for each in (ours, theirs))
+    if is_sharded and ours.site.attribute != theirs.site.attribute:
+        return Cause(both, fsdp.SAME_MODULES, likely)
+    return None
+
+
+def _has_begun_again(trace: Trace, gather: Collective) -> bool:
+    """Whether the rank has gathered this module once already since its last backward pass."""
+    for earlier in map(trace.collective, range(gather.index - 1, -1, -1)):
+        if earlier.purpose in _BACKWARD or earlier.moment != gather.moment:
+            break
+        if earlier.site == gather.site:
+            return True
+    return False
+
+
+def _pipeline_of(trace: Trace) -> PipelineEntry | None:
+    return next(iter(trace.fingerprints.of(PipelineEntry)), None)
+
+
+def different_schedules(first: RankSet, second: RankSet) -> Cause | None:
+    ours, theirs = _pipeline_of(first.trace), _pipeline_of(second.trace)
+    if not ours or not theirs or ours.microbatches == theirs.microbatches:
+        return None
+    headline = (
+        f"the pipeline has {ours.microbatches} micro-batches on {name_ranks(first.ranks)}, "
+        f"but {theirs.microbatches} on {name_ranks(second.ranks)}"
+    )
+    lines = places_at(ours.made_at, first.ranks, "made here") + places_at(theirs.made_at, second.ranks, "made here")
+    return Cause(headline, pipelining.SAME_SCHEDULE, places=lines)
+
+
+def stage_notes(traces: Iterable[Trace]) -> list[str]:
+    pipelines = [(trace.rank, each) for trace in traces if (each := _pipeline_of(trace))]
+    parts = [
+        f"rank {rank} runs stage{'s' if each.stages[1:] else ''} {', '.join(map(str, each.stages))}"
+        for rank, each in pipelines
+    ]
+    return [f"of the pipeline's {pipelines[0][1].length} stages, {' and '.join(parts)}"] if parts else []

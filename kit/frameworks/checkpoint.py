@@ -1,0 +1,38 @@
+"""What the frames of torch.distributed.checkpoint say."""
+
+from ..model.purposes import Purpose
+
+_FILES = r"torch/distributed/checkpoint/"
+_LOAD = Purpose(
+    "checkpoint", "load", "loading a distributed checkpoint", "call dcp.load on every rank: each reads its own part"
+)
+PURPOSES = (
+    (_FILES + r"state_dict_loader\.py", _LOAD),
+    (
+        _FILES + r"state_dict\.py:set_",
+        Purpose(
+            "checkpoint",
+            "set state",
+            "loading a state dict into the shards",
+            "call it on every rank: with broadcast_from_rank0=True the others pass an empty dict",
+        ),
+    ),
+    (
+        _FILES + r"state_dict\.py",
+        Purpose(
+            "checkpoint",
+            "state dict",
+            "gathering the state dict",
+            "gather the state dict on every rank, and keep only the writing of the file under the condition",
+        ),
+    ),
+    (
+        _FILES,
+        Purpose(
+            "checkpoint",
+            "save",
+            "saving a distributed checkpoint",
+            "call dcp.save on every rank: they agree on a plan, and each writes its own part",
+        ),
+    ),
+)

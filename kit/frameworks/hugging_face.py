@@ -1,0 +1,56 @@
+"""What the frames of the Hugging Face Trainer say."""
+
+from ..model.purposes import Purpose
+from .cures import Cures
+
+_TRAINER = r"/transformers/trainer\w*\.py:"
+PURPOSES = (
+    (
+        _TRAINER + r"predict$",
+        Purpose(
+            "framework",
+            "predict",
+            "predicting with the Trainer",
+            "call trainer.predict() on every rank: each takes a share of the data, and all get the predictions",
+        ),
+    ),
+    (
+        _TRAINER + r"(evaluate|evaluation_loop)$",
+        Purpose(
+            "framework",
+            "evaluate",
+            "evaluating with the Trainer",
+            "call trainer.evaluate() on every rank: each takes a share of the data, and all get the metrics",
+        ),
+    ),
+    (
+        _TRAINER + r"(save_model|_save_checkpoint|push_to_hub)$",
+        Purpose(
+            "checkpoint",
+            "save",
+            "saving with the Trainer",
+            "call it on every rank: the Trainer itself decides which of them write",
+        ),
+    ),
+    (_TRAINER + r"_load_\w+$", Purpose("checkpoint", "load", "loading a checkpoint into the Trainer")),
+    (_TRAINER + r"(_maybe_log_save_evaluate|store_flos)$", Purpose("framework", "log", "gathering the loss to log it")),
+    (_TRAINER + r"get_batch_samples$", Purpose("framework", "step", "starting a training step")),
+    (
+        r"/transformers/training_args\.py:main_process_first$",
+        Purpose(
+            "script",
+            "main_process_first",
+            "in main_process_first()",
+            "enter main_process_first() on every rank: it orders them itself",
+        ),
+    ),
+    (_TRAINER + r"train$", Purpose("framework", "train", "in trainer.train()", "call trainer.train() on every rank")),
+)
+STOP_FLAGS = ("control.should_training_stop",)
+CURES = Cures(
+    marker="/transformers/trainer",
+    unused="pass ddp_find_unused_parameters=True to TrainingArguments",
+    unwrap="trainer.accelerator.unwrap_model(model)",
+    join="",
+    agree="accelerate.utils.broadcast_object_list([flag])[0]",
+)

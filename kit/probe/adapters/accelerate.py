@@ -1,0 +1,22 @@
+"""Makes the steps of an Accelerate script its optimizer's, whatever it accumulates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..patching import Function, wrap, wrap_if_present
+from ..recorder import Recorder
+from .steps import OptimizerSteps
+
+
+def watch_accelerator(accelerator_class: Any, recorder: Recorder, steps: OptimizerSteps) -> None:
+    @wrap(accelerator_class, "prepare_model")
+    def _prepare(prepare: Function, *args: Any, **kwargs: Any) -> Any:
+        recorder.guarded(steps.start)()
+        return prepare(*args, **kwargs)
+
+    @wrap_if_present(accelerator_class, "_do_sync")
+    def _accumulate(decide: Function, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        if accelerator.sync_gradients:  # The previous batch was its step's last, even if the script skipped the update.
+            steps.end_step()
+        return decide(accelerator, *args, **kwargs)

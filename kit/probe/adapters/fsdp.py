@@ -1,0 +1,81 @@
+"""Labels FSDP's collectives with their module and step. On a version that lacks a private name, less is labelled."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ..capture import torch_internals
+from ..patching import Function, wrap_if_present
+from ..recorder import Recorder
+from .steps import OptimizerSteps
+
+_WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def watch_fsdp(recorder: Recorder, steps: OptimizerSteps) -> None:
+    _watch_fully_shard(recorder, steps)
+    _watch_wrapper_class(recorder, steps)
+
+
+def _find(module: str) -> Any:
+    return sys.modules.get(f"torch.distributed.fsdp.{module}")
+
+
+def _as_the_script_names_it(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def _label(recorder: Recorder, owner: Any, function: str, path_of: Callable[..., str | None]) -> None:
+    labels: dict[str | None, tuple[str, str]] = {}
+
+    @wrap_if_present(owner, function)
+    def _(move: Function, *args: Any, **kwargs: Any) -> Any:
+        if torch_internals.is_compiling():
+            return move(*args, **kwargs)
+        path, thread = path_of(*args), recorder.local.state
+        if path not in labels:
+            labels[path] = "", _as_the_script_names_it(path or "")
+        outer, thread.shards_of = thread.shards_of, labels[path]
+        try:
+            return move(*args, **kwargs)
+        finally:
+            thread.shards_of = outer
+
+
+def _watch_fully_shard(recorder: Recorder, steps: OptimizerSteps) -> None:
+    group_class = getattr(_find("_fully_shard._fsdp_param_group"), "FSDPParamGroup", None)
+    for function in ("unshard", "post_backward"):
+        _label(recorder, group_class, function, lambda group, *_: getattr(group, "_module_fqn", None))
+    begin = recorder.guarded(steps.forward)
+
+    @wrap_if_present(getattr(_find("_fully_shard._fsdp_state"), "FSDPState", None), "_root_pre_forward")
+    def _(prepare: Function, *args: Any, **kwargs: Any) -> Any:
+        if not torch_internals.is_compiling():
+            begin()
+        return prepare(*args, **kwargs)
+
+
+def _watch_wrapper_class(recorder: Recorder, steps: OptimizerSteps) -> None:
+    paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by a flat parameter's handle
+    for function in ("_unshard", "_reduce_grad"):
+        _label(recorder, _find("_runtime_utils"), function, lambda _, handle=None, *rest: _path_of(handle))
+
+    def _path_of(handle: Any) -> str | None:
+        return paths.get(handle) if hasattr(handle, "flat_param") else None  # Before torch 2.1, it is a list.
+
+    @recorder.guarded
+    def begin(wrapper: Any) -> None:
+        if getattr(wrapper, "_is_root", False) is None:  # The root's first forward pass settles that for all.
+            for path, module in wrapper.named_modules():
+                if hasattr(handle := vars(module).get("_handle"), "flat_param"):
+                    paths[handle] = path
+        steps.forward()
+
+    @wrap_if_present(_find("fully_sharded_data_parallel"), "_root_pre_forward")
+    def _(prepare: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch_internals.is_compiling():
+            begin(wrapper)
+        return prepare(wrapper, *args, **kwargs)

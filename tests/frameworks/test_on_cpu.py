@@ -1,0 +1,33 @@
+"""--device cpu runs each framework's GPU script with the right world size."""
+
+from kit.format.moment import Stage
+from tests import jobs
+
+TORCH, ACCELERATED = jobs.PROGRAMS / "frameworks.py", jobs.PROGRAMS / "accelerated.py"
+
+
+def test_ddp_fsdp_and_pipelines(tmp_path):
+    run = jobs.run(tmp_path, TORCH, "written_for_gpus", ranks=2, device="cpu")
+
+    assert run.verdict.ok and run.verdict.trace_complete, run
+    assert "2 and 2 devices" in run.output(1)
+
+
+def test_accelerate_and_the_trainer(tmp_path):
+    """It starts as a user's job does, so that the probe meets the frameworks as they are imported."""
+    run = jobs.run(tmp_path, ACCELERATED, "written_for_gpus", ranks=2, device="cpu", forked=False)
+
+    assert (run.outcome, run.findings, run.verdict.trace_complete) == ("completed", [], True), run
+    assert "2 processes gathered 2" in run.output(1) and "2 ranks took 6 steps" in run.output(1)
+    assert "--device cpu: Accelerate's cpu=False became True" in run.verdict.notes
+    calls = run._recording.attempt.traces[0].calls
+    assert set(calls["step"][calls["stage"] == Stage.VALIDATE]) == {2, 4, 6}
+    assert set(calls["epoch"][calls["stage"] == Stage.TRAIN]) == {0, 1}
+    assert (calls["stage"] == Stage.PREDICT).any()
+
+
+def test_ranks_that_never_met_are_no_pass(tmp_path):
+    run = jobs.run(tmp_path, ACCELERATED, "never_meets", ranks=2)
+
+    assert not run.verdict.ok
+    assert "the 2 ranks never met" in run.findings[0].headline and "--device cpu" in run.findings[0].help
