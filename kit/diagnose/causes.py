@@ -49,7 +49,7 @@ def name_cause(first: RankSet, second: RankSet, extra: Collective | None) -> Cau
         if rank_set.collective and rank_set.collective.purpose == purposes.SIGNAL:
             return Cause(both, _OWN_HANDLER, rank_set)
     ours, theirs = first.collective, second.collective
-    guarded = surely_guarded(first, second) if _can_have_skipped(ours, theirs) else None
+    guarded = surely_guarded(first, second) if _can_have_skipped(ours, theirs, first.trace.world) else None
     rules = [flag_on_some_ranks, monitor_on_some_ranks, *([] if guarded else [shorter_loop]), validates_at_other_steps]
     for rule in rules:
         if cause := rule(first, second) or rule(second, first):
@@ -70,12 +70,13 @@ def name_cause(first: RankSet, second: RankSet, extra: Collective | None) -> Cau
     return _skipped(culprit, culprit.collective, second if culprit is first else first, both)
 
 
-def _can_have_skipped(ours: Collective | None, theirs: Collective | None) -> bool:
+def _can_have_skipped(ours: Collective | None, theirs: Collective | None, world: int) -> bool:
     """Sends, receives and subgroups are under tests of the rank by design, unless a framework issues them."""
     issued = [each for each in (ours, theirs) if each and each.purpose.kind != "meeting"]
     if any(each.purpose.cure for each in issued):
         return True
-    return len({each.communicator for each in issued}) == 1 and all(each.op not in POINT_TO_POINT for each in issued)
+    on_whole_world = all(len(each.communicator.ranks) == world and each.op not in POINT_TO_POINT for each in issued)
+    return on_whole_world and len({each.communicator for each in issued}) == 1
 
 
 def _contrast(first: RankSet, second: RankSet) -> str:
@@ -156,7 +157,7 @@ def _skipped(culprit: RankSet, extra: Collective, other: RankSet, both: str) -> 
     cause = _skipped_call(culprit, extra, other, both, guard, starts_a_run)
     if not guard:
         return cause
-    note = f"the call depends on {guard.text}"
+    note = f"whether a rank runs `{guard.call.source:.100}` depends on {guard.text}"
     return replace(cause, notes=[note], places=[place(guard.call, culprit.ranks, "called under a condition here")])
 
 

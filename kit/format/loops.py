@@ -44,9 +44,17 @@ class UnusedEntry:
     names: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class AloneEntry:
+    """The rank has a process group, but the Accelerator that is made on `line` takes itself for the only process."""
+
+    line: Frame | None = None
+
+
 LOOP_ENTRIES: dict[str, type] = {
     "flag": FlagEntry,
     "validation_plan": ValidationPlanEntry,
     "pipeline": PipelineEntry,
     "unused": UnusedEntry,
+    "alone": AloneEntry,
 }

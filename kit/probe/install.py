@@ -63,8 +63,8 @@ class Probe:
         if self._settings.device == "cpu":
             from .adapters.frameworks_on_cpu import FrameworksOnCpu
 
-            hooks = FrameworksOnCpu(self._settings).hooks()
-            ImportHooks({name: recorder.guarded(hook) for name, hook in hooks.items()}).install()
+            on_cpu = FrameworksOnCpu(self._settings).hooks()
+            ImportHooks({name: recorder.guarded(hook) for name, hook in on_cpu.items()}).install()
 
     @functools.cached_property
     def _loops(self) -> Loops:

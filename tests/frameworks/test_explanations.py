@@ -78,6 +78,13 @@ def test_what_the_fix_cannot_cure_is_not_promised_and_reads_the_same_with_it(tmp
     check(jobs.run(tmp_path, STEERED, fault.name, fix=fix), fault)
 
 
+def test_sharded_modules_of_one_size_that_pair_up_are_a_wrong_value(tmp_path):
+    run = jobs.run(tmp_path, TORCH, "each_rank_picks_an_expert", ranks=2)
+
+    assert (run.outcome, [finding.kind for finding in run.findings]) == ("completed", ["crossed_collective"]), run
+    assert "text on rank 0 were gathered with those of image on rank 1" in run.findings[0].headline
+
+
 def test_both_cures_of_a_logging_fault_work(tmp_path):
     finding = jobs.run(tmp_path, STEERED, "BarReadsFirst").findings[0]
     edited = jobs.run(tmp_path, STEERED, "BarReadsFirstWithTheEdit")

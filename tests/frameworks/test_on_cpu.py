@@ -1,5 +1,7 @@
 """--device cpu runs each framework's GPU script with the right world size."""
 
+import pytest
+
 from kit.format.moment import Stage
 from tests import jobs
 
@@ -26,8 +28,13 @@ def test_accelerate_and_the_trainer(tmp_path):
     assert (calls["stage"] == Stage.PREDICT).any()
 
 
-def test_ranks_that_never_met_are_no_pass(tmp_path):
-    run = jobs.run(tmp_path, ACCELERATED, "never_meets", ranks=2)
+@pytest.mark.parametrize(
+    ("script", "name", "advice"),
+    [(ACCELERATED, "never_meets", "--device cpu"), (TORCH, "forgets_to_wrap", "DistributedDataParallel")],
+    ids=["accelerate", "plain"],
+)
+def test_ranks_that_never_met_are_no_pass(tmp_path, script, name, advice):
+    run = jobs.run(tmp_path, script, name, ranks=2)
 
     assert not run.verdict.ok
-    assert "the 2 ranks never met" in run.findings[0].headline and "--device cpu" in run.findings[0].help
+    assert "the 2 ranks never met" in run.findings[0].headline and advice in run.findings[0].help

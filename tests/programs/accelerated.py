@@ -57,7 +57,8 @@ def wrapped_forward_on_the_main_process():
 
 def unprepared_uneven_loaders():
     rank = Accelerator(cpu=True).process_index
-    accelerated(6 - 2 * rank, prepare_loader=False, cpu=True)[0].wait_for_everyone()
+    accelerator, _ = accelerated(6 - 2 * rank, prepare_loader=False, cpu=True)
+    accelerator.wait_for_everyone()
 
 
 def trainer(net=None, callbacks=None, **options):

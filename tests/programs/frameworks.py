@@ -89,6 +89,20 @@ def wrapped_module_on_one_rank(rank):
     train(wrapped(), 4, lambda step: step == 3 and rank == 1)
 
 
+def each_rank_picks_an_expert(rank):
+    net = sharded()
+    net.forward = lambda x: net.head((net.image if rank else net.text)(x))
+    net(torch.ones(1, 4)).sum().backward()
+
+
+def forgets_to_wrap(rank):
+    net = Towers()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for x in torch.utils.data.DataLoader(torch.ones(3, 4)):
+        net(x).sum().backward()
+        optimizer.step()
+
+
 def sharded_backward_skipped(rank):
     net = sharded()
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from ...frameworks import fsdp
 from ...model.collective import Collective, Communicator
 from ...model.recording import Attempt
 from ...verdict.verdict import Finding, Mark, name_ranks
@@ -16,6 +17,7 @@ from ..steering import validation_plan
 from ..wording import doing, most_telling, or_the_fix, places_of, side_of, verb
 
 _MOST_FINDINGS = 5
+_SHARDS = object()  # in the place of a key, since one finding tells of all crossed modules
 
 
 def different_reductions(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
@@ -50,6 +52,10 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
         classes = _classes(slot, lambda each: value_carried(each.site))
         carried = {value_carried(same[0].site) for same in classes} - {None}
         kinds = [same[0].purpose.kind for same in classes]
+        if slot.completed and all(same[0].purpose == fsdp.FORWARD for same in classes):
+            if not any(_SHARDS in seen for seen, _ in findings):
+                findings.append(({_SHARDS}, _crossed_shards(classes)))
+            continue
         # A rank may shadow another's metric with collectives of its own, on purpose.
         if not slot.completed or ("log" not in kinds and set(kinds) != {"metric"}):
             continue
@@ -62,6 +68,16 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
             finding.keys = list(dict.fromkeys(keys))
             findings.append((carried, finding))
     return [finding for _, finding in findings]
+
+
+def _crossed_shards(classes: list[list[Collective]]) -> Finding:
+    """Modules of one size pair up without an error."""
+    first, second = (
+        f"{same[0].site.attribute or 'the root module'} on {name_ranks(each.rank for each in same)}"
+        for same in classes[:2]
+    )
+    headline = f"the shards of {first} were gathered with those of {second}"
+    return _slot_finding("crossed_collective", headline, classes, fsdp.SAME_MODULES)
 
 
 def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:

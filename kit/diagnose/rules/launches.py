@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from ...format.launch import Outcome
+from ...format.loops import AloneEntry
+from ...format.training import PassEntry
+from ...model.purposes import GRADIENTS
 from ...model.recording import Attempt, Recording
 from ...verdict.verdict import Finding, name_ranks
+from ..wording import places_at
 from .crash import failure_finding
 from .stall import timeout_finding
 
@@ -37,7 +41,29 @@ def judge_launches(recording: Recording, stopped: Outcome | None) -> tuple[Outco
         return Outcome.UNKNOWN, [
             _not_distributed_finding(traced, max((each.ranks or 0 for each in launches), default=0))
         ]
+    if attempt.world > 1 and (finding := _trained_alone_finding(attempt)):
+        return Outcome.UNKNOWN, [finding]
     return Outcome.COMPLETED, []
+
+
+def _trained_alone_finding(attempt: Attempt) -> Finding | None:
+    """The ranks made a process group, and then did their training without it."""
+    traces = attempt.complete.values()
+    if len(traces) < attempt.world or any(site.purpose == GRADIENTS for trace in traces for site in trace.sites):
+        return None
+    headline = f"the {attempt.world} ranks never met, so each ran alone"
+    alone = [entry for trace in traces for entry in trace.fingerprints.of(AloneEntry)[:1]]
+    if len(alone) == attempt.world:
+        headline += ": Accelerate took each for the only process"
+        advice = "without a GPU it does that unless it is told to use the CPU: rerun with --device cpu"
+        places = places_at(alone[0].line, attempt.traces, "set up here")
+        return Finding("warning", "not_distributed", headline, places=places, help=advice)
+    trains = all(any(each.trains for each in trace.fingerprints.of(PassEntry)) for trace in traces)
+    saw_all = not any(trace.limits for trace in traces)  # On torch 1, DDP's collectives are not seen.
+    if trains and saw_all and all(each.op == "new_group" for trace in traces for each in trace.signatures):
+        advice = "wrap the model in DistributedDataParallel or FSDP, so that the ranks share their gradients"
+        return Finding("warning", "not_distributed", f"{headline}: they trained without any collective", help=advice)
+    return None
 
 
 def _not_distributed_finding(had_group: bool, started: int) -> Finding:
@@ -46,10 +72,7 @@ def _not_distributed_finding(had_group: bool, started: int) -> Finding:
     advice = "pass --ranks N, or give the Trainer more than one device"
     if started > 1:
         headline = f"the {started} ranks never met, so each ran alone: {evidence}"
-        advice = (
-            "call init_process_group in the script, with the launcher's world size; without a GPU, "
-            "Accelerate and the Hugging Face Trainer do that only under --device cpu"
-        )
+        advice = "call init_process_group with the launcher's world size or, without a GPU, rerun with --device cpu"
     return Finding(
         "warning",
         "not_distributed",
