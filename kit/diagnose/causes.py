@@ -17,7 +17,7 @@ from ..verdict.verdict import name_ranks
 from .audit import disputed_ways
 from .disagreements import requirement
 from .divergence import earlier_in_program, fork_of
-from .guards import Guard, guard_of, surely_guarded
+from .guards import GuardedCall, guard_of, surely_guarded
 from .rank_sets import Cause, RankSet
 from .short_loops import shorter_loop
 from .split_models import different_modules, different_schedules
@@ -162,7 +162,7 @@ def _skipped(culprit: RankSet, extra: Collective, other: RankSet, both: str) -> 
 
 
 def _skipped_call(
-    culprit: RankSet, extra: Collective, other: RankSet, both: str, guard: Guard | None, starts_a_run: bool
+    culprit: RankSet, extra: Collective, other: RankSet, both: str, guard: GuardedCall | None, starts_a_run: bool
 ) -> Cause:
     others, is_sure = name_ranks(other.ranks), bool(guard and guard.is_sure)
     call = outermost_call(guard.below) if guard and not extra.site.metric else None
@@ -177,7 +177,7 @@ def _skipped_call(
         unwrap = cures_for(culprit.trace).unwrap
         cure = f"unwrap the model for a forward pass on one rank, with {unwrap}, or run the pass on every rank"
     elif not cure and is_sure and culprit.kind != "metric":
-        cure = "call it on every rank: move it out of the condition, and keep only the use of its result there"
+        cure = "call it on every rank, outside the condition"
     if not other.collective:
         advice = cure or _HELP_FOR_SKIPPED.get(culprit.kind, "")
         if not advice or (culprit.kind == "framework" and not is_sure):

@@ -11,7 +11,7 @@ from .rank_sets import RankSet
 
 
 @dataclass(frozen=True)
-class Guard:
+class GuardedCall:
     """`call` is the user's line under the condition, and `below` the frames that it led to."""
 
     call: Frame
@@ -20,7 +20,7 @@ class Guard:
     is_sure: bool  # it asks for the rank, and has no other branch in which the others might do the same
 
 
-def guard_of(ours: RankSet, theirs: RankSet) -> Guard | None:
+def guard_of(ours: RankSet, theirs: RankSet) -> GuardedCall | None:
     """The outermost test of the rank under which only `ours` has issued collectives, or else any at their fork."""
     if not ours.collective:
         return None
@@ -30,17 +30,17 @@ def guard_of(ours: RankSet, theirs: RankSet) -> Guard | None:
     for depth, frame in enumerate(stack):
         if conditions.runs_on_one_rank(frame) and frame not in seen:
             call = next((each for each in stack[max(depth - 1, 0) :] if each.user), None)
-            return Guard(call, stack[depth:], "@rank_zero_only", True) if call else None
+            return GuardedCall(call, stack[depth:], "@rank_zero_only", True) if call else None
         for branch in frame.guards:
             # Where the others have left by an early return, that is their fault and not this line's.
             is_around_call = theirs.collective or branch.line in frame.branches
             if conditions.depends_on_rank(branch.condition) and (frame.function, branch.line) not in passed:
                 is_sure = bool(is_around_call and not branch.has_else)
-                return Guard(frame, stack[depth + 1 :], f"`if {branch.condition}` on line {branch.line}", is_sure)
+                return GuardedCall(frame, stack[depth + 1 :], f"`if {branch.condition}` on line {branch.line}", is_sure)
     fork = fork_of(ours.collective.site, theirs.collective.site) if theirs.collective else None
     if fork and (own := [each for each in fork[0].guards if each not in fork[1].guards]):
         text = f"`if {own[0].condition}` on line {own[0].line}"
-        return Guard(fork[0], stack[stack.index(fork[0]) + 1 :], text, False)
+        return GuardedCall(fork[0], stack[stack.index(fork[0]) + 1 :], text, False)
     return None
 
 

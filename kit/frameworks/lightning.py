@@ -22,6 +22,12 @@ PURPOSES = (
     (r"/callbacks/early_stopping\.py", Purpose("framework", "early stopping", "deciding on early stopping")),
     (r"lightning.*:\w*sigterm\w*$", Purpose("framework", "step", "starting a training step")),
 )
+ERRORS = (
+    (
+        r"`training_step` by returning None",
+        "return a loss on every rank: to skip a batch, return 0 times the sum of the parameters",
+    ),
+)
 CURES = Cures(
     marker=r"(lightning/pytorch|pytorch_lightning)/",
     unused='pass strategy="ddp_find_unused_parameters_true", or DDPStrategy(find_unused_parameters=True)',

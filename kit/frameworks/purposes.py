@@ -29,7 +29,7 @@ _RULES = [
         *pytorch.TENSOR_PURPOSES,
     )
 ]
-_ERRORS = (*pipelining.ERRORS, *fsdp.ERRORS, *pytorch.ERRORS)
+_ERRORS = (*pipelining.ERRORS, *fsdp.ERRORS, *lightning.ERRORS, *pytorch.ERRORS)
 # A framework comes before those that it is built on.
 _CURES = (hugging_face.CURES, lightning.CURES, lightning.FABRIC_CURES, accelerate.CURES)
 
