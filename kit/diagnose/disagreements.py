@@ -54,9 +54,9 @@ def _signature_requirement(signature: Signature) -> Hashable:
 
 
 def value_carried(site: Site) -> Hashable:
-    """Identifies the logged value or metric in a collective. Everything else counts as the same."""
+    """Identifies the logged value, metric or sharded module in a collective. Everything else counts as the same."""
     purpose = site.purpose
-    return (purpose.kind, purpose.name) if purpose.kind in ("log", "metric") else None
+    return (purpose.kind, purpose.name) if purpose.kind in ("log", "metric") else site.attribute or None
 
 
 def find_disagreements(attempt: Attempt) -> Disagreements:

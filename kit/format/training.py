@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, IntFlag
 
 from .frames import Frame
+from .loops import LOOP_ENTRIES
 from .records import FAULT_OFFSET, HEADER_SIZE, Fields
 
 # Weights are checked after each of the first steps, and then at a fixed period.
@@ -196,4 +197,5 @@ TRAINING_ENTRIES: dict[str, type] = {
     "forward": ForwardEntry,
     "pass": PassEntry,
     "score": ScoreEntry,
+    **LOOP_ENTRIES,
 }

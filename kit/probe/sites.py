@@ -68,7 +68,7 @@ class Sites:
         if owners_frame:
             places += thread.places(owners_frame)
         hook = labels.current_hook() if labels.thread in issuer.idents else ""
-        owner = None if metric is None else (type(metric).__name__, labels.name_metric(metric))
+        owner = thread.shards_of if metric is None else (type(metric).__name__, labels.name_metric(metric))
         identity = (places, hook, reducing, owner, thread.meeting, sys.exc_info()[0])
         site = self._known.get(identity)
         if site is None:

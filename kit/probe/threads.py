@@ -47,6 +47,7 @@ class ThreadState:
         self.reducing: Reducing | None = None
         self.computing: Any = None
         self.meeting = ""
+        self.shards_of: tuple[str, str] | None = None  # no class, and the name of the module that FSDP is moving
         self.loading_ns = 0  # all its time in data loaders
         # A running frame, and a hash of the stack above it.
         self.anchor: FrameType | None = None

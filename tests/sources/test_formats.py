@@ -26,7 +26,10 @@ def test_a_saved_run_opens_whole_with_the_verdict_that_it_had(folder):
     run = kit.load(folder)
 
     assert saved["format"] == 1
-    assert saved.items() <= json.loads(run.verdict.to_json()).items()
+    now = json.loads(run.verdict.to_json())
+    for old, new in zip(saved["findings"], now["findings"], strict=True):
+        assert old.pop("help") in new.pop("help")  # Later releases may have more to offer.
+    assert saved.items() <= now.items()
     assert run.verdict.trace_complete
     assert all(len(trace.values) for trace in run._recording.attempt.traces.values())
     assert "distributed" in run.output(0)
