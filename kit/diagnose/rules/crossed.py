@@ -7,14 +7,17 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from ...frameworks import fsdp
 from ...model.collective import Collective, Communicator
 from ...model.recording import Attempt
 from ...verdict.verdict import Finding, Mark, name_ranks
 from ..disagreements import Slot, value_carried
 from ..evidence import Evidence
-from ..wording import USE_THE_FIX, doing, most_telling, places_of, side_of, verb
+from ..steering import validation_plan
+from ..wording import doing, most_telling, or_the_fix, places_of, side_of, verb
 
 _MOST_FINDINGS = 5
+_SHARDS = object()  # in the place of a key, since one finding tells of all crossed modules
 
 
 def different_reductions(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
@@ -49,6 +52,10 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
         classes = _classes(slot, lambda each: value_carried(each.site))
         carried = {value_carried(same[0].site) for same in classes} - {None}
         kinds = [same[0].purpose.kind for same in classes]
+        if slot.completed and all(same[0].purpose == fsdp.FORWARD for same in classes):
+            if not any(_SHARDS in seen for seen, _ in findings):
+                findings.append(({_SHARDS}, _crossed_shards(classes)))
+            continue
         # A rank may shadow another's metric with collectives of its own, on purpose.
         if not slot.completed or ("log" not in kinds and set(kinds) != {"metric"}):
             continue
@@ -61,6 +68,16 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
             finding.keys = list(dict.fromkeys(keys))
             findings.append((carried, finding))
     return [finding for _, finding in findings]
+
+
+def _crossed_shards(classes: list[list[Collective]]) -> Finding:
+    """Modules of one size pair up without an error."""
+    first, second = (
+        f"{same[0].site.attribute or 'the root module'} on {name_ranks(each.rank for each in same)}"
+        for same in classes[:2]
+    )
+    headline = f"the shards of {first} were gathered with those of {second}"
+    return _slot_finding("crossed_collective", headline, classes, fsdp.SAME_MODULES)
 
 
 def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:
@@ -78,12 +95,19 @@ def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], bef
 
     kinds = {same[0].purpose.kind for same in classes}
     cured = "log" in kinds and (kinds == {"log"} or _agree_without_logging(attempt, slot.communicator, before))
-    advice = USE_THE_FIX if cured else "issue these in the same order on every rank"
+    cured = cured and not _validate_apart(attempt, slot)
+    edit = f"{'log' if kinds == {'log'} else 'issue'} these in the same order on every rank"
+    advice = or_the_fix(edit) if cured else edit
     kind = "crossed_keys" if kinds in ({"log"}, {"metric"}) else "crossed_collective"
     finding = _slot_finding(kind, f"{subject(classes[0])} was reduced with {subject(classes[1])}", classes, advice)
     finding.fixed_by_backend = cured
     finding.notes.append("collectives pair up by position, not by name, so each rank got a mix of the two")
     return finding
+
+
+def _validate_apart(attempt: Attempt, slot: Slot) -> bool:
+    """The fixed backend cannot bring together ranks whose loops differ."""
+    return len({validation_plan(attempt.traces[each.rank], each.moment.run) for each in slot.collectives}) > 1
 
 
 def _agree_without_logging(attempt: Attempt, communicator: Communicator, before: float) -> bool:
