@@ -12,6 +12,11 @@ from ..wording import cited, distinct, plural
 
 # Python's and numpy's are often shared on purpose, to make a choice that all ranks must agree on.
 _TORCH_GENERATORS = (0, 1)
+_AFTER_SET_UP = "once the model and the data split are made"
+_WHEN_TO_SEED = {
+    "transformers": "in a callback's on_train_begin, since the Trainer sets one seed for all",
+    **dict.fromkeys(("lightning.pytorch", "pytorch_lightning"), "in on_train_start"),
+}
 
 
 def same_seeds(evidence: Evidence, known: list[Finding]) -> list[Finding]:
@@ -41,6 +46,7 @@ def _same_seed(sampled: SampledSteps) -> Finding | None:
             cited(module, LineRole.SEED, "a seed is set here", ranks)
             + cited(module, LineRole.FORWARD, "each step starts here", ranks)
         ),
-        help="once the model and the data split are made, seed each rank by itself: torch.manual_seed(seed + rank)",
+        help=f"{_WHEN_TO_SEED.get(module.entry.wrapped_by, _AFTER_SET_UP)}, seed each rank by itself: "
+        "torch.manual_seed(seed + rank)",
         ranks=ranks,
     )
