@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from . import api
+from .diagnose.diagnosis import Diagnosis
 from .errors import RanktraceError
 from .launch.console import Console
 from .launch.job import run_job
@@ -72,20 +73,26 @@ def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) 
 
 
 @cli.command()
-@click.argument("folder", type=_PATH, metavar="DIR")
+@click.argument("paths", nargs=-1, required=True, type=_PATH, metavar="PATH...")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as in verdict.json.")
 @click.option("--markdown", is_flag=True, help="Print the verdict for a bug report.")
-def diagnose(folder: Path, as_json: bool, markdown: bool) -> NoReturn:
-    """Diagnose a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
+def diagnose(paths: tuple[Path, ...], as_json: bool, markdown: bool) -> NoReturn:
+    """Diagnose a run folder, or a dead job from its console logs or Flight Recorder dumps: files, or folders of them.
+
+    \b
+    ranktrace diagnose runs/train-0412
+    ranktrace diagnose slurm-123.out
+    ranktrace diagnose node0.log node1.log.gz dumps
+    """
     if as_json and markdown:
         raise RanktraceError("choose either --json or --markdown")
-    verdict = api.load(folder).verdict
+    verdict = Diagnosis.of(*paths).verdict
     click.echo(verdict.to_json() if as_json else verdict.to_markdown() if markdown else str(verdict))
     sys.exit(0 if verdict.ok else 1)
 
 
 @cli.command()
-@click.argument("sources", nargs=-1, required=True, type=_PATH, metavar="DIR [DIR] | EXECUTED.ipynb")
+@click.argument("sources", nargs=-1, required=True, type=_PATH, metavar="PATH [PATH] | EXECUTED.ipynb")
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.html", help="The file to write.")
 def report(sources: tuple[Path, ...], output: Path) -> None:
     """Write one run, a before and an after, or an executed notebook as one HTML file that needs no network."""
@@ -106,10 +113,12 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.json", help="The file to write.")
 def export(folder: Path, output: Path) -> None:
     """Write a run as Chrome trace JSON, to open in Perfetto."""
-    from .diagnose.diagnosis import Diagnosis
     from .sources.perfetto import write_chrome_trace
 
-    write_chrome_trace(Diagnosis.of(folder).recording, output)
+    recording = Diagnosis.of(folder).recording
+    if recording.log and not recording.from_dumps:
+        raise RanktraceError(f"{folder} is console output, which holds no trace to export")
+    write_chrome_trace(recording, output)
     click.echo(output)
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from ..frameworks.purposes import classify_stack
 from ..model.recording import Recording
-from ..sources.paths import read_folder
+from ..sources.paths import read_paths
 from ..sources.rank_output import read_output
 from ..verdict.verdict import Verdict
 from .audit import LoggedValue, logged_values
 from .judge import judge
+from .logs.judge import combine, judge_log
 
 
 class Diagnosis:
@@ -20,18 +21,23 @@ class Diagnosis:
         self.folder, self.recording = folder, recording
 
     @classmethod
-    def of(cls, folder: str | os.PathLike[str]) -> Diagnosis:
-        """Open a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
-        path = Path(os.path.expanduser(folder))
-        return cls(path, read_folder(path, classify_stack))
+    def of(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Diagnosis:
+        """Open a run folder, its nodes' folders, or a dead job's logs and Flight Recorder dumps."""
+        paths = [Path(os.path.expanduser(each)) for each in (path, *more)]
+        return cls(paths[0], read_paths(paths, classify_stack))
 
     @cached_property
     def verdict(self) -> Verdict:
-        return judge(self.recording)
+        log = self.recording.log
+        if not log:
+            return judge(self.recording)
+        return combine(judge(self.recording), judge_log(log)) if self.recording.from_dumps else judge_log(log)
 
     @cached_property
     def values(self) -> list[LoggedValue]:
         return [value for attempt in self.recording.attempts for value in logged_values(attempt)]
 
     def output(self, rank: int) -> str:
+        if log := self.recording.log:  # Most of its lines do not say whose they are.
+            return "".join(log.ends.values())
         return read_output(self.folder, rank)

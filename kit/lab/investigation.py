@@ -28,6 +28,8 @@ def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
     """Run the script again with the fixed backend, or say why not."""
     if not run.findings:
         print("No rerun: there is no finding to fix.")
+    elif run._recording.log and not run._recording.from_dumps:
+        print("No rerun: a log does not show whether the fixed backend would help. Set script to trace the job.")
     elif not any(finding.fixed_by_backend for finding in run.findings):
         print("No rerun: the fixed backend does not cure what was found. The verdict's help says what to do.")
     elif settings.saved_run:

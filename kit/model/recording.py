@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ..format.launch import Launch
 from .collective import Communicator, Failure
+from .job_log import JobLog
 from .matches import Matches
 from .trace import Trace
 
@@ -49,13 +50,14 @@ class Attempt:
 
 @dataclass(eq=False)
 class Recording:
-    """Everything in a run folder, or in a folder of Flight Recorder dumps."""
+    """Everything in a run folder, or in a dead job's Flight Recorder dumps and logs."""
 
     attempts: list[Attempt] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     stray_failures: list[Failure] = field(default_factory=list)  # of processes that never became a rank
     unreadable: list[str] = field(default_factory=list)
     from_dumps: bool = False
+    log: JobLog | None = None  # the console output of a job that was not traced
     read_by: str = ""  # the launch whose launcher read it, if one did
     is_tail: bool = False  # only each rank's latest records were read, which can prove nothing
 

@@ -66,6 +66,13 @@ def _existing_folder(value: Any) -> Path:
     return path
 
 
+def _existing_path(value: Any) -> Path:
+    path = Path(os.path.expanduser(str(value)))
+    if not os.path.exists(path):
+        raise ValueError("a file or a folder that exists")
+    return path
+
+
 def _output_folder(value: Any) -> Path:
     path = _path_option("out")(value)
     with suppress(OSError):
@@ -104,7 +111,7 @@ _INVESTIGATION: dict[str, Rule] = {
     "script": _optional(_path_option("script")),
     "args": words,
     "cwd": _optional(_existing_folder),
-    "saved_run": _optional(_existing_folder),
+    "saved_run": _optional(_existing_path),
     "ranks": _optional(_option("ranks", int)),
     "patience": _optional(_option("patience", float)),
     "timeout": _optional(_option("timeout", float)),

@@ -1,10 +1,9 @@
-"""Reads a folder of PyTorch Flight Recorder dumps, one file a rank, into the same model as a run folder."""
+"""Reads PyTorch Flight Recorder dumps, one file a rank, into the same model as a run folder."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from ..model.collective import Communicator, Signature, Site
 from ..model.purposes import ClassifyStack
 from ..model.recording import Attempt, Recording
 from ..model.trace import CALL_DTYPE, Trace
-from .flight_recorder_files import Dump, DumpFrame, GroupConfig, load_dumps
+from .flight_recorder_files import Dump, DumpFiles, DumpFrame, GroupConfig
 from .flight_recorder_gloo import close_unretired, reopen_timed_out
 from .flight_recorder_ops import DumpedOp, operations
 from .flight_recorder_positions import assign_positions
@@ -33,8 +32,7 @@ ONLY_WAITERS_DUMP = "with this NCCL backend only a rank whose own collective tim
 Members = dict[str, tuple[int, ...]]
 
 
-def read_dumps(folder: Path, classify: ClassifyStack) -> Recording:
-    found = load_dumps(folder)
+def read_dumps(found: DumpFiles, classify: ClassifyStack) -> Recording:
     dumps = dict(sorted(found.dumps.items()))
     ops = {rank: operations(dump) for rank, dump in dumps.items()}
     configured = _name_numbered_groups(dumps, ops) | _named_groups(dumps)
@@ -60,8 +58,7 @@ def read_dumps(folder: Path, classify: ClassifyStack) -> Recording:
     reopen_timed_out(attempt)
     for trace in attempt.traces.values():
         assume_one_stream(trace)
-    lacking = [reason for rank, reason in found.not_data.items() if rank < world and rank not in dumps]
-    return Recording([attempt], unreadable=found.unreadable + lacking, from_dumps=True)
+    return Recording([attempt], unreadable=found.unreadable(world), from_dumps=True)
 
 
 def _named_groups(dumps: dict[int, Dump]) -> Members:

@@ -1,4 +1,4 @@
-"""Finds the Flight Recorder dumps in a folder, and gives them types. Formats 1.x and 2.x are read."""
+"""Finds the Flight Recorder dumps among some files, and gives them types. Formats 1.x and 2.x are read."""
 
 from __future__ import annotations
 
@@ -91,39 +91,45 @@ class Dump(Struct):
 
 
 @dataclass
-class DumpFolder:
+class DumpFiles:
     dumps: dict[int, Dump] = field(default_factory=dict)
     paths: dict[int, Path] = field(default_factory=dict)
-    unreadable: list[str] = field(default_factory=list)
-    # Why a file that is named like a rank's is no dump. That matters only if the rank has no other.
-    not_data: dict[int, str] = field(default_factory=dict)
+    # Why a file that is named like a rank's cannot be read, with that rank. It may be anything else.
+    refused: dict[Path, tuple[int, str]] = field(default_factory=dict)
+    others: list[Path] = field(default_factory=list)  # the files that hold no dump
+
+    def unreadable(self, world: int) -> list[str]:
+        """About ranks that have no dump, and a file that is named like the others'."""
+        names = {_name_without_numbers(path) for path in self.paths.values()}
+        return [
+            reason
+            for path, (rank, reason) in self.refused.items()
+            if rank < world and rank not in self.dumps and _name_without_numbers(path) in names
+        ]
 
 
-def load_dumps(folder: Path) -> DumpFolder:
-    found = DumpFolder()
+def load_dumps(paths: list[Path]) -> DumpFiles:
+    found = DumpFiles()
     # A rank's pickle comes before its JSON, since only the pickle has stacks.
-    for path in sorted(folder.iterdir(), key=lambda path: (_is_json(path), path.name)):
+    for path in sorted(paths, key=lambda path: (_is_json(path), path)):
         rank = _rank_of(path)
-        if rank is None or (rank in found.paths and _is_json(path) and not _is_json(found.paths[rank])):
+        if rank in found.paths and _is_json(path) and not _is_json(found.paths[rank]):
             continue
+        dump = None
         try:
-            dump = _load(path)
-        except plain_data.NotDataError as error:
-            found.not_data[rank] = str(error)
+            if rank is not None or (len(paths) == 1 and plain_data.could_be_data(path)):
+                dump = _load(path)
         except RanktraceError as error:
-            found.unreadable.append(str(error))
+            if rank is not None:
+                found.refused[path] = rank, str(error)
+        if dump is None:
+            found.others.append(path)
+        elif rank is None:
+            raise RanktraceError(f"{path} is a Flight Recorder dump, which does not say its rank: name it rank_N")
+        elif found.dumps.setdefault(rank, dump) != dump:
+            raise RanktraceError(f"{found.paths[rank]} and {path} are both rank {rank}: name one job's dumps")
         else:
-            if dump is None:
-                continue
-            if rank in found.dumps:
-                raise RanktraceError(
-                    f"{found.paths[rank]} and {path.name} are both rank {rank}: keep one job's dumps in a folder"
-                )
-            found.dumps[rank], found.paths[rank] = dump, path
-    if not found.dumps:
-        neither = f"{folder} is neither a run folder nor a folder of Flight Recorder dumps"
-        because = [f"{neither}: {reason}" for reason in found.not_data.values()]
-        raise RanktraceError([*found.unreadable, *because, neither][0])
+            found.paths.setdefault(rank, path)
     return found
 
 
@@ -131,9 +137,18 @@ def _is_json(path: Path) -> bool:
     return ".json" in path.suffixes
 
 
+def _name_without_numbers(path: Path) -> str:
+    return re.sub(r"\d+", "", path.name.removesuffix(".gz"))
+
+
 def _rank_of(path: Path) -> int | None:
-    number = re.search(r"rank[_-]?(\d+)", path.name) or re.search(r"(\d+)(?:\.[a-z]+)*$", path.name)
-    if not number or int(number[1]) >= _RANK_LIMIT or path.suffix in _NEVER_DUMPS or not path.is_file():
+    """From the file's name, or else from a folder for each rank."""
+    number = (
+        re.search(r"rank[_-]?(\d+)", path.name)
+        or re.search(r"(\d+)(?:\.[a-z]+)*$", path.name)
+        or re.fullmatch(r"rank[_-]?(\d+)", path.parent.name)
+    )
+    if not number or int(number[1]) >= _RANK_LIMIT or path.name.removesuffix(".gz").endswith(_NEVER_DUMPS):
         return None
     return int(number[1])
 

@@ -1,8 +1,9 @@
-"""Works out what a folder holds, and reads it with the right source."""
+"""Works out what some paths hold, and reads them with the right source."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ from ..format import files
 from ..format.launch import RunFile
 from ..model.purposes import ClassifyStack
 from ..model.recording import Recording
-from . import flight_recorder
+from .dead_job import read_dead_job
 from .decoding import DAMAGE, check_format, parse_object, read_small
 from .run_folder import TABLES, FolderReader
 
@@ -20,17 +21,27 @@ from .run_folder import TABLES, FolderReader
 _DEPTHS = ("", "*/", "*/*/")
 
 
-def read_folder(folder: Path, classify: ClassifyStack) -> Recording:
+def read_paths(paths: list[Path], classify: ClassifyStack) -> Recording:
     try:
-        if not folder.is_dir():
-            raise RanktraceError(f"{folder} {'is a file, not a run folder' if folder.exists() else 'does not exist'}")
-        if run_files := next(filter(None, (sorted(folder.glob(depth + files.RUN_FILE)) for depth in _DEPTHS)), []):
-            return _read_run(folder, run_files, classify)
-        if any(folder.glob(TABLES)):
-            raise RanktraceError(f"{folder} is truncated: it has traces but no {files.RUN_FILE}")
-        return flight_recorder.read_dumps(folder, classify)
+        run_files = {path: _run_files(path) for path in paths}
+        if all(run_files.values()):
+            return _read_run(paths[0], list(dict.fromkeys(itertools.chain(*run_files.values()))), classify)
+        if traced := next((path for path, found in run_files.items() if found), None):
+            raise RanktraceError(f"{traced} is a run folder, which knows more than any log or dump: name it alone")
+        return read_dead_job(paths, classify)
     except OSError as error:
-        raise RanktraceError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+        raise RanktraceError(f"cannot read {error.filename or paths[0]}: {error.strerror}") from None
+
+
+def _run_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise RanktraceError(f"{path} does not exist")
+    if not path.is_dir():
+        return []
+    found = next(filter(None, (sorted(path.glob(depth + files.RUN_FILE)) for depth in _DEPTHS)), [])
+    if not found and any(path.glob(TABLES)):
+        raise RanktraceError(f"{path} is truncated: it has traces but no {files.RUN_FILE}")
+    return found
 
 
 def _read_run(folder: Path, run_files: list[Path], classify: ClassifyStack) -> Recording:

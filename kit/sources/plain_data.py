@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gzip
 import json
 import pickle
 import pickletools
-import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError
+from .compression import GZIP_DAMAGE, open_unpacked
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
@@ -19,7 +18,7 @@ MAX_ITEMS = 50_000_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 _DAMAGE = (
     *(ValueError, LookupError, TypeError, AttributeError, EOFError, OverflowError),
-    *(pickle.UnpicklingError, gzip.BadGzipFile, zlib.error),
+    *(pickle.UnpicklingError, *GZIP_DAMAGE),
 )
 
 _SCALARS = {
@@ -33,10 +32,6 @@ _FILLS = {"APPEND": 1, "APPENDS": None, "SETITEM": 2, "SETITEMS": None}
 
 class _RefusedError(Exception):
     pass
-
-
-class NotDataError(RanktraceError):
-    """The file does not even begin as a pickle or as JSON."""
 
 
 def load(path: Path) -> Any:
@@ -57,8 +52,19 @@ def load(path: Path) -> Any:
     return data
 
 
+def could_be_data(path: Path) -> bool:
+    """Whether it begins as a pickle or a JSON object does. Cheap, for a file that may be large and something else."""
+    try:
+        with open_unpacked(path) as file:
+            start = file.read(256)
+    except GZIP_DAMAGE:
+        return False
+    text = start.decode(json.detect_encoding(start), "replace")
+    return start.startswith(pickle.PROTO) or text.lstrip().startswith("{")
+
+
 def _read(path: Path) -> bytes:
-    with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
+    with open_unpacked(path) as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise _RefusedError(f"it is larger than {MAX_BYTES >> 20} MiB")
@@ -71,7 +77,9 @@ def _parse_json(content: bytes, path: Path) -> Any:
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         if isinstance(error, json.JSONDecodeError) and error.pos > 0:
             raise
-        raise NotDataError(f"{path} is neither a pickle nor JSON; if it is compressed, unpack it") from None
+        raise RanktraceError(
+            f"{path} is neither a pickle nor JSON; if it is compressed, and not with gzip, unpack it"
+        ) from None
 
 
 def _vet_pickle(content: bytes) -> None:

@@ -50,7 +50,7 @@ def test_a_value_means_what_it_says(name, given, meant):
         ("out", f"{__file__}/under"),
         ("python", "/no/such/python"),
         ("script", "no_such_script.py"),
-        ("saved_run", __file__),
+        ("saved_run", "no/such.log"),
         ("cwd", "no/such/folder"),
         ("fail_on_finding", True),
     ],

@@ -1,5 +1,6 @@
 """Gloo's dumps and the fixtures are real. The rest are written here, in the shape that torch's source gives them."""
 
+import bz2
 import gzip
 import json
 import os
@@ -254,7 +255,7 @@ class Code:
         (pickle.dumps({"version": "2.10", "entries": []})[:-9], "cut off"),
         (json.dumps({"version": "3.0", "entries": []}).encode(), "newer"),
         (json.dumps({"version": "2.10", "entries": [7]}).encode(), "not a Flight Recorder dump"),
-        (gzip.compress(b"{}"), "if it is compressed"),
+        (bz2.compress(b"{}"), "if it is compressed"),
         (pickle.dumps({"version": "2.10", "entries": [[[0] * 1000] * 1000] * 1000}), "more than 50,000,000 items"),
     ],
     ids=range(11),

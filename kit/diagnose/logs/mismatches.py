@@ -1,0 +1,110 @@
+"""Ranks that were in different collectives at the same position of one group."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ...format.launch import Outcome
+from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, LogAttempt, Raised, Sign, TimedOut
+from ..wording import plural, verb
+from .groups import MESSAGES, by_collective, first_timeouts, with_snapshot, world_ranks
+from .quotes import RERUN, LogConclusion, conclusion, op_of, quoting, ranks_of, timeout_sides
+
+# In the others, ranks may rightly pass different sizes.
+_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
+_HELP = f"every rank must issue the same collectives, in one order and with the same sizes; to find the line, {RERUN}"
+_EARLIER = "the ranks may have parted before this: a log shows only the collective at which they stopped"
+
+
+def odd_ones(sets: Sequence[Sequence[Event]], size: int) -> list[Event]:
+    """All but the largest set, if that is clearly the largest even though some of `size` ranks said nothing."""
+    most, *others = sorted(sets, key=len, reverse=True)
+    odd = [event for own in others for event in own]
+    silent = max(size - len(most) - len(odd), 0)
+    is_clear = len(most) > len(others[0]) and len(most) >= min(len(odd) + silent, 3 * len(odd))
+    return odd if is_clear else []
+
+
+def _doing(events: Sequence[Event], what: str) -> str:
+    ranks = ranks_of(events)
+    return f"{verb(ranks, 'is', 'are') if ranks else 'a rank is'} in {what}"
+
+
+def _contrast(phrases: Iterable[str]) -> str:
+    first, *rest = phrases
+    return f"{first} while {' and '.join(rest[:2])}" + (", among others" if rest[2:] else "")
+
+
+def watchdog_mismatch(attempt: LogAttempt) -> LogConclusion | None:
+    timeouts = with_snapshot(attempt, first_timeouts(attempt))
+    for members in by_collective(timeouts):
+        members = [each for each in members if each.op not in MESSAGES]
+        sized = len({each.op for each in members}) == 1
+        alike = defaultdict(list)
+        for each in members:
+            if not sized or (each.sizes and each.op in _EQUAL_SIZES):
+                alike[each.op, each.sizes if sized else None].append(each)
+        if len(alike) > 1 and len({each.group_rank for each in members}) > 1:
+            return _watchdog_conclusion(attempt, sorted(alike.values(), key=len), sized, timeouts)
+    return None
+
+
+def _watchdog_conclusion(
+    attempt: LogAttempt, sets: list[list[TimedOut]], sized: bool, timeouts: list[TimedOut]
+) -> LogConclusion:
+    members, first = [each for own in sets for each in own], sets[0][0]
+    size = attempt.world if first.group == DEFAULT_GROUP else 1 + max(each.group_rank or 0 for each in members)
+    odd = odd_ones(sets, size)
+    names = [
+        own[0].op + (f" of {plural(own[0].sizes[0], 'element')}" if sized and own[0].sizes else "") for own in sets
+    ]
+    where = f"at collective {first.sequence}" + (f" of {first.group}" if first.group else "")
+    headline = f"deadlock: {_contrast(map(_doing, sets, names))}, {where}"
+    notes = [_EARLIER] if odd else ["the log does not show which side is at fault", _EARLIER]
+    if not first.group:
+        notes.append("these lines name no group, and are taken to be of one")
+    in_it = set(members)
+    sides = timeout_sides(members, sized) + timeout_sides(each for each in timeouts if each not in in_it)
+    return conclusion(Outcome.DEADLOCK, "deadlock", headline, sides, _HELP, ranks_of(odd), notes)
+
+
+def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL compares each collective before it runs. Every rank reports one that differs."""
+    reports = sorted(attempt.all(CaughtMismatch), key=lambda each: not each.is_own)
+    pairs = [(each.group_rank, each.rank) for each in reports if each.is_own and each.rank is not None]
+    by_rank: dict[object, CaughtMismatch] = {}
+    for each in reports:
+        if each.is_own and each.rank is not None:
+            by_rank.setdefault(each.rank, each)
+        elif ranks := world_ranks([each.group_rank], pairs or [(0, 0)]):
+            by_rank.setdefault(ranks[0], replace(each, rank=ranks[0]))
+    if not by_rank:
+        return None
+    sized = len({each.op for each in by_rank.values()}) == 1
+    alike = defaultdict(list)
+    for each in by_rank.values():
+        alike[each.op, each.tensors if sized else ""].append(each)
+    sets = sorted(alike.values(), key=len)
+    stacks = {each.line: each.stack for each in attempt.all(Raised)}
+    sides = [
+        quoting(own, own[0].op, own[0].tensors, stacks.get(own[0].line, ()) if own[0].is_own else ()) for own in sets
+    ]
+    if len(sets) < 2:
+        headline = f"mismatch: {_doing(sets[0], sets[0][0].op)}, and another rank's collective differs from it"
+        return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP)
+    names = [own[0].op + (f" of {own[0].tensors}" if sized else "") for own in sets]
+    headline = f"mismatch: {_contrast(map(_doing, sets, names))}"
+    odd = odd_ones(sets, attempt.world if all(place == rank for place, rank in pairs) else 0)
+    return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP, ranks_of(odd), [_EARLIER])
+
+
+def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
+    if not (reports := attempt.noted(Sign.SIZES_DIFFER)):
+        return None
+    stack = next((each.stack for each in attempt.all(Raised) if each.line is reports[0].line), ())
+    headline = "mismatch: Gloo was sent more data than a rank expected, so the ranks' collectives differ in size"
+    note = "the rank that reports this expected less, which does not show that it is the one at fault"
+    sides = [quoting(reports, op_of(stack), stack=stack)]
+    return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP, notes=[note])

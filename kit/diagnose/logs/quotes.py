@@ -1,0 +1,112 @@
+"""Turns a log's events into the sides and places of a finding."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ...format.frames import Stack
+from ...format.launch import Outcome
+from ...frameworks.purposes import classify_stack
+from ...model.job_log import LogEvent, TimedOut
+from ...verdict.verdict import Finding, Place, Side, name_ranks
+from ..wording import distinct, plural, stack_places, worth_showing
+
+RERUN = "run the job as `ranktrace run -- COMMAND`"
+FIND_OUT = f"{RERUN}, which shows where every rank is; or, while it hangs, use `ranktrace attach PID` on each node"
+_MOST_SIDES = 6
+_LONGEST_QUOTE = 200
+_LOGGER = re.compile(r"^(\[[EWIF]\d{0,4} [^\]]*\]|[EWIF]\d{4} [^\]]*\]) ")
+_COLLECTIVE = re.compile(r"all_\w+|broadcast\w*|\w*barrier|reduce\w*|gather\w*|scatter\w*|i?send\w*|i?recv\w*")
+
+LogConclusion = tuple[Outcome, Finding]
+
+
+def ranks_of(events: Iterable[LogEvent]) -> list[int]:
+    return sorted({event.rank for event in events if event.rank is not None})
+
+
+def who(events: Sequence[LogEvent]) -> str:
+    ranks = ranks_of(events)
+    return name_ranks(ranks) if ranks else "a rank"
+
+
+def at(event: LogEvent) -> str:
+    return f"{os.path.basename(event.line.file)}:{event.line.number}"
+
+
+def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
+    return text if len(text) <= most else text[:most].rstrip() + "..."
+
+
+def said(event: LogEvent) -> str:
+    return shortened(_LOGGER.sub("", event.line.text))
+
+
+def cite(event: LogEvent) -> str:
+    """For a note."""
+    return f"{at(event)}: {said(event)}"
+
+
+def quoting(events: Sequence[LogEvent], op: str = "", detail: str = "", stack: Stack = ()) -> Side:
+    """Ranks that printed the same thing, with the first one's line and the user's lines on its stack."""
+    ranks, first = ranks_of(events), events[0]
+    quote = Place(ranks_of([first]), first.line.file, first.line.number, "in the log", said(first))
+    return Side(ranks, op, detail=detail, places=[*worth_showing(stack_places(stack, ranks, "here")), quote])
+
+
+def op_of(stack: Stack) -> str:
+    """The collective that a traceback is in."""
+    for frame in stack:
+        if frame.file.endswith("distributed_c10d.py") and _COLLECTIVE.fullmatch(frame.function):
+            return frame.function
+    return "all_reduce" if classify_stack(stack).kind == "gradients" else ""
+
+
+def waited_in(timeout: TimedOut) -> str:
+    """NCCL reports a barrier as an all_reduce."""
+    seen = op_of(timeout.stack)
+    return seen if seen == "barrier" or not timeout.op else timeout.op
+
+
+def timeout_sides(timeouts: Iterable[TimedOut], sized: bool = False) -> list[Side]:
+    alike = defaultdict(list)
+    for each in timeouts:
+        alike[each.group, each.sequence, each.op or waited_in(each), each.sizes if sized else None].append(each)
+    sides = []
+    for own in alike.values():
+        shown = next((each for each in own if each.stack), own[0])
+        words = [f"collective {shown.sequence}" if shown.sequence is not None else "timed out"]
+        words += [f"in {shown.group}"] if shown.group else []
+        detail = " ".join(words)
+        if shown.sizes and len({each.sizes for each in own}) == 1:
+            detail += f", {plural(shown.sizes[0], 'element')}"
+            detail += ", as in a barrier" if shown.sizes == (1, 1) and waited_in(shown) == "all_reduce" else ""
+        if shown.stack and (purpose := classify_stack(shown.stack)).kind != "script":
+            detail += f", {purpose.doing}"
+        sides.append(quoting(own, waited_in(shown), detail, shown.stack))
+    return sides
+
+
+def conclusion(
+    outcome: Outcome,
+    kind: str,
+    headline: str,
+    sides: list[Side],
+    help: str,
+    ranks: Iterable[int] = (),
+    notes: Iterable[str] = (),
+) -> LogConclusion:
+    """Lines whose rank is not known are quoted in notes: a side is about ranks."""
+    placed = [side for side in sides if side.ranks][:_MOST_SIDES]
+    unplaced = [
+        "  ".join(filter(None, (place.label + ":", place.source)))
+        for side in [side for side in sides if not side.ranks][:_MOST_SIDES]
+        for place in side.places
+    ]
+    places = distinct(place for side in sides for place in side.places if place.note != "in the log")
+    finding = Finding("error", kind, headline, places=places, help=help, ranks=sorted(ranks), sides=placed)
+    finding.notes = [*unplaced, *notes]
+    return outcome, finding

@@ -1,0 +1,211 @@
+"""Timeouts without a mismatch: the rank that never came, where the log shows it."""
+
+from __future__ import annotations
+
+import signal
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...format.launch import Outcome
+from ...model.job_log import (
+    DEFAULT_GROUP,
+    DesyncReport,
+    ErrorKind,
+    Exited,
+    GroupProgress,
+    LogAttempt,
+    LogEvent,
+    Raised,
+    Sign,
+    Signalled,
+    TimedOut,
+)
+from ...verdict.verdict import Side, name_ranks
+from ..wording import verb
+from .crashes import lost_peers
+from .groups import MESSAGES, first_timeouts, world_ranks
+from .mismatches import odd_ones
+from .order import Earliest
+from .quotes import (
+    FIND_OUT,
+    RERUN,
+    LogConclusion,
+    cite,
+    conclusion,
+    op_of,
+    quoting,
+    ranks_of,
+    timeout_sides,
+    waited_in,
+    who,
+)
+
+_WHY = "the log does not show why: a late rank may have been stuck, gone, or only slow"
+_LATE_HELP = f"to see where it is, {RERUN}; if it is only slow, as when it saves, raise init_process_group's timeout"
+
+
+def stall(attempt: LogAttempt, others: Sequence[LogAttempt]) -> LogConclusion | None:
+    """`others` are the log's other attempts."""
+    timeouts = first_timeouts(attempt)
+    reports = [each for each in attempt.all(DesyncReport) if not each.joined]
+    if not timeouts and not reports:
+        return None
+    sides = timeout_sides(timeouts)
+    waiting = _waiting(timeouts or reports)
+    if late := _never_came(attempt, timeouts):
+        headline = f"stall: {name_ranks(ranks_of(late))} never came, and {waiting}"
+        sides = [quoting(late, detail="had not reached it"), *_last_seen(attempt, ranks_of(late)), *sides]
+        return conclusion(Outcome.STALLED, "stall", headline, sides, _LATE_HELP, ranks_of(late), [_WHY])
+    if silent := _silent(attempt, timeouts, others):
+        headline = f"stall: {waiting}, probably for {name_ranks(silent)}, which reported no timeout"
+        sides = [*(_last_seen(attempt, silent) or [Side(silent, "", detail="reported no timeout")]), *sides]
+        notes = ["silence is no proof: a rank may be ended just before its own timeout", _WHY]
+        return conclusion(Outcome.STALLED, "stall", headline, sides, _LATE_HELP, silent, notes)
+    if behind := _behind(attempt, timeouts):
+        headline = (
+            f"stall: {verb(behind, 'is', 'are')} stuck in an earlier collective than the other ranks, which waited"
+        )
+        help = f"look for a fault of that rank's GPU or network link; to rule out a mismatch, {RERUN}"
+        return conclusion(Outcome.STALLED, "stall", headline, sides, help, behind)
+    return _in_different_calls(attempt, timeouts) or _undecided(attempt, timeouts, reports, waiting)
+
+
+def _waiting(events: Sequence[LogEvent]) -> str:
+    timeouts = [each for each in events if isinstance(each, TimedOut)]
+    names = {waited_in(each) for each in timeouts} - {""}
+    numbers = {(each.group, each.sequence) for each in timeouts if each.sequence is not None}
+    if len(numbers) == 1 and "barrier" in names:
+        names.discard("all_reduce")
+    where = " in " + " and ".join(sorted(names)[:3]) if names else ""
+    number = f" (collective {min(numbers)[1]})" if len(numbers) == 1 else ""
+    return f"{who(events) if ranks_of(events) or len(events) < 2 else 'ranks'} timed out waiting{where}{number}"
+
+
+def _never_came(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[LogEvent]:
+    """By their own counts, or by torch's report. One that waits in another group is only a link in the chain."""
+    late: list[LogEvent] = []
+    awaited = [each.sequence for each in timeouts if each.group == DEFAULT_GROUP and each.op not in MESSAGES]
+    if number := min(filter(None, awaited), default=0):
+        late += [each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP and each.enqueued < number]
+    pairs = [(each.group_rank, each.rank) for each in timeouts if each.group_rank is not None and each.rank is not None]
+    lowest = min((each.sequence or 0 for each in timeouts), default=0)
+    reports = {
+        tuple(each.group_ranks): each
+        for each in attempt.all(DesyncReport)
+        if not each.op and (not each.joined or (each.sequence or 0) < lowest)
+    }
+    for group_ranks, report in reports.items():
+        # monitored_barrier's report comes from the group's rank 0.
+        known = [(0, report.rank or 0)] if "monitoredBarrier" in report.line.text else pairs
+        late += [replace(report, rank=rank) for rank in world_ranks(group_ranks, known)]
+    waiters = _waiters(attempt, timeouts)
+    return [each for each in late if each.rank not in waiters]
+
+
+def _waiters(attempt: LogAttempt, timeouts: list[TimedOut]) -> set[int]:
+    """Every rank that shows any sign of having waited, since its timeout's own line may be torn or lost."""
+    statuses = [each for each in attempt.all(GroupProgress) if each.sequence is not None]
+    ranks = set(ranks_of([*timeouts, *statuses, *attempt.noted(Sign.WAITED)]))
+    return ranks | {int(each.details[0]) for each in attempt.noted(Sign.DUMP_SIGNAL)}
+
+
+def _silent(attempt: LogAttempt, timeouts: list[TimedOut], others: Sequence[LogAttempt]) -> list[int]:
+    """Suspects only if the log holds their output to the end, and most of the world did report."""
+    exits, stuck = attempt.all(Exited), set(ranks_of(attempt.noted(Sign.STUCK_WATCHDOG)))
+    failed = set(ranks_of(each for each in exits if each.status > 0 or each.status == -signal.SIGABRT)) - stuck
+    raised = [each for each in attempt.all(Raised) if each.kind is ErrorKind.PEER]
+    placed = _waiters(attempt, timeouts) | set(ranks_of(raised))
+    unplaced = {each.line for each in [*timeouts, *lost_peers(attempt)] if each.rank is None}
+    if attempt.has_gaps or len(unplaced) > len(failed - placed):
+        return []
+    numbers = {each.sequence for each in timeouts}
+    number = min((each.sequence or 0 for each in timeouts if each.group == DEFAULT_GROUP), default=0)
+    arrived = [
+        each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP and each.enqueued >= number > 0
+    ]
+    waited = placed | failed | set(ranks_of(arrived))
+    waited.update(*(each.group_ranks for each in attempt.all(DesyncReport) if each.joined and each.sequence in numbers))
+    # Where one attempt ends is not always plain, so the same timeout in another one clears a rank too.
+    cleared = set(ranks_of(each for other in others for each in other.all(TimedOut) if each.sequence in numbers))
+    timed_out = Earliest(timeouts)
+    ends = [*exits, *attempt.all(Signalled), *attempt.noted(Sign.CANCELLED)]
+    is_whole = any(timed_out.precedes(each) or each.part not in {own.part for own in timeouts[:1]} for each in ends)
+    held = attempt.held if is_whole else attempt.own_file
+    is_most = 2 * len(waited) > attempt.world or attempt.world == 2
+    silent = held - waited
+    return sorted(silent) if is_most and not silent & cleared else []
+
+
+def _last_seen(attempt: LogAttempt, ranks: list[int]) -> list[Side]:
+    """A late rank that is sent a signal may print where it was."""
+    seen = [each for each in attempt.all(Raised) if each.rank in ranks and each.stack and each.is_uncaught]
+    stuck = [each for each in attempt.noted(Sign.STUCK_WATCHDOG) if each.rank in ranks]
+    if seen:
+        return [quoting(seen[:1], detail="was here in the end", stack=seen[0].stack)]
+    return [quoting(stuck, detail="its watchdog was blocked too")] if stuck else []
+
+
+def _behind(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
+    """The few that timed out at a lower number than all the rest of one group, and never issued the rest's."""
+    if len({each.group for each in timeouts}) > 1 or any(each.op in MESSAGES or not each.group for each in timeouts):
+        return []
+    number = max((each.sequence or 0 for each in timeouts), default=0)
+    behind = ranks_of(each for each in attempt.all(GroupProgress) if each.sequence and each.enqueued < number)
+    ahead = [each for each in timeouts if each.sequence == number]
+    is_one_group = all(each.rank == each.group_rank for each in timeouts)
+    return behind if is_one_group and 2 * len(ahead) > attempt.world else []
+
+
+def _in_different_calls(attempt: LogAttempt, timeouts: list[TimedOut]) -> LogConclusion | None:
+    """Gloo numbers nothing, but each rank's traceback shows its op."""
+    stacks = {
+        each.rank: each
+        for each in [*lost_peers(attempt), *timeouts]
+        if isinstance(each, Raised | TimedOut) and each.stack
+    }
+    alike = defaultdict(list)
+    for each in stacks.values():
+        alike[op_of(each.stack)].append(each)
+    is_whole = stacks.keys() == set(range(attempt.world)) and all(each.sequence is None for each in timeouts)
+    if not is_whole or len(alike) < 2 or any(not op or "send" in op or "recv" in op for op in alike):
+        return None
+    sets = sorted(alike.items(), key=lambda item: len(item[1]))
+    doing = " while ".join(f"{verb(ranks_of(own), 'was', 'were')} in {op}" for op, own in sets[:3])
+    sides = [quoting(own, op, stack=own[0].stack) for op, own in sets]
+    note = "that is probably a mismatch, but these lines give no group and no position, so it is not proven"
+    odd = ranks_of(odd_ones(list(alike.values()), attempt.world))
+    return conclusion(
+        Outcome.STALLED,
+        "stall",
+        f"stall: a wait timed out, and {doing}",
+        sides,
+        f"{RERUN}, which proves it",
+        odd,
+        [note],
+    )
+
+
+def _undecided(
+    attempt: LogAttempt, timeouts: list[TimedOut], reports: list[DesyncReport], waiting: str
+) -> LogConclusion:
+    unheard = sorted(attempt.held - _waiters(attempt, timeouts) - set(ranks_of(lost_peers(attempt))))
+    network = attempt.noted(Sign.NETWORK)
+    notes = [f"NCCL reported a network fault: {cite(each)}" for each in network[:1]]
+    notes += [f"torch names ranks of a group whose members the log does not show: {cite(each)}" for each in reports[:1]]
+    is_same = len({(each.group, each.sequence, each.op) for each in timeouts}) == 1 and timeouts[0].sequence is not None
+    help, ending = FIND_OUT, "the log does not show for whom"
+    if attempt.missing:
+        ending = f"the output of {name_ranks(attempt.missing)} is not here"
+        help = f"give ranktrace diagnose the logs of all nodes together; or {RERUN}"
+    elif is_same and not unheard and len(ranks_of(timeouts)) == attempt.world > 1:
+        ending = "all are in the same collective, so no rank can be blamed"
+        notes.append("a network or hardware fault is likely, but the log does not show dtypes, roots or callers")
+        notes += [] if attempt.is_world_stated else ["if the job had other nodes, the cause may be in their logs"]
+        help = f"check the links with NCCL_DEBUG=INFO and nccl-tests; to rule out a mismatch, {RERUN}"
+    elif any(each.rank is None for each in timeouts):
+        notes.append("these lines do not say which ranks of the world printed them")
+    elif unheard:
+        notes.append(f"{name_ranks(unheard)} reported no timeout here, which is too little to blame a rank")
+    sides = timeout_sides(timeouts)
+    return conclusion(Outcome.STALLED, "stall", f"stall: {waiting}; {ending}", sides, help, notes=notes)

@@ -1,0 +1,1 @@
+"""Reads the console output of a job that was not traced."""

@@ -1,0 +1,97 @@
+"""Picks the parts of a log that are worth parsing, in bounded time and memory.
+
+A small log is read whole. Of a large one, only the start, the end, and the blocks with a word of failure are.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..compression import GZIP_DAMAGE, open_unpacked
+
+BLOCK_BYTES = 32 << 10
+MOST_BLOCKS = 640  # for all the files of a job together
+_LONGEST_LINE = 8 << 10
+# Each is a pass over the whole file, and a longer one is faster.
+_FAILURE_WORDS = (
+    b"Traceback (most recent call last)",
+    b"collective operation timeout",
+    b"Operation timed out after",
+    b"terminated with ",
+    b"terminate called after",
+    b"ast enqueued ",
+    b"watchdog got stuck for",
+    b"distributed.elastic",
+    b"distributed/elastic",
+    b" CANCELLED AT ",
+    b"srun: error: ",
+    b"kill event",
+    b"sigkill_handler",
+)
+
+
+class LogBlock(NamedTuple):
+    offset: int
+    first_line: int
+    content: bytes
+
+
+@dataclass
+class Excerpt:
+    blocks: list[LogBlock] = field(default_factory=list)
+    lines: int = 0
+    left_out: bool = False  # there were more blocks with a word of failure than could be kept
+    is_cut_off: bool = False
+
+
+def read_excerpt(path: Path, most_blocks: int) -> Excerpt:
+    """Of blocks that tell of a failure the earliest are kept, for the first error, and the latest, for the end."""
+    excerpt, edge = Excerpt(), max(most_blocks // 16, 1)
+    earliest: list[LogBlock] = []
+    latest: deque[LogBlock] = deque(maxlen=max(most_blocks * 5 // 8, 2))
+    last: deque[LogBlock] = deque(maxlen=edge + 1)
+    offset, follows_failure, is_mid_line = 0, False, False
+    try:
+        for content in _contents(path):
+            block = LogBlock(offset, excerpt.lines + 1, content)
+            tells = any(word in content for word in _FAILURE_WORDS)
+            if offset < edge * BLOCK_BYTES or ((tells or follows_failure) and len(earliest) < 5 * edge):
+                earliest.append(block)
+            elif tells or follows_failure:
+                excerpt.left_out |= len(latest) == latest.maxlen
+                latest.append(block)
+            last.append(block)
+            offset, follows_failure, is_mid_line = offset + len(content), tells, not content.endswith(b"\n")
+            excerpt.lines += content.count(b"\n")
+    except GZIP_DAMAGE:
+        excerpt.is_cut_off = True
+    excerpt.lines += is_mid_line
+    excerpt.blocks = sorted({*earliest, *latest, *last})
+    return excerpt
+
+
+def _contents(path: Path) -> Iterator[bytes]:
+    """Each ends with a line or a progress bar's redraw, unless that is very long."""
+    content = b""
+    with open_unpacked(path) as file:
+        try:
+            # PowerShell's `>` writes UTF-16.
+            is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            read = codecs.EncodedFile(file, "utf-8", "utf-16", "replace").read if is_utf16 else file.read1
+            while more := read(BLOCK_BYTES):
+                content += more
+                if len(content) >= BLOCK_BYTES:
+                    start = len(content) - _LONGEST_LINE
+                    end = content.rfind(b"\n", start) + 1 or content.rfind(b"\r", start) + 1 or start
+                    yield content[:end]
+                    content = content[end:]
+        except GZIP_DAMAGE:
+            yield content
+            raise
+    if content:
+        yield content

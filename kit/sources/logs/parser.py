@@ -1,0 +1,150 @@
+"""Turns the lines of one file into events."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from ...model.job_log import (
+    DesyncReport,
+    ErrorKind,
+    Exited,
+    LogEvent,
+    LogLine,
+    Noted,
+    Raised,
+    Sign,
+    Speaker,
+    TimedOut,
+)
+from . import launcher_lines, torch_lines
+from .blocks import LogBlock
+from .prefixes import file_speaker, split_line
+from .tracebacks import TracebackReader, is_launchers, watchdog_frame
+
+_LONGEST_QUOTE = 300
+_MOST_SPEAKERS = 1 << 16
+_PATTERNS = (*torch_lines.PATTERNS, *launcher_lines.PATTERNS)
+_ANY_WORD = re.compile("|".join(sorted({re.escape(pattern.word) for pattern in _PATTERNS})))
+_PROGRESS = re.compile(r"(?:[Ll]oss|[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Uu]pdate|[Bb]atch)\W{1,4}\d|it/s|s/it")
+_FROM_TRAINING = re.compile(
+    r"NCCL INFO|ProcessGroupNCCL\.|\[c10d\]|torch/distributed/\w+\.py|slurmstepd:|loss\W{1,4}\d"
+)
+_PART_OF_FAILURE = re.compile(
+    r"^\s*(\[[EF]\d* |frame #|File \"|Traceback|Exception raised|terminate called|what\(\)|#\d)|^   "
+)
+# Signs that any program's log may have.
+_WEAK_SIGNS = (Sign.HOST_OOM, Sign.SIGNAL, Sign.STORE_TIMEOUT, Sign.START)
+
+
+class LogParser:
+    def __init__(self, path: Path) -> None:
+        self.path, self.default = path, file_speaker(path)
+        self.events: list[LogEvent] = []
+        self.speakers: set[Speaker] = set()
+        self.progress = 0
+        self.starts_in_failure: bool | None = None  # as the output of `tail` does
+        self._file, self._time, self._is_training = str(path), 0, False
+        self._tracebacks = TracebackReader()
+        self._said = Counter[Speaker]()
+        self._summary_ranks: dict[Speaker, tuple[int, int, int]] = {}  # as which of its lines, rank, local rank
+        self._relayed: dict[Speaker, tuple[int, Exited]] = {}
+        self._timeouts: dict[int | None, TimedOut] = {}
+        self._stack_of: TimedOut | None = None
+
+    @property
+    def is_a_jobs(self) -> bool:
+        return (
+            self._is_training or any(each.rank is not None for each in self.speakers) or any(map(_tells, self.events))
+        )
+
+    def feed(self, block: LogBlock) -> None:
+        for number, text in enumerate(block.content.decode(errors="replace").split("\n"), block.first_line):
+            for speaker, message, time in split_line(text, self.default):
+                self._time = time or self._time
+                self._read(LogLine(self._file, number, message, speaker, self._time, bool(time), self.progress))
+
+    def _read(self, line: LogLine) -> None:
+        text, speaker = line.text, line.speaker
+        if not text.strip():
+            return
+        if len(self.speakers) < _MOST_SPEAKERS:
+            self.speakers.add(speaker)
+            self._said[speaker] += 1
+        found: list[LogEvent] = []
+        if _ANY_WORD.search(text):
+            found = [event for pattern in _PATTERNS if pattern.word in text for event in pattern.events(line)]
+        if raised := self._tracebacks.read(line):
+            found.append(raised)
+        if self.starts_in_failure is None:
+            is_failure = any(isinstance(event, TimedOut | Raised | DesyncReport) for event in found)
+            self.starts_in_failure = is_failure or bool(_PART_OF_FAILURE.search(text))
+        self._is_training = self._is_training or bool(_FROM_TRAINING.search(text))
+        for event in found:
+            self._add(event, raised)
+        if found:
+            line.text = text.strip()[:_LONGEST_QUOTE]
+        else:
+            self._read_context(line)
+
+    def _read_context(self, line: LogLine) -> None:
+        text, speaker = line.text, line.speaker
+        if "(local_rank: " in text and (found := launcher_lines.SUMMARY_RANK.search(text)):
+            # Two in a row are of two nodes' summaries, mixed, and the exit codes that follow could be either's.
+            if self._summary_ranks.pop(speaker, (-1,))[0] != self._said[speaker] - 1:
+                self._summary_ranks[speaker] = self._said[speaker], int(found[1]), int(found[2])
+        elif "Stack trace of the failed collective:" in text:
+            self._stack_of = self._timeouts.get(speaker.rank)
+        elif self._stack_of and (frame := watchdog_frame(text)):
+            self._stack_of.stack = (frame, *self._stack_of.stack[-99:])
+        else:
+            self._stack_of = None
+            if not text.startswith("    ") and _PROGRESS.search(text):
+                self.progress += 1
+
+    def _add(self, event: LogEvent, raised: Raised | None) -> None:
+        line, speaker = event.line, event.line.speaker
+        if event.rank is None and not isinstance(event, Exited):
+            event.rank = speaker.rank
+        if isinstance(event, TimedOut):
+            event.stack = raised.stack if raised else ()
+            self._timeouts[speaker.rank] = event
+        elif isinstance(event, Exited):
+            self._add_exit(event)
+        elif isinstance(event, DesyncReport) and event.op:  # A row of the snapshot, under its heading.
+            above = self.events[-1] if self.events else None
+            if not isinstance(above, DesyncReport) or above.line.number != line.number - 1 or not above.joined:
+                return
+            event.sequence = above.sequence
+        elif isinstance(event, Raised):
+            self._add_raised(event)
+        self.events.append(event)
+
+    def _add_exit(self, event: Exited) -> None:
+        speaker = event.line.speaker
+        if event.pid and event.local_rank is None:
+            said, rank, local_rank = self._summary_ranks.pop(speaker, (-1, 0, 0))
+            if said == self._said[speaker] - 1:
+                event.rank, event.local_rank = rank, local_rank
+        if event.status > 0 and ("exitcode  :" in event.line.text or "following error" in event.line.text):
+            self._relayed[speaker] = self._said[speaker], event
+
+    def _add_raised(self, raised: Raised) -> None:
+        """torchrun's summary, with `@record`, and `mp.spawn` print a rank's traceback under its number."""
+        speaker = raised.line.speaker
+        said, exited = self._relayed.pop(speaker, (0, None))
+        if is_launchers(raised):
+            self.events.append(Noted(raised.line, Sign.LAUNCHER))
+        elif exited and raised.kind is not ErrorKind.CHILD and self._said[speaker] - said <= 3 * len(raised.stack) + 4:
+            raised.is_relayed = raised.is_uncaught = True
+            raised.rank = exited.rank
+            raised.line.speaker = speaker._replace(local_rank=exited.local_rank)
+
+
+def _tells(event: LogEvent) -> bool:
+    if isinstance(event, Raised):
+        return any("/torch/" in frame.file for frame in event.stack) or "CUDA" in event.message
+    if isinstance(event, Exited):
+        return event.pid is not None or event.task is not None
+    return not isinstance(event, Noted) or event.sign not in _WEAK_SIGNS

@@ -1,0 +1,197 @@
+"""Works out which rank of the world each event is about, how large the world is, and whose output the log holds.
+
+A log numbers processes in four ways: in the world, in a group, on a node, and as a scheduler's tasks.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from ...model.job_log import (
+    DEFAULT_GROUP,
+    CaughtMismatch,
+    Exited,
+    GroupProgress,
+    LogAttempt,
+    LogEvent,
+    Sign,
+    Signalled,
+    Speaker,
+    TimedOut,
+    WorldSize,
+)
+
+NodeKey = tuple[str, int | None]
+
+
+def place_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], earlier_world: int) -> None:
+    """`speakers` printed anything at all, and `files` are those that a file is named after."""
+    _name_groups(attempt)
+    _join_exits(attempt)
+    stated = max((each.size for each in attempt.all(WorldSize)), default=earlier_world)
+    tasks_are_ranks = _are_tasks_ranks(attempt, speakers, files, stated)
+    offsets = _node_offsets(attempt, speakers, files, stated)
+
+    def rank_of(node: NodeKey, task: int | None, local_rank: int | None) -> int | None:
+        if local_rank is not None:
+            return min(offsets[node]) + local_rank if len(offsets[node]) == 1 else None
+        return task if tasks_are_ranks else None
+
+    for event in attempt.events:
+        speaker = event.line.speaker
+        if event.rank is None and isinstance(event, Exited):
+            event.rank = rank_of(_node(event), event.task, event.local_rank)
+        elif event.rank is None:
+            event.rank = rank_of(_node(event), speaker.task, speaker.local_rank)
+    is_labelled = any(event.line.speaker.task is not None for event in attempt.events)  # Else `12: ` is the script's.
+    attempt.own_file = {rank_of((each.node, None), each.task, each.local_rank) for each in files} - {None}  # type: ignore[assignment]
+    seen = {each.rank for each in speakers} | {event.rank for event in attempt.events}
+    seen |= {rank_of((each.node, None), each.task, None) for each in speakers if is_labelled}
+    attempt.held = {rank for rank in seen if rank is not None} | attempt.own_file
+    attempt.held.update(*(each.members for each in attempt.all(WorldSize)))
+    launched = _hold_launched(attempt, offsets)
+    in_groups = [each.group_rank + 1 for each in attempt.all(TimedOut) if each.group_rank is not None]
+    attempt.world = max(stated or launched, max(attempt.held, default=-1) + 1, *in_groups)
+    attempt.is_world_stated = bool(stated)
+    if launched >= attempt.world:
+        attempt.held.update(range(attempt.world))
+    _take_group_ranks(attempt)
+
+
+def _node(event: LogEvent) -> NodeKey:
+    """Without a prefix that names the node, the lines of one part of a file may be of one node or of several."""
+    speaker = event.line.speaker
+    return (speaker.node, None) if speaker.node else (f"part {event.part}", speaker.task)
+
+
+def _name_groups(attempt: LogAttempt) -> None:
+    """A timeout's line names no group. The same rank's status line for that collective does."""
+    groups = defaultdict(set)
+    for status in attempt.all(GroupProgress):
+        groups[status.line.speaker, status.group_rank, status.sequence].add(status.group)
+        if status.group == DEFAULT_GROUP:
+            status.rank = status.group_rank
+    for each in attempt.all(TimedOut):
+        named = groups.get((each.line.speaker, each.group_rank, each.sequence), ()) if each.sequence else ()  # type: ignore[arg-type]
+        if not each.group and len(named) == 1:
+            (each.group,) = named
+        if each.group == DEFAULT_GROUP:
+            each.rank = each.group_rank
+
+
+def _join_exits(attempt: LogAttempt) -> None:
+    """torchrun reports its first failure twice: by local rank at once, and by rank in its summary."""
+    by_process = defaultdict(list)
+    for each in attempt.all(Exited):
+        if each.pid:
+            by_process[_node(each), each.pid, each.status].append(each)
+    for reports in by_process.values():
+        ranks = {each.rank for each in reports} - {None}
+        agree = len({each.local_rank for each in reports} - {None}) == 1
+        for each in reports:
+            if not agree and "exitcode  :" in each.line.text:
+                each.rank = each.local_rank = None
+            elif agree and len(ranks) == 1:
+                (each.rank,) = ranks
+
+
+def _are_tasks_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], stated: int) -> bool:
+    exits = attempt.all(Exited)
+    if attempt.noted(Sign.LAUNCHER) or attempt.all(Signalled) or any(each.pid for each in exits):
+        return False
+    pairs = {(each.task, each.rank) for each in speakers}
+    pairs |= {(each.line.speaker.task, each.rank) for each in attempt.all(WorldSize)}
+    agreed = [task == rank for task, rank in pairs if task is not None and rank is not None and (task or rank)]
+    if agreed:
+        return all(agreed)
+    labels = {event.line.speaker.task for event in attempt.events} | {each.task for each in [*exits, *files]}
+    tasks = 1 + max((task for task in labels if task is not None), default=-1)
+    ranks = [each.rank for each in speakers] + [each.group_rank for each in attempt.all(TimedOut)]
+    world = max(stated, 1 + max((rank for rank in ranks if rank is not None), default=-1))
+    on_a_host = Counter(host for host, _ in {(each.host, each.task) for each in exits if each.host})
+    is_named = any(each.task is not None for each in files)
+    return max(on_a_host.values(), default=0) > 1 or tasks >= world > 1 or (is_named and tasks >= world)
+
+
+def _node_offsets(
+    attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], stated: int
+) -> defaultdict[NodeKey, set[int]]:
+    """The first rank of each node. There are several where the lines of several nodes cannot be told apart."""
+    offsets: defaultdict[NodeKey, set[int]] = defaultdict(set)
+    local_ranks: defaultdict[NodeKey, set[int]] = defaultdict(set)
+    guesses: defaultdict[NodeKey, set[int]] = defaultdict(set)
+    for event in attempt.events:
+        local_rank = event.local_rank if isinstance(event, Exited) else event.line.speaker.local_rank
+        if isinstance(event, WorldSize) and len(event.members) > 1:
+            offsets[_node(event)].add(event.members.start)
+        if local_rank is not None:
+            local_ranks[_node(event)].add(local_rank)
+            if event.rank is not None and event.rank >= local_rank:
+                offsets[_node(event)].add(event.rank - local_rank)
+            elif isinstance(event, TimedOut | CaughtMismatch) and event.group_rank is not None:
+                guesses[_node(event)].add(event.group_rank - local_rank)
+    for each in speakers | files:
+        if each.node and each.local_rank is not None:
+            local_ranks[each.node, None].add(each.local_rank)
+            if each.rank is not None and each.rank >= each.local_rank:
+                offsets[each.node, None].add(each.rank - each.local_rank)
+    for node, own in local_ranks.items():
+        if not offsets[node] and len(guesses[node]) == 1 and min(guesses[node]) >= 0:
+            offsets[node] = guesses[node]
+        elif not offsets[node] and len(local_ranks) == 1 and _is_only_node(attempt, max(own) + 1, speakers, stated):
+            offsets[node] = {0}
+    return offsets
+
+
+def _is_only_node(attempt: LogAttempt, local_size: int, speakers: set[Speaker], stated: int) -> bool:
+    """torchrun would have given the rank in its summary. The other launchers give only the local one."""
+    if any(each.task for each in [*attempt.all(Exited), *speakers]):
+        return False
+    processes = {each.pid for each in [*attempt.all(Signalled), *attempt.all(Exited)]}  # type: ignore[attr-defined]
+    by_torchrun = any("exitcode" in each.line.text for each in attempt.all(Exited))
+    if not stated:
+        return not by_torchrun and all((each.rank or 0) < max(local_size, len(processes)) for each in speakers)
+    members = {each.rank for each in attempt.all(WorldSize)} - {None}
+    return stated <= max(local_size, len(processes), 0 if by_torchrun else len(members))
+
+
+def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]]) -> int:
+    """A launcher names each of its processes that failed or that it ended. Returns how many all of them name."""
+    processes, everyone = defaultdict(set), set()
+    sizes = Counter[NodeKey]()
+    for event in attempt.events:
+        if isinstance(event, Signalled | Exited) and event.pid:
+            processes[_node(event)].add(event.pid)
+            everyone.add((event.line.speaker, event.pid))
+        if isinstance(event, Exited) and event.local_rank is not None:
+            sizes[_node(event)] = max(sizes[_node(event)], event.local_rank + 1)
+    for node, pids in processes.items():
+        for offset in offsets[node]:
+            attempt.held.update(range(offset, offset + max(sizes[node], len(pids) // len(offsets[node]))))
+    return len(everyone)
+
+
+def _take_group_ranks(attempt: LogAttempt) -> None:
+    """Before torch 2.2 a line has only the rank in the group. That will do if the group is plainly the world."""
+    timeouts = [each for each in attempt.all(TimedOut) if each.group_rank is not None]
+    quoted = {(each.group_rank, each.sequence, each.waited_ms): each for each in timeouts if each.rank is not None}
+    repeats = {
+        each for each in timeouts if each.rank is None and (each.group_rank, each.sequence, each.waited_ms) in quoted
+    }
+    attempt.events = [event for event in attempt.events if event not in repeats]
+    timeouts = [each for each in timeouts if each not in repeats]
+    reports = {(each.group_rank, each.sequence, each.op, each.waited_ms) for each in timeouts if each.waited_ms}
+    are_distinct = len(reports) == len({report[:2] for report in reports})
+    agree = all(each.rank in (None, each.group_rank) and not each.group.startswith("group") for each in timeouts)
+    highest = max((each.group_rank or 0 for each in timeouts), default=0)
+    aborted = {each.rank or 0 for each in attempt.all(Exited) if each.status == -6}
+    # A subgroup has at most half the world's ranks.
+    if (
+        are_distinct
+        and agree
+        and highest >= max(aborted, default=0)
+        and (highest + 1) * 2 > attempt.world - (attempt.world == 2)
+    ):
+        for each in timeouts:
+            each.rank = each.group_rank
+        attempt.held.update(each.rank for each in timeouts if each.rank is not None)
