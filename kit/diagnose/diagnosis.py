@@ -12,8 +12,8 @@ from ..sources.paths import read_paths
 from ..sources.rank_output import read_output
 from ..verdict.verdict import Verdict
 from .audit import LoggedValue, logged_values
+from .dead_job import judge_dead_job
 from .judge import judge
-from .logs.judge import combine, judge_log
 
 
 class Diagnosis:
@@ -28,10 +28,8 @@ class Diagnosis:
 
     @cached_property
     def verdict(self) -> Verdict:
-        log = self.recording.log
-        if not log:
-            return judge(self.recording)
-        return combine(judge(self.recording), judge_log(log)) if self.recording.from_dumps else judge_log(log)
+        recording = self.recording
+        return judge_dead_job(recording) if recording.log or recording.from_dumps else judge(recording)
 
     @cached_property
     def values(self) -> list[LoggedValue]:

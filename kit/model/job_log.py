@@ -106,6 +106,13 @@ class Raised(LogEvent):
     is_relayed: bool = False  # a launcher printed it, once it had ended the other ranks
 
 
+class ExitSource(Enum):
+    NOTICE = auto()  # torchrun's line about the first failure that it saw
+    SUMMARY = auto()  # torchrun's, when it gives up
+    SPAWN = auto()
+    OTHER = auto()
+
+
 @dataclass(slots=True, eq=False)
 class Exited(LogEvent):
     """A launcher's report of a process's end. A negative status is a signal."""
@@ -116,6 +123,7 @@ class Exited(LogEvent):
     task: int | None = None
     host: str = ""
     out_of_memory: bool = False
+    source: ExitSource = ExitSource.OTHER
 
     @property
     def was_terminated(self) -> bool:

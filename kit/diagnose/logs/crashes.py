@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from .groups import first_timeouts
 from .order import Earliest, stops, waits
 from .quotes import RERUN, LogConclusion, cite, conclusion, op_of, quoting, ranks_of, shortened, timeout_sides, who
 
+_STAMP = re.compile(r"\[E\d")
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _HOST_MEMORY = "ask for more host memory, or use less: fewer data loader workers, or no whole checkpoint on every rank"
 _GPU_MEMORY = "use less GPU memory on that rank: a smaller or shorter batch, activation checkpointing, or sharding"
@@ -49,8 +51,7 @@ def _fatal_exceptions(attempt: LogAttempt) -> list[Raised]:
     own = [each for each in own if each.is_relayed or not (ended_by_launcher.precedes(each) or killed.precedes(each))]
     # A torch that stamps its watchdog's lines also marks each uncaught traceback of a rank.
     would_be_marked = any(
-        each.line.speaker.rank is not None and "E" in each.line.text[:2] and each.line.text[2:3].isdigit()
-        for each in attempt.all(TimedOut)
+        each.line.speaker.rank is not None and _STAMP.match(each.line.text) for each in attempt.all(TimedOut)
     )
     is_last = [each for each in own if each.progress_after < GOES_ON and not would_be_marked]
     fatal = [each for each in own if each.is_uncaught] or [each for each in is_last if each.is_top_level]
@@ -78,7 +79,6 @@ def first_kill(attempt: LogAttempt) -> LogConclusion | None:
     memory = [*attempt.noted(Sign.HOST_OOM), *(each for each in attempt.all(Exited) if each.out_of_memory)]
     stopped = Earliest(stops(attempt))
     ending = Earliest([*stops(attempt), *waits(attempt)])
-    # DeepSpeed says that it kills all its processes, the dead one too, and gives no pid with the status.
     signalled = {each.pid for each in attempt.all(Signalled)}
     failed = Earliest(each for each in attempt.all(Exited) if each.status > 0 and each.task is not None)
     exits = [each for each in attempt.all(Exited) if -each.status in (signal.SIGKILL, *_FAULTS)]
@@ -88,8 +88,8 @@ def first_kill(attempt: LogAttempt) -> LogConclusion | None:
         killed = [each for each in exits if each.status == -signal.SIGKILL and not each.out_of_memory] or exits
         if not killed:
             headline = "crash: a process of the job was killed because its node ran out of host memory"
-            sides = [Side([], "", places=quoting(memory).places), *consequences(attempt)]
-            notes = ["the log does not show which rank it was"]
+            sides = consequences(attempt)
+            notes = [cite(memory[0]), "the log does not show which rank it was"]
             return conclusion(Outcome.CRASHED, "crash", headline, sides, _HOST_MEMORY, notes=notes)
     if not killed:
         return None

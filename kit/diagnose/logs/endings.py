@@ -10,7 +10,7 @@ from ...model.job_log import GOES_ON, ErrorKind, Exited, LogAttempt, Raised, Sig
 from ...verdict.verdict import name_ranks
 from .crashes import describe, lost_peers
 from .order import Earliest, stops
-from .quotes import FIND_OUT, RERUN, LogConclusion, at, cite, conclusion, op_of, quoting, ranks_of, shortened, who
+from .quotes import FIND_OUT, RERUN, LogConclusion, at, cite, conclusion, op_of, quoting, ranks_of, who
 
 
 def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
@@ -102,7 +102,7 @@ def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
     notes = [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
     notes.append("a peer that crashed, was killed or finished early has this effect, and so does a network fault")
     help = f"give ranktrace diagnose the logs of all nodes together; or {RERUN}"
-    sides = [quoting(lost, op_of(lost[0].stack), shortened(lost[0].name, 60), lost[0].stack)]
+    sides = [quoting(lost, op_of(lost[0].stack), "lost a peer", lost[0].stack)]
     return conclusion(Outcome.CRASHED, "crash", headline, sides, help, gone, notes)
 
 
@@ -138,6 +138,6 @@ def interrupted(attempt: LogAttempt) -> LogConclusion | None:
     if not signs:
         return None
     sides = [quoting([each], op_of(each.stack), "was here", each.stack) for each in raised if each.rank is not None]
-    headline = "interrupted: the job was cancelled, or sent a signal, from outside"
+    headline = "interrupted: the job was cancelled, or sent a signal"
     notes = [cite(signs[0]), "the log shows no failure before that, nor whether the job was hung"]
     return conclusion(Outcome.INTERRUPTED, "interrupted", headline, sides, f"if it was hung, {RERUN}", notes=notes)

@@ -1,10 +1,9 @@
-"""The verdict on a job's log, alone or beside its Flight Recorder dumps."""
+"""The verdict on a job's log."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from ...format.launch import Outcome
 from ...model.job_log import ErrorKind, JobLog, LogAttempt, Raised, Sign, TimedOut
@@ -20,13 +19,13 @@ LIMIT = "read from console output, which holds only what the ranks printed"
 def judge_log(log: JobLog) -> Verdict:
     """The last attempt decides."""
     *earlier, last = log.attempts
-    concluded = _conclude(last, earlier)
+    concluded = _conclude(last)
     verdict = Verdict(Outcome.UNKNOWN.value, ranks=last.world, trace_complete=False)
     if concluded:
         verdict.outcome, verdict.findings = concluded[0].value, [concluded[1]]
         verdict.missing_ranks = last.missing
     for number, attempt in enumerate(earlier, log.starts - len(earlier)):
-        if failed := _conclude(attempt, [each for each in log.attempts if each is not attempt]):
+        if failed := _conclude(attempt):
             headline = f"attempt {number} of {log.starts}: {failed[1].headline}"
             if concluded:
                 verdict.findings.append(replace(failed[1], severity="warning", headline=headline))
@@ -48,7 +47,7 @@ def judge_log(log: JobLog) -> Verdict:
     return verdict
 
 
-def _conclude(attempt: LogAttempt, others: list[LogAttempt]) -> LogConclusion | None:
+def _conclude(attempt: LogAttempt) -> LogConclusion | None:
     """The first rule that concludes anything names the root cause."""
     stopped = Earliest(stops(attempt))
     attempt = replace(
@@ -61,7 +60,7 @@ def _conclude(attempt: LogAttempt, others: list[LogAttempt]) -> LogConclusion | 
         mismatches.watchdog_mismatch,
         mismatches.gloo_size_mismatch,
         crashes.first_kill,
-        partial(stalls.stall, others=others),
+        stalls.stall,
         endings.never_started,
         endings.cancelled,
         endings.stuck_watchdog,
@@ -79,17 +78,3 @@ def _no_failure(attempt: LogAttempt) -> list[str]:
     caught = [each for each in attempt.all(Raised) if each.kind is ErrorKind.OWN]
     notes += [f"the script seems to have caught this: {cite(each)}" for each in caught[-1:]]
     return [*notes, f"if it is hanging now, use `ranktrace attach PID`; to watch it from the start, {RERUN}"]
-
-
-def combine(from_dumps: Verdict, from_log: Verdict) -> Verdict:
-    """Dumps know more about collectives, if every rank wrote one. Only the log shows a crash, or how the job ended."""
-    blames = bool(from_log.findings and from_log.findings[0].ranks)
-    dumps_explain = any(finding.severity == "error" for finding in from_dumps.findings)
-    crashed = from_log.outcome == Outcome.CRASHED
-    is_proven = from_dumps.outcome == Outcome.DEADLOCK
-    log_leads = (blames and (crashed or (from_dumps.missing_ranks and not is_proven))) or (
-        from_log.findings and not dumps_explain
-    )
-    main, other, name = (from_log, from_dumps, "dumps") if log_leads else (from_dumps, from_log, "log")
-    notes = [f"from the {name} alone: {finding.headline}" for finding in other.findings[:1]]
-    return replace(main, notes=[*main.notes, *notes])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...format.launch import Outcome
-from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, LogAttempt, Raised, Sign, TimedOut
+from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, Exited, LogAttempt, Raised, Sign, TimedOut
 from ..wording import plural, verb
 from .groups import MESSAGES, by_collective, first_timeouts, with_snapshot, world_ranks
 from .quotes import RERUN, LogConclusion, conclusion, op_of, quoting, ranks_of, timeout_sides
@@ -18,13 +18,13 @@ _HELP = f"every rank must issue the same collectives, in one order and with the 
 _EARLIER = "the ranks may have parted before this: a log shows only the collective at which they stopped"
 
 
-def odd_ones(sets: Sequence[Sequence[Event]], size: int) -> list[Event]:
-    """All but the largest set, if that is clearly the largest even though some of `size` ranks said nothing."""
+def odd_ones(attempt: LogAttempt, sets: Sequence[Sequence[Event]], size: int) -> list[Event]:
+    """All but the largest set, if ranks that said nothing, of `size` or more, could hardly turn that round."""
     most, *others = sorted(sets, key=len, reverse=True)
     odd = [event for own in others for event in own]
     silent = max(size - len(most) - len(odd), 0)
-    is_clear = len(most) > len(others[0]) and len(most) >= min(len(odd) + silent, 3 * len(odd))
-    return odd if is_clear else []
+    is_size_known = attempt.is_world_stated or attempt.own_file or (attempt.all(Exited) and not attempt.has_gaps)
+    return odd if len(most) >= 3 * len(odd) or (is_size_known and len(most) > len(others[0]) + silent) else []
 
 
 def _doing(events: Sequence[Event], what: str) -> str:
@@ -56,7 +56,7 @@ def _watchdog_conclusion(
 ) -> LogConclusion:
     members, first = [each for own in sets for each in own], sets[0][0]
     size = attempt.world if first.group == DEFAULT_GROUP else 1 + max(each.group_rank or 0 for each in members)
-    odd = odd_ones(sets, size)
+    odd = odd_ones(attempt, sets, size)
     names = [
         own[0].op + (f" of {plural(own[0].sizes[0], 'element')}" if sized and own[0].sizes else "") for own in sets
     ]
@@ -96,7 +96,7 @@ def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
         return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP)
     names = [own[0].op + (f" of {own[0].tensors}" if sized else "") for own in sets]
     headline = f"mismatch: {_contrast(map(_doing, sets, names))}"
-    odd = odd_ones(sets, attempt.world if all(place == rank for place, rank in pairs) else 0)
+    odd = odd_ones(attempt, sets, attempt.world if all(place == rank for place, rank in pairs) else 0)
     return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP, ranks_of(odd), [_EARLIER])
 
 

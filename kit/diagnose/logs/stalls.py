@@ -18,7 +18,6 @@ from ...model.job_log import (
     LogEvent,
     Raised,
     Sign,
-    Signalled,
     TimedOut,
 )
 from ...verdict.verdict import Side, name_ranks
@@ -45,8 +44,7 @@ _WHY = "the log does not show why: a late rank may have been stuck, gone, or onl
 _LATE_HELP = f"to see where it is, {RERUN}; if it is only slow, as when it saves, raise init_process_group's timeout"
 
 
-def stall(attempt: LogAttempt, others: Sequence[LogAttempt]) -> LogConclusion | None:
-    """`others` are the log's other attempts."""
+def stall(attempt: LogAttempt) -> LogConclusion | None:
     timeouts = first_timeouts(attempt)
     reports = [each for each in attempt.all(DesyncReport) if not each.joined]
     if not timeouts and not reports:
@@ -57,7 +55,7 @@ def stall(attempt: LogAttempt, others: Sequence[LogAttempt]) -> LogConclusion | 
         headline = f"stall: {name_ranks(ranks_of(late))} never came, and {waiting}"
         sides = [quoting(late, detail="had not reached it"), *_last_seen(attempt, ranks_of(late)), *sides]
         return conclusion(Outcome.STALLED, "stall", headline, sides, _LATE_HELP, ranks_of(late), [_WHY])
-    if silent := _silent(attempt, timeouts, others):
+    if silent := _silent(attempt, timeouts):
         headline = f"stall: {waiting}, probably for {name_ranks(silent)}, which reported no timeout"
         sides = [*(_last_seen(attempt, silent) or [Side(silent, "", detail="reported no timeout")]), *sides]
         notes = ["silence is no proof: a rank may be ended just before its own timeout", _WHY]
@@ -110,14 +108,17 @@ def _waiters(attempt: LogAttempt, timeouts: list[TimedOut]) -> set[int]:
     return ranks | {int(each.details[0]) for each in attempt.noted(Sign.DUMP_SIGNAL)}
 
 
-def _silent(attempt: LogAttempt, timeouts: list[TimedOut], others: Sequence[LogAttempt]) -> list[int]:
+def _silent(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
     """Suspects only if the log holds their output to the end, and most of the world did report."""
     exits, stuck = attempt.all(Exited), set(ranks_of(attempt.noted(Sign.STUCK_WATCHDOG)))
     failed = set(ranks_of(each for each in exits if each.status > 0 or each.status == -signal.SIGABRT)) - stuck
     raised = [each for each in attempt.all(Raised) if each.kind is ErrorKind.PEER]
     placed = _waiters(attempt, timeouts) | set(ranks_of(raised))
     unplaced = {each.line for each in [*timeouts, *lost_peers(attempt)] if each.rank is None}
-    if attempt.has_gaps or len(unplaced) > len(failed - placed):
+    whole = {each.line for each in attempt.all(TimedOut)}
+    torn = [each for each in attempt.noted(Sign.WAITED) if "WorkNCCL" in each.line.text and each.line not in whole]
+    is_anyones = any(each.rank is None for each in torn) and all(each.line.speaker.rank is None for each in timeouts)
+    if attempt.has_gaps or is_anyones or len(unplaced) > len(failed - placed):
         return []
     numbers = {each.sequence for each in timeouts}
     number = min((each.sequence or 0 for each in timeouts if each.group == DEFAULT_GROUP), default=0)
@@ -126,15 +127,12 @@ def _silent(attempt: LogAttempt, timeouts: list[TimedOut], others: Sequence[LogA
     ]
     waited = placed | failed | set(ranks_of(arrived))
     waited.update(*(each.group_ranks for each in attempt.all(DesyncReport) if each.joined and each.sequence in numbers))
-    # Where one attempt ends is not always plain, so the same timeout in another one clears a rank too.
-    cleared = set(ranks_of(each for other in others for each in other.all(TimedOut) if each.sequence in numbers))
     timed_out = Earliest(timeouts)
-    ends = [*exits, *attempt.all(Signalled), *attempt.noted(Sign.CANCELLED)]
+    ends = [*exits, *attempt.noted(Sign.CANCELLED)]
     is_whole = any(timed_out.precedes(each) or each.part not in {own.part for own in timeouts[:1]} for each in ends)
     held = attempt.held if is_whole else attempt.own_file
     is_most = 2 * len(waited) > attempt.world or attempt.world == 2
-    silent = held - waited
-    return sorted(silent) if is_most and not silent & cleared else []
+    return sorted(held - waited) if is_most else []
 
 
 def _last_seen(attempt: LogAttempt, ranks: list[int]) -> list[Side]:
@@ -174,7 +172,7 @@ def _in_different_calls(attempt: LogAttempt, timeouts: list[TimedOut]) -> LogCon
     doing = " while ".join(f"{verb(ranks_of(own), 'was', 'were')} in {op}" for op, own in sets[:3])
     sides = [quoting(own, op, stack=own[0].stack) for op, own in sets]
     note = "that is probably a mismatch, but these lines give no group and no position, so it is not proven"
-    odd = ranks_of(odd_ones(list(alike.values()), attempt.world))
+    odd = ranks_of(odd_ones(attempt, list(alike.values()), attempt.world))
     return conclusion(
         Outcome.STALLED,
         "stall",

@@ -55,7 +55,7 @@ def _starts_too_late(parser: LogParser) -> bool:
     """A file for one rank's errors may well begin with one. A file for many that does has probably lost its start."""
     speakers = {each.rank for each in parser.speakers} - {None}
     has_launcher = any(isinstance(event, Exited) for event in parser.events)
-    return bool(parser.starts_in_failure) and parser.default == Speaker() and (len(speakers) > 1 or has_launcher)
+    return parser.starts_in_failure and parser.default == Speaker() and (len(speakers) > 1 or has_launcher)
 
 
 def _attempts(parsers: list[LogParser]) -> tuple[list[LogAttempt], int]:

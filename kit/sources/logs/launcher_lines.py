@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from ...model.job_log import Exited, LogEvent, LogLine, Noted, Sign, Signalled, WorldSize
+from ...model.job_log import Exited, ExitSource, LogEvent, LogLine, Noted, Sign, Signalled, WorldSize
 from .patterns import LinePattern, noting
 
 _MOST_TASKS = 1 << 14  # in one line
@@ -25,11 +25,11 @@ SUMMARY_RANK = re.compile(r"\brank +: (\d{1,6}) \(local_rank: (\d{1,3})\)")
 
 
 def _first_failure(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
-    yield Exited(line, int(found[1]), int(found[3]), int(found[2]))
+    yield Exited(line, int(found[1]), int(found[3]), int(found[2]), source=ExitSource.NOTICE)
 
 
 def _summary_exit(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
-    yield Exited(line, int(found[1]), int(found[2]))
+    yield Exited(line, int(found[1]), int(found[2]), source=ExitSource.SUMMARY)
 
 
 def _signalled(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
@@ -47,7 +47,7 @@ def _tasks(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
 
 def _spawned(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
     status = int(found[3]) if found[3] else -getattr(signal, found[2]) if found[2] else 1
-    yield Exited(line, status, local_rank=int(found[1]))
+    yield Exited(line, status, local_rank=int(found[1]), source=ExitSource.SPAWN)
     yield Noted(line, Sign.LAUNCHER)
 
 
@@ -90,7 +90,7 @@ PATTERNS = (
     LinePattern(
         "failed (exitcode", r"\(exitcode: (-?\d{1,3})\) local_rank: (\d{1,3}) \(pid: (\d{1,9})\)", _first_failure
     ),
-    LinePattern("exitcode  :", r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)", _summary_exit),
+    LinePattern("exitcode ", r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)", _summary_exit),
     LinePattern("closing signal", r"Sending process (\d{1,9}) closing signal", _signalled),
     LinePattern("Terminating process", r"Terminating process (\d{1,9}) via signal", _signalled),
     LinePattern("Killing subprocess", r"Killing subprocess (\d{1,9})\s*$", _signalled),

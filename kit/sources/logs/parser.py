@@ -10,6 +10,8 @@ from ...model.job_log import (
     DesyncReport,
     ErrorKind,
     Exited,
+    ExitSource,
+    GroupProgress,
     LogEvent,
     LogLine,
     Noted,
@@ -17,6 +19,7 @@ from ...model.job_log import (
     Sign,
     Speaker,
     TimedOut,
+    WorldSize,
 )
 from . import launcher_lines, torch_lines
 from .blocks import LogBlock
@@ -24,6 +27,7 @@ from .prefixes import file_speaker, split_line
 from .tracebacks import TracebackReader, is_launchers, watchdog_frame
 
 _LONGEST_QUOTE = 300
+_LINES_A_FRAME = 5
 _MOST_SPEAKERS = 1 << 16
 _PATTERNS = (*torch_lines.PATTERNS, *launcher_lines.PATTERNS)
 _ANY_WORD = re.compile("|".join(sorted({re.escape(pattern.word) for pattern in _PATTERNS})))
@@ -32,7 +36,7 @@ _FROM_TRAINING = re.compile(
     r"NCCL INFO|ProcessGroupNCCL\.|\[c10d\]|torch/distributed/\w+\.py|slurmstepd:|loss\W{1,4}\d"
 )
 _PART_OF_FAILURE = re.compile(
-    r"^\s*(\[[EF]\d* |frame #|File \"|Traceback|Exception raised|terminate called|what\(\)|#\d)|^   "
+    r"^\s*(\[[EF]\d* |frame #|File \"|Traceback|Exception raised|terminate called|what\(\)|#\d|'$)|^\s\s|Error"
 )
 # Signs that any program's log may have.
 _WEAK_SIGNS = (Sign.HOST_OOM, Sign.SIGNAL, Sign.STORE_TIMEOUT, Sign.START)
@@ -44,7 +48,8 @@ class LogParser:
         self.events: list[LogEvent] = []
         self.speakers: set[Speaker] = set()
         self.progress = 0
-        self.starts_in_failure: bool | None = None  # as the output of `tail` does
+        self.starts_in_failure = False  # as the output of `tail` does
+        self._has_lead_in = False
         self._file, self._time, self._is_training = str(path), 0, False
         self._tracebacks = TracebackReader()
         self._said = Counter[Speaker]()
@@ -77,9 +82,9 @@ class LogParser:
             found = [event for pattern in _PATTERNS if pattern.word in text for event in pattern.events(line)]
         if raised := self._tracebacks.read(line):
             found.append(raised)
-        if self.starts_in_failure is None:
-            is_failure = any(isinstance(event, TimedOut | Raised | DesyncReport) for event in found)
-            self.starts_in_failure = is_failure or bool(_PART_OF_FAILURE.search(text))
+            self._relay(raised)
+        if not self._has_lead_in and not self.starts_in_failure:
+            self._read_start(line, found)
         self._is_training = self._is_training or bool(_FROM_TRAINING.search(text))
         for event in found:
             self._add(event, raised)
@@ -87,6 +92,15 @@ class LogParser:
             line.text = text.strip()[:_LONGEST_QUOTE]
         else:
             self._read_context(line)
+
+    def _read_start(self, line: LogLine, found: list[LogEvent]) -> None:
+        """The first line may be the end of any other, so it counts only if it is known."""
+        signs = {event.sign for event in found if isinstance(event, Noted)}
+        if Sign.WAITED in signs or any(isinstance(event, TimedOut | GroupProgress | DesyncReport) for event in found):
+            self.starts_in_failure = True
+        elif not _PART_OF_FAILURE.search(line.text):
+            is_known = Sign.START in signs or any(isinstance(event, WorldSize) for event in found)
+            self._has_lead_in = is_known or line.number > 1 or bool(_PROGRESS.search(line.text))
 
     def _read_context(self, line: LogLine) -> None:
         text, speaker = line.text, line.speaker
@@ -117,29 +131,27 @@ class LogParser:
             if not isinstance(above, DesyncReport) or above.line.number != line.number - 1 or not above.joined:
                 return
             event.sequence = above.sequence
-        elif isinstance(event, Raised):
-            self._add_raised(event)
+        elif isinstance(event, Raised) and is_launchers(event):
+            self.events.append(Noted(line, Sign.LAUNCHER))
         self.events.append(event)
 
     def _add_exit(self, event: Exited) -> None:
         speaker = event.line.speaker
-        if event.pid and event.local_rank is None:
+        if event.source is ExitSource.SUMMARY:
             said, rank, local_rank = self._summary_ranks.pop(speaker, (-1, 0, 0))
             if said == self._said[speaker] - 1:
                 event.rank, event.local_rank = rank, local_rank
-        if event.status > 0 and ("exitcode  :" in event.line.text or "following error" in event.line.text):
+        if event.status > 0 and event.source in (ExitSource.SUMMARY, ExitSource.SPAWN):
             self._relayed[speaker] = self._said[speaker], event
 
-    def _add_raised(self, raised: Raised) -> None:
+    def _relay(self, raised: Raised) -> None:
         """torchrun's summary, with `@record`, and `mp.spawn` print a rank's traceback under its number."""
         speaker = raised.line.speaker
         said, exited = self._relayed.pop(speaker, (0, None))
-        if is_launchers(raised):
-            self.events.append(Noted(raised.line, Sign.LAUNCHER))
-        elif exited and raised.kind is not ErrorKind.CHILD and self._said[speaker] - said <= 3 * len(raised.stack) + 4:
+        is_under_it = self._said[speaker] - said <= _LINES_A_FRAME * (len(raised.stack) + 1)
+        if exited and is_under_it and raised.stack and raised.kind is not ErrorKind.CHILD and not is_launchers(raised):
             raised.is_relayed = raised.is_uncaught = True
-            raised.rank = exited.rank
-            raised.line.speaker = speaker._replace(local_rank=exited.local_rank)
+            raised.line.speaker = speaker._replace(local_rank=exited.local_rank, rank=exited.rank)
 
 
 def _tells(event: LogEvent) -> bool:

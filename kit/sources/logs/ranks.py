@@ -5,15 +5,18 @@ A log numbers processes in four ways: in the world, in a group, on a node, and a
 
 from __future__ import annotations
 
+import signal
 from collections import Counter, defaultdict
 
 from ...model.job_log import (
     DEFAULT_GROUP,
     CaughtMismatch,
     Exited,
+    ExitSource,
     GroupProgress,
     LogAttempt,
     LogEvent,
+    Raised,
     Sign,
     Signalled,
     Speaker,
@@ -31,25 +34,31 @@ def place_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker]
     stated = max((each.size for each in attempt.all(WorldSize)), default=earlier_world)
     tasks_are_ranks = _are_tasks_ranks(attempt, speakers, files, stated)
     offsets = _node_offsets(attempt, speakers, files, stated)
+    notices = Counter(node for node, _ in {(_node(each), each.pid) for each in _notices(attempt)})
 
     def rank_of(node: NodeKey, task: int | None, local_rank: int | None) -> int | None:
         if local_rank is not None:
-            return min(offsets[node]) + local_rank if len(offsets[node]) == 1 else None
+            return min(offsets[node]) + local_rank if len(offsets[node]) == 1 and notices[node] <= 1 else None
         return task if tasks_are_ranks else None
 
+    is_alone = _is_only_node(attempt, 0, speakers, stated)
     for event in attempt.events:
         speaker = event.line.speaker
-        if event.rank is None and isinstance(event, Exited):
+        if isinstance(event, Exited) and event.source is ExitSource.NOTICE and event.rank is None:
+            # Its own summary is not here, and any other is another node's.
+            event.rank = event.local_rank if is_alone else None
+        elif event.rank is None and isinstance(event, Exited):
             event.rank = rank_of(_node(event), event.task, event.local_rank)
         elif event.rank is None:
             event.rank = rank_of(_node(event), speaker.task, speaker.local_rank)
     is_labelled = any(event.line.speaker.task is not None for event in attempt.events)  # Else `12: ` is the script's.
-    attempt.own_file = {rank_of((each.node, None), each.task, each.local_rank) for each in files} - {None}  # type: ignore[assignment]
+    named = (rank_of((each.node, None), each.task, each.local_rank) for each in files)
+    attempt.own_file = {rank for rank in named if rank is not None}
     seen = {each.rank for each in speakers} | {event.rank for event in attempt.events}
     seen |= {rank_of((each.node, None), each.task, None) for each in speakers if is_labelled}
     attempt.held = {rank for rank in seen if rank is not None} | attempt.own_file
     attempt.held.update(*(each.members for each in attempt.all(WorldSize)))
-    launched = _hold_launched(attempt, offsets)
+    launched = _hold_launched(attempt, offsets, notices)
     in_groups = [each.group_rank + 1 for each in attempt.all(TimedOut) if each.group_rank is not None]
     attempt.world = max(stated or launched, max(attempt.held, default=-1) + 1, *in_groups)
     attempt.is_world_stated = bool(stated)
@@ -64,15 +73,20 @@ def _node(event: LogEvent) -> NodeKey:
     return (speaker.node, None) if speaker.node else (f"part {event.part}", speaker.task)
 
 
+def _notices(attempt: LogAttempt) -> list[Exited]:
+    """One for each torchrun that saw a failure."""
+    return [each for each in attempt.all(Exited) if each.source is ExitSource.NOTICE]
+
+
 def _name_groups(attempt: LogAttempt) -> None:
     """A timeout's line names no group. The same rank's status line for that collective does."""
-    groups = defaultdict(set)
+    groups: defaultdict[object, set[str]] = defaultdict(set)
     for status in attempt.all(GroupProgress):
         groups[status.line.speaker, status.group_rank, status.sequence].add(status.group)
         if status.group == DEFAULT_GROUP:
             status.rank = status.group_rank
     for each in attempt.all(TimedOut):
-        named = groups.get((each.line.speaker, each.group_rank, each.sequence), ()) if each.sequence else ()  # type: ignore[arg-type]
+        named = groups[each.line.speaker, each.group_rank, each.sequence] if each.sequence else set()
         if not each.group and len(named) == 1:
             (each.group,) = named
         if each.group == DEFAULT_GROUP:
@@ -89,7 +103,7 @@ def _join_exits(attempt: LogAttempt) -> None:
         ranks = {each.rank for each in reports} - {None}
         agree = len({each.local_rank for each in reports} - {None}) == 1
         for each in reports:
-            if not agree and "exitcode  :" in each.line.text:
+            if not agree and each.source is ExitSource.SUMMARY:
                 each.rank = each.local_rank = None
             elif agree and len(ranks) == 1:
                 (each.rank,) = ranks
@@ -109,8 +123,9 @@ def _are_tasks_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Spe
     ranks = [each.rank for each in speakers] + [each.group_rank for each in attempt.all(TimedOut)]
     world = max(stated, 1 + max((rank for rank in ranks if rank is not None), default=-1))
     on_a_host = Counter(host for host, _ in {(each.host, each.task) for each in exits if each.host})
-    is_named = any(each.task is not None for each in files)
-    return max(on_a_host.values(), default=0) > 1 or tasks >= world > 1 or (is_named and tasks >= world)
+    in_groups = {(each.line.speaker.task, each.group_rank) for each in attempt.all(TimedOut)}
+    is_named = any(each.task is not None for each in files) and len(dict(in_groups)) == len(in_groups)
+    return max(on_a_host.values(), default=0) > 1 or tasks >= world > 1 or is_named
 
 
 def _node_offsets(
@@ -147,27 +162,35 @@ def _is_only_node(attempt: LogAttempt, local_size: int, speakers: set[Speaker], 
     """torchrun would have given the rank in its summary. The other launchers give only the local one."""
     if any(each.task for each in [*attempt.all(Exited), *speakers]):
         return False
-    processes = {each.pid for each in [*attempt.all(Signalled), *attempt.all(Exited)]}  # type: ignore[attr-defined]
-    by_torchrun = any("exitcode" in each.line.text for each in attempt.all(Exited))
+    processes = {each.pid for each in attempt.events if isinstance(each, Signalled | Exited)}
+    is_teed = any(each.local_rank is not None and not each.node for each in speakers)
+    by_torchrun = is_teed or bool(_notices(attempt))
     if not stated:
         return not by_torchrun and all((each.rank or 0) < max(local_size, len(processes)) for each in speakers)
     members = {each.rank for each in attempt.all(WorldSize)} - {None}
     return stated <= max(local_size, len(processes), 0 if by_torchrun else len(members))
 
 
-def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]]) -> int:
+def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]], notices: Counter[NodeKey]) -> int:
     """A launcher names each of its processes that failed or that it ended. Returns how many all of them name."""
     processes, everyone = defaultdict(set), set()
     sizes = Counter[NodeKey]()
+    timed_out = {each.part: each.line.number for each in reversed(attempt.all(TimedOut))}
     for event in attempt.events:
+        if isinstance(event, Signalled) and event.line.number < timed_out.get(event.part, 0):
+            continue  # It may be of an earlier attempt.
         if isinstance(event, Signalled | Exited) and event.pid:
             processes[_node(event)].add(event.pid)
-            everyone.add((event.line.speaker, event.pid))
+            everyone.add((event.line.speaker.node, event.line.speaker.task, event.pid))
         if isinstance(event, Exited) and event.local_rank is not None:
             sizes[_node(event)] = max(sizes[_node(event)], event.local_rank + 1)
+    ends = Counter(
+        _node(each) for each in attempt.all(Raised) if each.name.endswith(("ChildFailedError", "SignalException"))
+    )
     for node, pids in processes.items():
+        launchers = max(len(offsets[node]), notices[node], ends[node], 1)
         for offset in offsets[node]:
-            attempt.held.update(range(offset, offset + max(sizes[node], len(pids) // len(offsets[node]))))
+            attempt.held.update(range(offset, offset + max(sizes[node], len(pids) // launchers)))
     return len(everyone)
 
 
@@ -184,14 +207,9 @@ def _take_group_ranks(attempt: LogAttempt) -> None:
     are_distinct = len(reports) == len({report[:2] for report in reports})
     agree = all(each.rank in (None, each.group_rank) and not each.group.startswith("group") for each in timeouts)
     highest = max((each.group_rank or 0 for each in timeouts), default=0)
-    aborted = {each.rank or 0 for each in attempt.all(Exited) if each.status == -6}
-    # A subgroup has at most half the world's ranks.
-    if (
-        are_distinct
-        and agree
-        and highest >= max(aborted, default=0)
-        and (highest + 1) * 2 > attempt.world - (attempt.world == 2)
-    ):
+    aborted = {each.rank or each.local_rank or 0 for each in attempt.all(Exited) if each.status == -signal.SIGABRT}
+    is_world = 2 * (highest + 1) > attempt.world or attempt.world == 2  # A subgroup is seldom more than half of it.
+    if are_distinct and agree and is_world and highest >= max(aborted, default=0):
         for each in timeouts:
             each.rank = each.group_rank
         attempt.held.update(each.rank for each in timeouts if each.rank is not None)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ...model.job_log import GOES_ON, ErrorKind, Exited, LogEvent, Noted, Raised, Sign, TimedOut
+from ...model.job_log import GOES_ON, ErrorKind, Exited, ExitSource, LogEvent, Noted, Raised, Sign, Signalled, TimedOut
 
 _CLOCK_SKEW_S = 5
+_MOST_COMPARED = 200
 _RESTART_S = 60
 _NEW_YEAR_S = 300 * 24 * 3600
 
@@ -19,16 +20,14 @@ def split_restarts(events: list[LogEvent], progress: int, parts: Iterator[int]) 
     previous: list[LogEvent] = []
     for start, end in pairwise([0, *cuts, len(events)]):
         own, part = events[start:end], next(parts)
-        last = (
-            progress if end == len(events) and end not in cuts[-1:] else events[min(end, len(events) - 1)].line.progress
-        )
+        last = own[-1].line.progress if own and end in cuts else progress
         for event in own:
             event.part, event.progress_after = part, last - event.line.progress
         if attempts and _ran_together(previous, own):
             attempts[-1] += own
         else:
             attempts.append(list(own))
-        previous = own
+        previous = attempts[-1][-_MOST_COMPARED:] if len(own) < _MOST_COMPARED else own
     return attempts
 
 
@@ -54,13 +53,13 @@ def _announced(events: list[LogEvent]) -> Iterator[int]:
 
 def _unannounced(events: list[LogEvent], progress: int) -> Iterator[int]:
     """By default torchrun says only that a rank failed. If it gives up, a traceback and a summary follow."""
-    summarized = {event.pid for event in events if isinstance(event, Exited) and "exitcode  :" in event.line.text}
+    summarized = {event.pid for event in events if isinstance(event, Exited) and event.source is ExitSource.SUMMARY}
     end_time = max((event.line.time for event in events), default=0)
     gave_up_next, failed_again = False, False
     for index, event in reversed(list(enumerate(events))):
         if isinstance(event, Raised | TimedOut):
             gave_up_next = isinstance(event, Raised) and event.kind is ErrorKind.CHILD
-        elif isinstance(event, Exited) and "failed (exitcode" in event.line.text:
+        elif isinstance(event, Exited) and event.source is ExitSource.NOTICE:
             line = event.line
             went_on = progress - line.progress >= GOES_ON or (line.is_stamped and end_time - line.time > _RESTART_S)
             is_final = gave_up_next or event.pid in summarized
@@ -77,7 +76,17 @@ def _ran_together(earlier: list[LogEvent], later: list[LogEvent]) -> bool:
     before, after = ([event.line.time for event in own if event.line.is_stamped] for own in (earlier, later))
     if before and after and abs(max(before) - min(after)) > _CLOCK_SKEW_S:
         return 0 < max(before) - min(after) < _NEW_YEAR_S
-    first, second = ([each for each in own if isinstance(each, TimedOut)] for own in (earlier, later))
-    share_a_number = {each.sequence for each in first} & {each.sequence for each in second}
-    share_a_rank = {(each.rank, each.group_rank) for each in first} & {(each.rank, each.group_rank) for each in second}
-    return bool(share_a_number and not share_a_rank)
+    first, second = (_identities(own) for own in (earlier, later))
+    if first & second:
+        return True
+    timeouts = [[each for each in own if isinstance(each, TimedOut)] for own in (earlier, later)]
+    numbers = [{each.sequence for each in own} for own in timeouts]
+    ranks = [{(each.rank, each.group_rank) for each in own} for own in timeouts]
+    return bool(numbers[0] & numbers[1] and not ranks[0] & ranks[1])
+
+
+def _identities(events: list[LogEvent]) -> set[object]:
+    """What no two attempts have in common."""
+    watched = (each for each in events if isinstance(each, TimedOut) and each.sequence is not None)
+    pids = {each.pid for each in events if isinstance(each, Exited | Signalled) and each.pid}
+    return {*pids, *((each.group_rank, each.sequence, each.op, each.waited_ms) for each in watched)}

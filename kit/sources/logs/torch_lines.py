@@ -143,6 +143,7 @@ PATTERNS = (
     LinePattern(" nranks ", r"NCCL INFO .* nranks (\d{1,6}) ", _nccl_size),
     LinePattern("[Gloo]", r"Expected number of connected peer ranks is : (\d{1,6})$", _gloo_size),
     noting(Sign.WAITED, "Watchdog caught", r"Watchdog caught collective operation timeout"),
+    noting(Sign.WAITED, "WorkNCCL(SeqNum", r"before timing out|Timeout\(ms\)=\d*$|WorkNCCL\([^)]*$"),
     noting(Sign.WAITED, "Some NCCL operations"),
     noting(Sign.WAITED, "taking the entire process down"),
     noting(Sign.WAITED, "from this local rank"),
