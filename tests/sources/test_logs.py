@@ -196,7 +196,8 @@ JOBS = {
         [3],
         "illegal memory",
         [
-            "[rank3]:[E ProcessGroupNCCL.cpp:1] [PG 0 Rank 3] Process group watchdog thread terminated with exception: CUDA error: an illegal memory access was encountered",
+            "[rank3]:[E ProcessGroupNCCL.cpp:1] [PG 0 Rank 3] Process group watchdog thread terminated with "
+            "exception: CUDA error: an illegal memory access was encountered",
             *torchrun_end({3: -6}, 4),
         ],
     ),
@@ -242,7 +243,8 @@ JOBS = {
         "4 of 8",
         [
             *traceback(
-                "RuntimeError: Timed out initializing process group in store based barrier on rank: 0, for key: k (world_size=8, worker_count=4, timeout=0:30:00)"
+                "RuntimeError: Timed out initializing process group in store based barrier on rank: 0, "
+                "for key: k (world_size=8, worker_count=4, timeout=0:30:00)"
             ),
             *torchrun_end({0: 1}, 4),
         ],
@@ -355,6 +357,23 @@ def test_what_may_be_concluded(tmp_path, name):
 )
 def test_an_error_that_the_job_survived_is_no_finding(tmp_path, lines):
     assert gist(judged(tmp_path, "\n".join([*START, *lines]))) == ("unknown", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "words"),
+    [
+        ("loader", "crashed", "rank 1 raised KeyError: 'label'"),
+        ("spawn", "crashed", "rank 1 raised ValueError: bad batch"),
+        ("kill", "crashed", "rank 1 was killed by SIGKILL"),
+        ("leave", "crashed", "rank 1 had probably left"),
+        ("ops", "stalled", "rank 1 was in all_gather while ranks 0, 2 were in all_reduce"),
+    ],
+)
+def test_real_logs_of_gloo_jobs_in_which_rank_1_went_wrong(name, outcome, words):
+    verdict = kit.load(FIXTURES / "gloo-logs" / f"{name}.out").verdict
+
+    assert (verdict.outcome, verdict.findings[0].ranks) == (outcome, [1])
+    assert words in verdict.findings[0].headline
 
 
 def prefixed(prefix):

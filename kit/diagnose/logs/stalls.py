@@ -18,6 +18,7 @@ from ...model.job_log import (
     LogEvent,
     Raised,
     Sign,
+    Signalled,
     TimedOut,
 )
 from ...verdict.verdict import Side, name_ranks
@@ -131,7 +132,9 @@ def _silent(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
     ends = [*exits, *attempt.noted(Sign.CANCELLED)]
     is_whole = any(timed_out.precedes(each) or each.part not in {own.part for own in timeouts[:1]} for each in ends)
     held = attempt.held if is_whole else attempt.own_file
-    is_most = 2 * len(waited) > attempt.world or attempt.world == 2
+    # Of two ranks, one can only have waited for the other.
+    is_pair = attempt.world == 2 and (attempt.is_world_stated or len({each.pid for each in attempt.all(Signalled)}) < 2)
+    is_most = 2 * len(waited) > attempt.world or is_pair
     return sorted(held - waited) if is_most else []
 
 

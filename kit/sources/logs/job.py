@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ...errors import RanktraceError
-from ...model.job_log import Exited, JobLog, LogAttempt, LogEvent, Noted, Sign, Speaker, WorldSize
+from ...model.job_log import Exited, ExitSource, JobLog, LogAttempt, LogEvent, Noted, Sign, Speaker, WorldSize
 from .blocks import MOST_BLOCKS, read_excerpt
 from .parser import LogParser
 from .prefixes import file_attempt
@@ -46,6 +46,7 @@ def read_logs(paths: list[Path]) -> JobLog | None:
         return None
     attempts, starts = _attempts(parsers)
     _refuse_several_jobs(parsers, attempts[-1])
+    has_gaps |= _is_scrambled(attempts)
     for attempt in attempts:
         attempt.has_gaps = has_gaps or bool(attempt.noted(Sign.FILTERED))
     return JobLog(attempts, starts, [str(parser.path) for parser in parsers], lines, ends, limits[:5])
@@ -56,6 +57,12 @@ def _starts_too_late(parser: LogParser) -> bool:
     speakers = {each.rank for each in parser.speakers} - {None}
     has_launcher = any(isinstance(event, Exited) for event in parser.events)
     return parser.starts_in_failure and parser.default == Speaker() and (len(speakers) > 1 or has_launcher)
+
+
+def _is_scrambled(attempts: list[LogAttempt]) -> bool:
+    """If not one entry of torchrun's summary is in order, neither are the lines that count its processes."""
+    entries = [each for attempt in attempts for each in attempt.all(Exited) if each.source is ExitSource.SUMMARY]
+    return bool(entries) and all(each.local_rank is None for each in entries)
 
 
 def _attempts(parsers: list[LogParser]) -> tuple[list[LogAttempt], int]:

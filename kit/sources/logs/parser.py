@@ -141,7 +141,7 @@ class LogParser:
             said, rank, local_rank = self._summary_ranks.pop(speaker, (-1, 0, 0))
             if said == self._said[speaker] - 1:
                 event.rank, event.local_rank = rank, local_rank
-        if event.status > 0 and event.source in (ExitSource.SUMMARY, ExitSource.SPAWN):
+        if event.source in (ExitSource.SUMMARY, ExitSource.SPAWN):
             self._relayed[speaker] = self._said[speaker], event
 
     def _relay(self, raised: Raised) -> None:
@@ -150,7 +150,7 @@ class LogParser:
         said, exited = self._relayed.pop(speaker, (0, None))
         is_under_it = self._said[speaker] - said <= _LINES_A_FRAME * (len(raised.stack) + 1)
         if exited and is_under_it and raised.stack and raised.kind is not ErrorKind.CHILD and not is_launchers(raised):
-            raised.is_relayed = raised.is_uncaught = True
+            raised.is_relayed, raised.is_uncaught = exited.status > 0, True
             raised.line.speaker = speaker._replace(local_rank=exited.local_rank, rank=exited.rank)
 
 
