@@ -1,6 +1,6 @@
 """Picks the parts of a log that are worth parsing, in bounded time and memory.
 
-A small log is read whole. Of a large one, only the start, the end, and the blocks with a word of failure are.
+Those are its start, its end, and the blocks with a word of failure. In a small log, that is all of it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..compression import GZIP_DAMAGE, open_unpacked
 
 BLOCK_BYTES = 32 << 10
-MOST_BLOCKS = 640  # for all the files of a job together
+MOST_BLOCKS = 384  # for all the files of a job together
 _LONGEST_LINE = 8 << 10
 # Each is a pass over the whole file, and a longer one is faster.
 _FAILURE_WORDS = (

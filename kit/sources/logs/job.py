@@ -22,7 +22,8 @@ _JOB_IN_NAME = re.compile(r"^slurm-(\d+)\b|^(\d+(?:_\d+)?)_\d+_log\.")
 
 def read_logs(paths: list[Path]) -> JobLog | None:
     """None if no file is a job's log."""
-    parsers, ends, limits, lines, has_gaps = [], {}, [], 0, False
+    ends: dict[str, str] = {}
+    parsers, limits, lines, has_gaps = [], [], 0, False
     for path in paths:
         parser, excerpt = LogParser(path), read_excerpt(path, MOST_BLOCKS // len(paths))
         for block in excerpt.blocks:

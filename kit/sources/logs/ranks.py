@@ -111,14 +111,15 @@ def _join_exits(attempt: LogAttempt) -> None:
 
 def _are_tasks_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], stated: int) -> bool:
     exits = attempt.all(Exited)
-    if attempt.noted(Sign.LAUNCHER) or attempt.all(Signalled) or any(each.pid for each in exits):
+    if any([attempt.noted(Sign.LAUNCHER), attempt.all(Signalled), *(each.pid for each in exits)]):
         return False
     pairs = {(each.task, each.rank) for each in speakers}
     pairs |= {(each.line.speaker.task, each.rank) for each in attempt.all(WorldSize)}
     agreed = [task == rank for task, rank in pairs if task is not None and rank is not None and (task or rank)]
     if agreed:
         return all(agreed)
-    labels = {event.line.speaker.task for event in attempt.events} | {each.task for each in [*exits, *files]}
+    labels = {event.line.speaker.task for event in attempt.events} | {each.task for each in exits}
+    labels |= {each.task for each in files}
     tasks = 1 + max((task for task in labels if task is not None), default=-1)
     ranks = [each.rank for each in speakers] + [each.group_rank for each in attempt.all(TimedOut)]
     world = max(stated, 1 + max((rank for rank in ranks if rank is not None), default=-1))
@@ -160,7 +161,7 @@ def _node_offsets(
 
 def _is_only_node(attempt: LogAttempt, local_size: int, speakers: set[Speaker], stated: int) -> bool:
     """torchrun would have given the rank in its summary. The other launchers give only the local one."""
-    if any(each.task for each in [*attempt.all(Exited), *speakers]):
+    if any(each.task for each in attempt.all(Exited)) or any(each.task for each in speakers):
         return False
     processes = {each.pid for each in attempt.events if isinstance(each, Signalled | Exited)}
     is_teed = any(each.local_rank is not None and not each.node for each in speakers)
