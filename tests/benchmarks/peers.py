@@ -26,7 +26,9 @@ def environment(package):
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
     if not (home / "installed").exists():
         venv.create(home, symlinks=True)
-        (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+        # The checkout too: Lightning loads ranktrace's entry point, which does nothing unless it is asked to.
+        borrowed = [str(HOME.parent), *(path for path in sys.path if path.endswith("-packages"))]
+        (packages / "borrowed.pth").write_text("\n".join(borrowed))
         torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
         pip = [sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--quiet"]
         subprocess.run([*pip, torch, package], check=True, capture_output=True, text=True)
