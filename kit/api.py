@@ -84,9 +84,9 @@ class Run:
         return run_html(self.verdict, self.folder)
 
 
-def load(folder: PathLike) -> Run:
-    """Open a run folder, several nodes' folders copied together, or a folder of Flight Recorder dumps."""
-    return Run(Diagnosis.of(folder))
+def load(folder: PathLike, *more: PathLike) -> Run:
+    """Open a run folder, several nodes' folders copied together, or a dead job's logs and Flight Recorder dumps."""
+    return Run(Diagnosis.of(folder, *more))
 
 
 def run(

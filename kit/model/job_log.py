@@ -33,6 +33,7 @@ class LogLine:
     speaker: Speaker
     time: int = 0  # the file's latest timestamp so far, in seconds of an unknown year
     is_stamped: bool = False  # that timestamp is its own
+    order: int = 0  # among the file's messages, from 1
     progress: int = 0  # how many lines of training progress came before it in the file
 
 
@@ -40,7 +41,7 @@ class LogLine:
 class LogEvent:
     line: LogLine
     rank: int | None = field(default=None, kw_only=True)  # in the world, where that is known
-    part: int = field(default=0, kw_only=True)  # line numbers give the order of events only within one part
+    part: int = field(default=0, kw_only=True)  # the order of lines is that of events only within one part
     progress_after: int = field(default=0, kw_only=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
+from ..model.job_log import JobLog
 from ..verdict.privacy import scrub_command, scrub_output
 from ..verdict.verdict import verdict_markup
 from . import run_tables, stacks
@@ -41,6 +42,8 @@ def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Pat
 
 
 def _name(run: Diagnosis) -> str:
+    if (log := run.recording.log) and not run.recording.from_dumps:
+        return os.path.basename(log.files[0])
     script = next((launch.script for launch in run.recording.launches if launch.script), "")
     return os.path.basename(script) or ("Flight Recorder dumps" if run.recording.from_dumps else "Run")
 
@@ -63,7 +66,7 @@ def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
         "commands": list(commands)[:MOST_NODES],
         "cwd": next((launch.cwd for launch in recording.launches if launch.cwd), ""),
         "from_dumps": recording.from_dumps,
-        "outputs": _outputs(run.folder, layout),
+        "outputs": _ends_of_logs(recording.log) if recording.log else _outputs(run.folder, layout),
     }
 
 
@@ -78,6 +81,10 @@ def _outputs(folder: Path, layout: Layout) -> dict[str, str]:
     return tails
 
 
+def _ends_of_logs(log: JobLog) -> dict[str, str]:
+    return {name: _last_lines(text, skipped=text.count("\n") > TAIL_LINES) for name, text in log.ends.items()}
+
+
 def _tail(log: Path) -> str:
     try:
         with log.open("rb") as file:
@@ -85,6 +92,10 @@ def _tail(log: Path) -> str:
             text = file.read(TAIL_BYTES).decode(errors="replace")
     except OSError:
         return ""
+    return _last_lines(text, bool(skipped))
+
+
+def _last_lines(text: str, skipped: bool) -> str:
     # A progress bar redraws its line after a carriage return; a terminal shows only the last state.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
     if skipped and "\r" not in text.partition("\n")[0].rstrip("\r"):

@@ -30,7 +30,14 @@ _MOST_REPLICAS, _MOST_FORWARDS, _MOST_SCORES, _SCORES_A_NAME = 200, 2000, 600, 3
 _DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 _HOOKS_THAT_DIFFER = (_DDP_HOOKS + "post_localSGD_hook", _DDP_HOOKS + "debugging_hooks")
 # Outermost first: a Trainer is built on the package that follows it.
-_FRAMEWORKS = ("transformers", "accelerate", "lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+_FRAMEWORKS = (
+    "transformers",
+    "accelerate",
+    "lightning.pytorch",
+    "pytorch_lightning",
+    "lightning.fabric",
+    "lightning_fabric",
+)
 _EVALUATION_NAME = re.compile(r"(^|[^a-z])(val|valid|validation|test|eval)([^a-z]|$)", re.IGNORECASE)
 
 

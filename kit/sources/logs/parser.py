@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from pathlib import Path
@@ -51,6 +52,7 @@ class LogParser:
         self.starts_in_failure = False  # as the output of `tail` does
         self._has_lead_in = False
         self._file, self._time, self._is_training = str(path), 0, False
+        self._orders = itertools.count(1)
         self._tracebacks = TracebackReader()
         self._said = Counter[Speaker]()
         self._summary_ranks: dict[Speaker, tuple[int, int, int]] = {}  # as which of its lines, rank, local rank
@@ -68,7 +70,8 @@ class LogParser:
         for number, text in enumerate(block.content.decode(errors="replace").split("\n"), block.first_line):
             for speaker, message, time in split_line(text, self.default):
                 self._time = time or self._time
-                self._read(LogLine(self._file, number, message, speaker, self._time, bool(time), self.progress))
+                order = next(self._orders)
+                self._read(LogLine(self._file, number, message, speaker, self._time, bool(time), order, self.progress))
 
     def _read(self, line: LogLine) -> None:
         text, speaker = line.text, line.speaker
@@ -100,7 +103,7 @@ class LogParser:
             self.starts_in_failure = True
         elif not _PART_OF_FAILURE.search(line.text):
             is_known = Sign.START in signs or any(isinstance(event, WorldSize) for event in found)
-            self._has_lead_in = is_known or line.number > 1 or bool(_PROGRESS.search(line.text))
+            self._has_lead_in = is_known or line.order > 1 or bool(_PROGRESS.search(line.text))
 
     def _read_context(self, line: LogLine) -> None:
         text, speaker = line.text, line.speaker
@@ -128,7 +131,7 @@ class LogParser:
             self._add_exit(event)
         elif isinstance(event, DesyncReport) and event.op:  # A row of the snapshot, under its heading.
             above = self.events[-1] if self.events else None
-            if not isinstance(above, DesyncReport) or above.line.number != line.number - 1 or not above.joined:
+            if not isinstance(above, DesyncReport) or above.line.order != line.order - 1 or not above.joined:
                 return
             event.sequence = above.sequence
         elif isinstance(event, Raised) and is_launchers(event):

@@ -176,9 +176,9 @@ def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]], notice
     """A launcher names each of its processes that failed or that it ended. Returns how many all of them name."""
     processes, everyone = defaultdict(set), set()
     sizes = Counter[NodeKey]()
-    timed_out = {each.part: each.line.number for each in reversed(attempt.all(TimedOut))}
+    timed_out = {each.part: each.line.order for each in reversed(attempt.all(TimedOut))}
     for event in attempt.events:
-        if isinstance(event, Signalled) and event.line.number < timed_out.get(event.part, 0):
+        if isinstance(event, Signalled) and event.line.order < timed_out.get(event.part, 0):
             continue  # It may be of an earlier attempt.
         if isinstance(event, Signalled | Exited) and event.pid:
             processes[_node(event)].add(event.pid)
