@@ -1,5 +1,6 @@
 """Plain DDP programs that finish and are wrong or slow. A diagnosis must cite the line marked `cite`."""
 
+import copy
 import time
 
 import torch
@@ -67,7 +68,15 @@ def skips_the_last_step_but_one():
         loss_of(model, batch).backward()
         if (number, RANK) != (39, 1):
             optimizer.step()  # cite
-    return model
+
+
+def loads_one_checkpoint_after_drifting():
+    model = wrapped()
+    optimizer, best = sgd(model, 0.02 + 0.01 * RANK), copy.deepcopy(model.state_dict())
+    for batch in sharded():
+        loss_of(model, batch).backward()
+        optimizer.step()  # cite
+    model.load_state_dict(best)
 
 
 def plateau_on_own_loss():

@@ -15,6 +15,7 @@ FAULTS = {
     "unfrozen_at_step_41": {"replica_drift": "at step 41: 0.weight was unfrozen"},
     "layer_added_after_wrapping": {"replica_drift": "at step 1: 3.weight, 3.bias were added"},
     "skips_the_last_step_but_one": {"replica_drift": "at step 39: rank 1 skipped"},
+    "loads_one_checkpoint_after_drifting": {"replica_drift": "at step 1: their learning rates differ"},
     "plateau_on_own_loss": {"replica_drift": "at step 25: their learning rates differ"},
     "loads_on_rank_0_after_wrapping": {"replica_drift": "from before the first step"},
     "softmax_layer_with_noisy_gradients": {"replica_drift": "at step 1$"},

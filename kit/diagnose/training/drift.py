@@ -81,6 +81,10 @@ def compare_weights(module: ReplicatedModule, before: float) -> WeightGaps | Non
         gaps = np.fmax(gaps, _distance(reference, _table(replica, points, parameters)))
     # Checks of one parameter that a wrapped ring has half forgotten, or that a rank is still writing, say nothing.
     checked = ~np.isnan(gaps).all(axis=1)
+    if int(points[-1]) & AT_END == AT_END and len(points) > 1:
+        # Training may have gone on since, or every rank may have loaded one checkpoint, which undoes no drift.
+        is_stale = reference["time"][-1].max() < reference["time"][-2].max()
+        checked[-1] &= not is_stale and ((gaps[-1] > 0).any() or not (gaps[-2] > 0).any())
     finite = {name: np.nan_to_num(reference[name], nan=0, posinf=0) for name in ("moved", "norm")}
     movement, steps = np.maximum.accumulate(finite["moved"]), reference["number"].max(axis=1).astype(np.int64)
     arrays = (points, steps, gaps, movement, finite["norm"])

@@ -75,6 +75,12 @@ class TrainingFollower:
         self._replicas[id(wrapper.reducer)] = FollowedReplica(self._recorder, self.trace, self.readback, entry, wrapper)
         self._of_optimizer = ByIdentity()
 
+    def wrapper_freed(self, reducer: int) -> None:
+        """Its module is often freed next, long before the process ends. It may also train on without the wrapper."""
+        replica = self._replicas.get(reducer)
+        if replica and not replica.is_over and replica.wrapper() is None:
+            replica.check_at_end()
+
     def hook_registered(self, reducer: Any, hook: Any) -> None:
         module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
         if replica := self._replicas.get(id(reducer)):

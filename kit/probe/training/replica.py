@@ -139,12 +139,14 @@ class FollowedReplica:
             self._check(self._all_unreduced)
         return route == _BYPASSED
 
-    def finish(self, may_use_device: bool) -> None:
+    def check_at_end(self, may_use_device: bool = True) -> None:
         if self._armed_at is not None and (self._rates or self._trace.gradient_collectives != self._armed_at):
             self._end_reduced_step()
-        module = self.module()
-        if self._start and module is not None and (may_use_device or self.gpu is None):
+        if self._start and not self.is_over and (may_use_device or self.gpu is None):
             self._check(0, AT_END)
+
+    def finish(self, may_use_device: bool) -> None:
+        self.check_at_end(may_use_device)
         self._let_go()
 
     def _begin_step(self) -> None:

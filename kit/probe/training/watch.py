@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -75,6 +76,8 @@ class TrainingWatch:
         def _wrap(initialize: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
             initialize(wrapper, *args, **kwargs)
             carefully(TrainingFollower.wrapped, wrapper)
+            reducer_id = id(getattr(wrapper, "reducer", None))
+            weakref.finalize(wrapper, carefully, TrainingFollower.wrapper_freed, reducer_id).atexit = False
 
         @wrap(torch.distributed, "_register_comm_hook")
         def _hook(register: Function, reducer: Any, state: Any, comm_hook: Any) -> None:
