@@ -39,9 +39,9 @@ def _until_failure(trace: Trace, first: Ending) -> Trace:
         return earlier
     if not (len(later) or _lived_past(trace, cut) or trace.exit.status in KILLED_STATUSES):
         return earlier  # It ended by itself, and any signal came too late.
-    whereabouts, (count, stack) = trace.heartbeat.whereabouts, trace.heartbeat.last_rest
+    whereabouts = trace.heartbeat.whereabouts
     if len(later):
-        whereabouts = Site(stack if count == earlier.recorded else (), trace.collective(later[0]).site.hook)
+        whereabouts = Site(trace.heartbeat.rests.get(earlier.recorded, ()), trace.collective(later[0]).site.hook)
     destroyed = {communicator: time for communicator, time in trace.exit.destroyed.items() if time < cut}
     return replace(
         earlier,

@@ -180,6 +180,9 @@ class Whereabouts:
 
     count: int
     stack: Stack
+    # The rest before: a rank that was late may rest again, in its clean-up, once the job has failed.
+    earlier_count: int = 0
+    earlier_stack: Stack = ()
 
 
 @dataclass(frozen=True)

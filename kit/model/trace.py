@@ -50,7 +50,7 @@ class Heartbeat:
     device_wait: DeviceWait = DeviceWait.NONE
     moment: Moment = field(default_factory=Moment)
     whereabouts: Site = field(default_factory=Site)  # the main thread's hook and, once it has been quiet, its stack
-    last_rest: tuple[int, Stack] = (0, ())  # the latest such stack, and how many collectives came before it
+    rests: dict[int, Stack] = field(default_factory=dict)  # the latest such stacks, by the collectives before each
     worker_stacks: list[Stack] = field(default_factory=list)
 
 

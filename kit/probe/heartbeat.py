@@ -157,6 +157,7 @@ class _WhereaboutsFile:
         self._site = -1
         self._moved_at = self._saved_at = time.monotonic()
         self._stack: Stack = ()
+        self._saved = Whereabouts(-1, ())
 
     def moved(self, site: int, now: float) -> None:
         self._longest_pauses[self._site] = max(self._longest_pauses.get(self._site, 0.0), now - self._moved_at)
@@ -171,6 +172,9 @@ class _WhereaboutsFile:
         stack = stacks.stack_of(stacks.outward(threads.other_threads_frames().get(threads.main_ident())))
         if stack != self._stack:
             self._stack = stack
-            files.replace_json(self._trace.stem + files.WHERE_SUFFIX, asdict(Whereabouts(count, stack)))
+            last = self._saved
+            earlier = (last.earlier_count, last.earlier_stack) if last.count == count else (last.count, last.stack)
+            self._saved = Whereabouts(count, stack, *earlier)
+            files.replace_json(self._trace.stem + files.WHERE_SUFFIX, asdict(self._saved))
         if pause > _FLUSH_AFTER_S:  # Other nodes see a mapped file on a shared disk only once it is flushed.
             self._trace.writer.calls.memory.flush()

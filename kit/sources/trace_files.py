@@ -112,7 +112,7 @@ class TraceReader:
         heartbeat.whereabouts = Site(hook=hook)
         with contextlib.suppress(OSError, RanktraceError, *DAMAGE):
             where = read_record(self.path.with_suffix(files.WHERE_SUFFIX), Whereabouts)
-            heartbeat.last_rest = where.count, where.stack
+            heartbeat.rests = {where.earlier_count: where.earlier_stack, where.count: where.stack}
             if where.count == trace.recorded:
                 heartbeat.whereabouts = Site(where.stack, hook)
 

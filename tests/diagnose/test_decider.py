@@ -17,7 +17,7 @@ from tests.synthetic import LAUNCH, Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 CROSSED = [[Op("barrier", A, 1), Op("barrier", B, 2)], [Op("barrier", B, 2), Op("barrier", A, 1)]]
-TIMES = [step / 20 for step in range(6)] + [1, 2.1, 3.1, 5.1, 10.1, 30, 60]
+TIMES = [0, 0.05, live.CONFIRM_S, 0.1, 0.15, 0.2, 0.25, 1, 2.1, 3.1, 5.1, 10.1, 30, 60]
 
 
 def replay(recording, beating=True, times=TIMES, launches=(LAUNCH,), **facts):

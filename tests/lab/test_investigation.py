@@ -5,6 +5,7 @@ import pytest
 
 from kit.errors import RanktraceError
 from kit.lab import investigation
+from kit.model.recording import Recording
 from kit.verdict.verdict import Finding, Verdict
 
 CURABLE = Finding("error", "deadlock", "deadlock: curable", fixed_by_backend=True)
@@ -13,7 +14,8 @@ WARNING = Finding("warning", "monitor", "warning: unsynced")
 
 
 def run_with(outcome, *findings):
-    return SimpleNamespace(outcome=outcome, findings=list(findings), verdict=Verdict(outcome, list(findings)))
+    verdict = Verdict(outcome, list(findings))
+    return SimpleNamespace(outcome=outcome, findings=verdict.findings, verdict=verdict, _recording=Recording())
 
 
 @pytest.mark.parametrize(

@@ -260,7 +260,8 @@ class OutlastsTheTimeout(Base):
     """Lightning's handler for the launcher's SIGTERM issues a broadcast of its own."""
 
     def options(self):
-        return {"strategy": DDPStrategy(start_method="fork", timeout=timedelta(seconds=5))}
+        # It covers the connection to the store too, which can lose 5 s or 10 to a name server.
+        return {"strategy": DDPStrategy(start_method="fork", timeout=timedelta(seconds=12))}
 
     def on_train_epoch_end(self):
         if self.global_rank == 1:
