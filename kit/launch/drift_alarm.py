@@ -11,7 +11,8 @@ from ..sources.fingerprints import read_brief_checks
 
 # Replicas may differ by design. Past this many checks that differ, each look waits for twice as many.
 _EVERY_CHECK = 64
-_SHARE_OF_TIME, _SHORTEST_PAUSE_S = 0.05, 0.05
+_SHARE_OF_TIME, _SPAN_S = 0.05, 10.0  # Reading takes at most this share of any such span.
+_SHORTEST_PAUSE_S = 0.03
 
 
 class DriftAlarm:
@@ -50,7 +51,7 @@ class DriftAlarm:
                 self._changed_at = began
             self._seen = own + self._seen[: len(own)]
             self._compare({point: checksum for each in own for point, checksum in each.items()})
-        self._rested_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        self._rested_at = max(self._rested_at, began - _SPAN_S) + (time.monotonic() - began) / _SHARE_OF_TIME
         count = len(self._differing)
         if count < self._next_look:
             return False

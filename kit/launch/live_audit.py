@@ -16,7 +16,7 @@ from .record import LaunchRecord
 
 _MOST_KEPT = 20
 _CALLS_FOR_DRIFT = 8192
-_WHILE_RUNNING_S = 0.05
+_WHILE_RUNNING_S = 0.02
 
 
 class LiveAudit:

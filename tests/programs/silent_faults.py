@@ -1,6 +1,7 @@
 """Plain DDP programs that finish and are wrong or slow. A diagnosis must cite the line marked `cite`."""
 
 import copy
+import random
 import time
 
 import torch
@@ -165,6 +166,12 @@ def table_shuffled_by_rank():
     data = TensorDataset(*rows()[torch.randperm(96, generator=torch.Generator().manual_seed(RANK))[:80]])
     sampler = DistributedSampler(data, shuffle=False)  # cite
     fit(wrapped(), DataLoader(data, batch_size=4, sampler=sampler))
+
+
+def list_shuffled_by_rank():
+    data = list(zip(*rows().tensors, strict=True))
+    random.Random(RANK).shuffle(data)
+    fit(wrapped(), DataLoader(data[:80], batch_size=4, sampler=DistributedSampler(data[:80], shuffle=False)))  # cite
 
 
 def padded_evaluation():

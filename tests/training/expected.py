@@ -27,6 +27,7 @@ FAULTS = {
     "new_sampler_in_each_epoch": {"same_order": ""},
     "split_by_rank": {"split_differs": ""},
     "table_shuffled_by_rank": {"split_differs": ""},
+    "list_shuffled_by_rank": {"split_differs": ""},
     "padded_evaluation": {"padded_evaluation": "^1 of 11 evaluation rows was counted twice"},
     "shared_dropout": {"same_seed": "in 11 of the 11 steps"},
     "slow_loader": {"straggler": r"^rank 1 .* \d+% of each step, in its data loader"},

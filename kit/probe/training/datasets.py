@@ -15,9 +15,11 @@ from ...format.frames import Frame
 from ...format.training import DatasetColumn, Sharding
 from .digests import digest_of, is_numpy_array
 from .lines import ByIdentity
-from .readback import is_readable, stride_for
+from .readback import is_readable, sample_of, stride_for
 
-_SAMPLE, _SMALLEST, _MOST_COLUMNS, _MOST_ROWS, _DEEPEST = 1024, 16, 8, 200_000, 4
+_SAMPLE, _SMALLEST, _MOST_COLUMNS, _DEEPEST = 1024, 16, 8, 4
+# A few labels can all differ by chance.
+_FEWEST_ROWS, _MOST_ROWS, _MOST_TENSORS = 32, 200_000, 20_000
 
 
 class Datasets:
@@ -63,7 +65,7 @@ class Datasets:
             for part in parts[:_MOST_COLUMNS]:
                 if isinstance(part, data.Dataset) and depth < _DEEPEST:
                     yield from self._columns(part, depth + 1)
-                elif name != "indices" and (rows := _row_keys(part)):
+                elif not isinstance(dataset, data.Subset) and (rows := _row_keys(part)):
                     smallest = tuple(map(digest_of, heapq.nsmallest(_SMALLEST, rows)))
                     yield DatasetColumn(name, digest_of(_sample(rows)), smallest)
 
@@ -90,23 +92,31 @@ def _sample(items: Any) -> list[Any] | None:
 
 
 def _row_keys(column: Any) -> list[Any]:
-    """A number for each row. There are none unless they tell the rows apart, which labels and counters do not."""
+    """A number for each row. There are none unless they tell the rows apart, which labels do not."""
     keys: list[Any] = []
-    if type(column) in (list, tuple) and _SMALLEST <= len(column) <= _MOST_ROWS:
-        names = [row[0] if type(row) is tuple and row else row for row in column]
-        if all(isinstance(name, str | os.PathLike) for name in names):  # Folders may differ between nodes.
-            keys = [zlib.crc32(ascii(os.path.basename(name)).encode()) for name in names]
-    elif _is_on_host(column) and column.ndim and _SMALLEST <= len(column) <= _MOST_ROWS:
+    if type(column) in (list, tuple) and _FEWEST_ROWS <= len(column) <= _MOST_ROWS:
+        keys = _item_keys([row[0] if type(row) is tuple and row else row for row in column])
+    elif _is_on_host(column) and column.ndim and _FEWEST_ROWS <= len(column) <= _MOST_ROWS:
         if isinstance(column, torch.Tensor):
-            keys = _number_keys(column.detach(), column.is_floating_point(), column.is_contiguous())
+            keys = _number_keys(column.detach(), column.is_contiguous())
         elif column.dtype.kind in "iuf":
-            keys = _number_keys(column, column.dtype.kind == "f", column.flags.c_contiguous)
+            keys = _number_keys(column, column.flags.c_contiguous)
     return keys if len(set(keys)) >= 0.99 * len(keys) else []
 
 
-def _number_keys(rows: Any, is_float: bool, is_contiguous: bool) -> list[Any]:
+def _item_keys(items: list[Any]) -> list[Any]:
+    if all(type(item) is int for item in items):
+        return items
+    if all(isinstance(item, str | os.PathLike) for item in items):  # Folders may differ between nodes.
+        return [zlib.crc32(ascii(os.path.basename(item)).encode()) for item in items]
+    if len(items) <= _MOST_TENSORS and all(is_readable(item) and not item.is_cuda for item in items):
+        return [zlib.crc32(ascii(sample_of(item, 4).tolist()).encode()) for item in items]
+    return []
+
+
+def _number_keys(rows: Any, is_contiguous: bool) -> list[Any]:
     width = math.prod(rows.shape[1:])
-    if not width or not (is_float or width >= 4) or not (is_contiguous or rows.ndim <= 2):
+    if not width or not (is_contiguous or rows.ndim <= 2):
         return []
     flat, keys = rows.reshape(len(rows), width), [0] * len(rows)
     for column in range(0, width, stride_for(width, 4)):
