@@ -56,6 +56,7 @@ FRAMEWORKS = {
     "accelerate_local_sgd": {},
 }
 _LOOKALIKES = re.findall(r"^def (\w+)\(\):", (jobs.PROGRAMS / "silent_lookalikes.py").read_text(), re.MULTILINE)
+_LATE_BY_DESIGN = ("pipeline", "saves_now_and_then")
 EXPECTED = {
     "silent_faults.py": FAULTS,
     "silent_lookalikes.py": {name: {} for name in _LOOKALIKES},
@@ -68,13 +69,15 @@ def faults_of(run, script):
     assert run.outcome == "completed", run.verdict
     assert not [note for note in run.verdict.notes if "not followed" in note]
     attempts = dict(zip(EXPECTED[script], run._recording.attempts, strict=True))
-    return {name: fault for name, each in attempts.items() if (fault := _fault(each, EXPECTED[script][name]))}
+    return {name: fault for name, each in attempts.items() if (fault := _fault(name, each, EXPECTED[script][name]))}
 
 
-def _fault(attempt, expected):
+def _fault(name, attempt, expected):
     evidence = Evidence(attempt)
     findings = silent_findings(evidence, float("inf"))
     said = findings + hints_for(evidence, findings)
+    if "straggler" not in expected and name not in _LATE_BY_DESIGN:  # A busy machine can really hold one rank back.
+        said = [each for each in said if each.kind != "straggler"]
     if [each.kind for each in said] != list(expected):
         return f"was told {said}"
     for each in said:

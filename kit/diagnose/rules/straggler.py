@@ -30,7 +30,8 @@ def _straggler(times: StepTimes) -> Finding | None:
 
     waits = -excess(times.waiting)
     is_late = (waits >= _SHORTEST_WAIT_NS) & (waits >= _SMALLEST_SHARE * times.durations)
-    if is_late.mean() < _MOST_STEPS:
+    beyond_chance = len(is_late) / 2 + np.sqrt(len(is_late))
+    if is_late.sum() < max(_MOST_STEPS * len(is_late), beyond_chance):
         return None
     wait, step = float(np.median(waits)), float(np.median(times.durations))
     ranks = [rank for rank, slow in zip(times.module.ranks, is_slow, strict=True) if slow]

@@ -100,7 +100,7 @@ def _waits_in(attempt: Attempt, communicator: Communicator, replicas: list[Repli
     waited[:, :-1][:, is_gradient[:-1] & is_followed] = 0
     for row in range(len(traces)):
         waits[row] = np.bincount(step_of, waited[row], steps.shape[1])
-    return np.maximum(waits, _idle_before_steps(steps, step_of, ends.min(axis=0))) if on_device else waits
+    return _with_idle_devices(waits, steps, step_of, ends.min(axis=0)) if on_device else waits
 
 
 def _waits_on_device(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -112,9 +112,16 @@ def _waits_on_device(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return np.maximum((last_start - since).astype(float) - np.maximum(ends - last_start, 0), 0)
 
 
-def _idle_before_steps(steps: np.ndarray, step_of: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """How long the last rank to start a step had left its device idle, while another rank had started."""
+def _with_idle_devices(waits: np.ndarray, steps: np.ndarray, step_of: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Counts the time for which the last rank to start a step had left its device idle, while another had started."""
     drained = np.zeros(steps.shape[1] + 1, np.int64)
     np.maximum.at(drained, step_of + 1, ends)
     drained[drained == 0] = _NEVER
-    return np.maximum(steps["start"].max(axis=0) - np.maximum(steps["start"], drained[:-1]), 0)
+    starts, last_start = steps["start"], steps["start"].max(axis=0)
+    waits = np.maximum(waits, last_start - np.maximum(starts, drained[:-1]))
+    # A host that runs ahead keeps any lead that it once had. It loses only what the others take longer over.
+    own = steps["end"] - starts
+    lost = np.maximum(own.max(axis=0) - own, steps["loading"].max(axis=0) - steps["loading"])
+    previous_last_start = np.concatenate([[0], last_start[:-1]])
+    runs_ahead = starts < np.where(drained[:-1] == _NEVER, previous_last_start, drained[:-1])
+    return np.where(runs_ahead, np.minimum(waits, lost), waits)

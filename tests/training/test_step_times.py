@@ -1,0 +1,70 @@
+"""Who is a straggler, on made-up times: in milliseconds, with one gradient all-reduce in each step."""
+
+import random
+
+import numpy as np
+import pytest
+
+from kit.diagnose.evidence import Evidence
+from kit.diagnose.rules.straggler import stragglers
+from kit.format.training import ReplicaEntry
+from kit.model.training import STEP_DTYPE
+from tests.synthetic import Op, Simulation, world
+
+STEPS, MS = 40, 10**6
+
+
+def hints(loading, launching=5, device=0, syncs=True, head_start=0):
+    """`loading` gives a rank's time in its loader before a step. `device` is the work that a step queues on a GPU."""
+    group = world(3, backend="nccl" if device else "gloo")
+    attempt = Simulation([[Op("all_reduce", group)] * STEPS] * 3, on_device=bool(device)).finish().attempt
+    traces, hosts, end = list(attempt.traces.values()), np.array([1000.0 - head_start, 1000, 1000]), 0
+    records = np.zeros((3, STEPS), STEP_DTYPE)
+    for step in range(STEPS):
+        loaded = np.array([loading(rank, step) for rank in range(3)])
+        starts = hosts + loaded
+        issued = starts + launching
+        end = max(issued.max(), max(starts.max(), end) + device) + 1
+        hosts = np.full(3, end) if syncs else issued
+        records["start"][:, step], records["reductions"][:, step] = starts * MS, step + 1
+        if step:
+            records["end"][:, step - 1], records["loading"][:, step - 1] = starts * MS, loaded * MS
+        for trace, start in zip(traces, issued, strict=True):
+            trace.calls["start"][step], trace.calls["end"][step] = start * MS, end * MS
+    for trace, steps in zip(traces, records, strict=True):
+        trace.fingerprints.entries, trace.fingerprints.steps = [ReplicaEntry("0", 0, group.ranks, "Net")], steps
+    return [hint.headline for hint in stragglers(Evidence(attempt), [])]
+
+
+def slow_rank_2(rank, step):
+    return 50 if rank == 2 else 10
+
+
+@pytest.mark.parametrize(
+    ("hardware", "share"),
+    [({}, "71%"), ({"device": 49}, "40%"), ({"device": 1, "syncs": False}, "73%")],
+    ids=["Gloo", "a device that is waited for", "a host that runs ahead"],
+)
+def test_a_slow_loader_is_named_with_its_share(hardware, share):
+    assert hints(slow_rank_2, **hardware) == [
+        f"rank 2 keeps the others waiting for {share} of each step, in its data loader"
+    ]
+
+
+def test_a_late_host_whose_device_has_work_queued_holds_nobody_up():
+    assert hints(slow_rank_2, device=100, syncs=False) == []
+
+
+def test_a_host_that_only_started_later_is_not_slow():
+    assert hints(lambda rank, step: 30, device=1, syncs=False, head_start=-500) == []
+
+
+def test_a_rank_that_is_late_now_and_then_is_not_slow():
+    assert hints(lambda rank, step: 500 if rank == 0 and step % 3 == 0 else 10) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ranks_that_take_turns_to_be_late_are_not_slow(seed):
+    chance = random.Random(seed)
+
+    assert hints(lambda rank, step: chance.uniform(10, 100)) == []
