@@ -6,6 +6,7 @@ that all run the same torch and Lightning. Each tool runs with its default setti
 
 import importlib.metadata
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -43,11 +44,12 @@ def traceml():
 
 
 def traincheck():
-    """It rewrites the script, and puts the new one's name into a shell script that starts it."""
+    """It writes a changed script beside the one given, and puts its name into the shell script that starts it."""
     scripts = environment("traincheck")
     start = HOME / "start.sh"
     start.write_text(shlex.join([str(scripts / "python"), *TORCHRUN, SCRIPT.name]) + "\n")
-    return [scripts / "traincheck-collect", "--pyscript", SCRIPT, "--shscript", start, "--models-to-track", "model"]
+    script = shutil.copy(SCRIPT, HOME)
+    return [scripts / "traincheck-collect", "--pyscript", script, "--shscript", start, "--models-to-track", "model"]
 
 
 TOOLS = {"ranktrace": lambda: [*RANKTRACE, "run", "--ranks", "2", SCRIPT], "TraceML": traceml, "TrainCheck": traincheck}
