@@ -37,7 +37,7 @@ class Comparison:
 
     def _curves(self) -> Markup:
         figures, left_out = curves.draw(*(run.values for run in self._runs.values()))
-        return render("report.html", "curves", [Markup(data_uri(each)) for each in figures], curves.WIDTH, left_out)
+        return render("figures.html", "curves", [Markup(data_uri(each)) for each in figures], curves.WIDTH, left_out)
 
     def _repr_html_(self) -> str:
         verdicts = {name: verdict_markup(run.verdict) for name, run in self._runs.items()}

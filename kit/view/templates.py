@@ -5,5 +5,6 @@ from __future__ import annotations
 from ..verdict.templates import Templates
 from ..verdict.verdict import TEMPLATES
 
-_TEMPLATES = Templates(__package__, "views.css", base=TEMPLATES)
+_FIGURES = Templates(__package__, "figures.css", base=TEMPLATES)
+_TEMPLATES = Templates(__package__, "views.css", base=_FIGURES)
 render, cell_output = _TEMPLATES.render, _TEMPLATES.cell_output

@@ -25,7 +25,7 @@ class Chart:
     figure: Figure
 
     def markup(self) -> Markup:
-        return render("report.html", "chart", Markup(data_uri(self.figure)), WIDTH, self.title, self.caption)
+        return render("figures.html", "chart", Markup(data_uri(self.figure)), WIDTH, self.title, self.caption)
 
     def _repr_html_(self) -> str:
         return cell_output(self.markup())
