@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-import numpy as np
-
+from ..diagnose.contexts import RankContexts
 from ..diagnose.wording import doing
-from ..format.records import RankFlag, State
+from ..format.records import RankFlag
+from ..model.collective import Collective
 from ..model.trace import Trace
 from ..verdict.privacy import printable
+
+_MOST_QUEUED = 16  # of a device's collectives; only the oldest matter here
 
 
 class Activity(str, Enum):
@@ -35,10 +37,8 @@ class RankProgress:
     @classmethod
     def of(cls, trace: Trace) -> RankProgress:
         heartbeat = trace.heartbeat
-        waiting = np.flatnonzero(trace.calls["state"] == State.WAITING)
         state, waiting_in = Activity.ENDED if trace.has_ended else Activity.RUNNING, ""
-        if len(waiting) and not trace.has_ended and heartbeat.flags & RankFlag.BLOCKED:
-            collective = trace.collective(waiting[0])
+        if collective := _blocked_in(trace):
             state, waiting_in = Activity.WAITING, collective.op
             if collective.purpose.kind not in ("script", "meeting"):
                 waiting_in += f" ({doing(collective)})"
@@ -60,6 +60,13 @@ class RankProgress:
         ]
         what = "ended" if self.state == Activity.ENDED else " ".join(" ".join(parts).split())
         return printable(f"rank {self.rank}: {what or f'{self.collectives} collectives'}")
+
+
+def _blocked_in(trace: Trace) -> Collective | None:
+    """The wait graph's answer for this rank, without the other ranks' traces, which may not have been read."""
+    if trace.has_ended or not trace.heartbeat.flags & RankFlag.BLOCKED:
+        return None
+    return next(iter(RankContexts(trace, _MOST_QUEUED).blocked_in(doomed=set(), lacking_a_peer=set())), None)
 
 
 @dataclass(frozen=True)
