@@ -40,7 +40,7 @@ def test_the_scenarios_are_ordinary_scripts():
 
 
 def test_a_class_name_has_one_meaning():
-    parts = [part for part in PACKAGE.iterdir() if part.is_dir() and part.name != "scenarios"]
+    parts = [part for part in PACKAGE.iterdir() if part.is_dir()]
     names = Counter(node.name.lstrip("_") for part in parts for node in nodes(part) if isinstance(node, ast.ClassDef))
 
     assert [name for name, count in names.items() if count > 1] == []

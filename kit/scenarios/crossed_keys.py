@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 MISS = {"coast": 1.0, "mountain": 9.0}  # about how many degrees the forecast is out
 
 
-class Forecast(pl.LightningModule):
+class ForecastByPlace(pl.LightningModule):
     def __init__(self, options: argparse.Namespace, record: Record) -> None:
         super().__init__()
         self.options, self.record = options, record
@@ -40,7 +40,7 @@ class Forecast(pl.LightningModule):
 
 def main() -> None:
     options, record = parser_for(__doc__).parse_args(), Record()
-    trainer_for(options, record).validate(Forecast(options, record), verbose=False)
+    trainer_for(options, record).validate(ForecastByPlace(options, record), verbose=False)
     record.publish()
 
 
