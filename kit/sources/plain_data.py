@@ -56,11 +56,10 @@ def could_be_data(path: Path) -> bool:
     """Whether it begins as a pickle or a JSON object does. Cheap, for a file that may be large and something else."""
     try:
         with open_unpacked(path) as file:
-            start = file.read(256)
+            start = file.read(16)  # Room for a byte order mark and some white space.
     except GZIP_DAMAGE:
         return False
-    text = start.decode(json.detect_encoding(start), "replace")
-    return start.startswith(pickle.PROTO) or text.lstrip().startswith("{")
+    return start.startswith(pickle.PROTO) or b"{" in start
 
 
 def _read(path: Path) -> bytes:

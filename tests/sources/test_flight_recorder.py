@@ -231,6 +231,14 @@ def test_json_gives_the_same_verdict_however_it_was_saved(dumps, tmp_path, suffi
     assert str(kit.load(tmp_path).verdict) == str(kit.load(dumps / "during" / "json").verdict)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_dump_whose_name_has_no_rank_is_told_to_get_one(tmp_path, encoding):
+    (tmp_path / "dump.json").write_text('\n{"version": "2.10", "entries": []}', encoding)
+
+    with pytest.raises(kit.RanktraceError, match="name it rank_N"):
+        kit.load(tmp_path / "dump.json")
+
+
 def test_a_ranks_file_that_is_no_dump_is_named(dumps, tmp_path):
     shutil.copytree(dumps / "during" / "pickle", tmp_path, dirs_exist_ok=True)
     (tmp_path / "nccl_trace_rank_1").write_bytes(b"")
