@@ -11,7 +11,7 @@ from .divergence import fork_of
 from .rank_sets import Cause, RankSet
 from .wording import USE_THE_FIX, plural
 
-_EVEN_BATCHES = "give every rank the same number of batches: pad or trim the shards, and skip a batch on all or none"
+EVEN_BATCHES = "give every rank the same number of batches: pad or trim the shards, and skip a batch on all or none"
 
 
 def uneven_batches(longer: RankSet, shorter: RankSet) -> Cause | None:
@@ -44,7 +44,7 @@ def uneven_batches(longer: RankSet, shorter: RankSet) -> Cause | None:
     if ahead.evaluating and longer.kind == "log" and _steps_only_log(longer, collective):
         return Cause(f"{headline}, and each one reduces {collective.site.key!r}", USE_THE_FIX, longer, True)
     notes = [] if ahead.phase & Phase.LAST_BATCH else [f"{more} blocked there, and may have had more batches to come"]
-    return Cause(headline, _EVEN_BATCHES, longer, notes=notes, blames_other=True)
+    return Cause(headline, EVEN_BATCHES, longer, notes=notes, blames_other=True)
 
 
 def _steps_only_log(longer: RankSet, collective: Collective) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
 
 from ..format.launch import Outcome, Proof
-from ..format.records import RankFlag, State
+from ..format.records import RankFlag
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
 from ..verdict.verdict import Finding
@@ -74,7 +74,6 @@ class Decision:
     history: History
     proof: Proof | None = None  # with STOP
     stall: Finding | None = None  # with REPORT_STALL
-    is_waiting: bool = False  # some rank is blocked, so the next snapshot should come soon and hold whole traces
     stall_is_over: bool = False
 
 
@@ -96,7 +95,7 @@ def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
         {name: each for name, each in reported.items() if name in names},
         history.leftovers_since,
     )
-    decision = Decision(Action.GO_ON, history, is_waiting=bool(waiting), stall_is_over=not reported.keys() <= names)
+    decision = Decision(Action.GO_ON, history, stall_is_over=not reported.keys() <= names)
     for attempt in waiting:
         if proof := _proven_elsewhere(snapshot, attempt):
             return replace(decision, action=Action.STOP, proof=proof)
@@ -114,7 +113,7 @@ def _is_waiting(trace: Trace) -> bool:
         return False
     if trace.has_ended:  # Its heartbeat has stopped, and the device may keep its process from exiting.
         return not trace.exit.failure and bool(trace.on_device(trace.unfinished()).any())
-    return bool(trace.heartbeat.flags & RankFlag.BLOCKED or (trace.calls["state"] == State.WAITING).any())
+    return trace.is_in_collective
 
 
 def _is_held_up(trace: Trace, still_s: float) -> bool:

@@ -11,12 +11,10 @@ from ..frameworks import conditions, fsdp
 from ..frameworks.purposes import cures_for
 from ..verdict.rank_names import name_ranks
 from ..verdict.verdict import Place
-from .batches import uneven_batches
+from .batches import EVEN_BATCHES, uneven_batches
 from .divergence import fork_of
 from .rank_sets import Cause, RankSet
 from .wording import or_the_fix, plural
-
-_EVEN_STEPS = "give every rank the same number of batches: pad or trim the shards, and skip a batch on all or none"
 
 
 def shorter_loop(longer: RankSet, shorter: RankSet) -> Cause | None:
@@ -34,7 +32,7 @@ def shorter_loop(longer: RankSet, shorter: RankSet) -> Cause | None:
         headline = (
             f"{more} began optimizer step {ahead.step}, but {fewer} had {plural(_steps(longer, shorter), 'step')}"
         )
-        uneven = replace(uneven, headline=headline, help=_EVEN_STEPS, blames_other=True)
+        uneven = replace(uneven, headline=headline, help=EVEN_BATCHES, blames_other=True)
     if join := _join(longer):
         return replace(uneven, help=f"{join}; or {uneven.help}")
     return uneven
@@ -85,7 +83,7 @@ def _broke_out(longer: RankSet, shorter: RankSet) -> Cause | None:
     when = f", after step {steps}" if steps else ""
     advice = f"broadcast the decision to stop, so that every rank leaves together: {cures_for(longer.trace).agree}"
     if not conditions.depends_on_rank(stop.condition):
-        advice += f". If it ran out of batches instead, {_join(longer) or _EVEN_STEPS}"
+        advice += f". If it ran out of batches instead, {_join(longer) or EVEN_BATCHES}"
     return Cause(
         f"{name_ranks(shorter.ranks)} left the loop early{when}, but {name_ranks(longer.ranks)} went on",
         advice,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Verdict, name_ranks
-from .wording import plural
+from .wording import count_findings, plural
 
 _BACKEND_NAMES = {"gloo": "Gloo", "nccl": "NCCL", "mpi": "MPI"}
 
@@ -34,7 +34,7 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     verdict.ranks, verdict.missing_ranks = attempt.world, attempt.missing
     verdict.device, verdict.backend = hardware(attempt)
     count = sum(trace.recorded for trace in attempt.traces.values())
-    found = plural(len(verdict.findings), "finding") if verdict.findings else "no finding"
+    found = count_findings(verdict.findings)
     ran = f"{describe_world(attempt)}, {plural(count, 'collective')}" if count else "no collective"
     fixed = ", fixed logging backend" if any(launch.fix for launch in recording.launches) else ""
     verdict.summary = f"{ran}{fixed}, {found}" + (f", {plural(len(verdict.hints), 'hint')}" if verdict.hints else "")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..format.frames import Frame, Stack
 from ..format.training import LineRole
 from ..frameworks import lightning, pipelining
 from ..model.collective import POINT_TO_POINT, Collective, Site
 from ..model.purposes import SCRIPT, UNKNOWN
-from ..verdict.verdict import MAX_PLACES, Place, Side, name_ranks
+from ..verdict.verdict import MAX_PLACES, Finding, Place, Side, name_ranks
 from .training.replicas import ReplicatedModule
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
@@ -33,6 +33,14 @@ def ordinal(number: int) -> str:
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def first_names(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def count_findings(findings: Sequence[Finding]) -> str:
+    return plural(len(findings), "finding") if findings else "no finding"
 
 
 def doing(collective: Collective) -> str:

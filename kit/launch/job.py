@@ -60,7 +60,7 @@ class Finished:
 def run_job(
     options: Options, show: Callable[[Progress], None] | None = None, stop: threading.Event | None = None
 ) -> Finished:
-    """Run to the end, calling `show` about ten times a second. Setting `stop`, from any thread, kills the job."""
+    """Run to the end, calling `show` two to ten times a second. Setting `stop`, from any thread, kills the job."""
     capacity = os.environ.get(CAP_VARIABLE, str(files.RING_CAPACITY))
     if not capacity.isdecimal() or int(capacity) < 1000:
         raise RanktraceError(f"{CAP_VARIABLE} must be a whole number of records, 1000 or more, not {capacity!r}")

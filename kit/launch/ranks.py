@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 
 from ..format.ends import record_exit
-from ..format.records import RankFlag, State
 from ..model.trace import Trace
 from .processes import is_alive
 from .stack_dumps import record_live_stacks
@@ -49,8 +48,7 @@ class RankProcesses:
 
 def may_hold_others_up(trace: Trace) -> bool:
     """Whether it is alive, and not known to be in a collective."""
-    waiting = trace.heartbeat.flags & RankFlag.BLOCKED or (trace.calls["state"] == State.WAITING).any()
-    return not trace.exit.time and bool(not waiting or trace.has_ended or trace.incomplete)
+    return not trace.exit.time and bool(not trace.is_in_collective or trace.has_ended or trace.incomplete)
 
 
 def _zombie_status(pid: int) -> int | None:

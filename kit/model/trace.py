@@ -121,6 +121,11 @@ class Trace:
         return bool(self.heartbeat.flags & RankFlag.EXITING)
 
     @property
+    def is_in_collective(self) -> bool:
+        """Whether a thread or a stream is known to wait for one, from its record or from the heartbeat."""
+        return bool(self.heartbeat.flags & RankFlag.BLOCKED or (self.calls["state"] == State.WAITING).any())
+
+    @property
     def has_ended(self) -> bool:
         """Whether the script is over on this rank. Its process may still be there."""
         return bool(self.exit.time or self.is_exiting or (self.exit.failure and self.exit.failure.fatal))

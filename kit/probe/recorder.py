@@ -43,9 +43,8 @@ class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.on_open: list[Callable[[OpenTrace], None]] = []
-        self.on_forward: list[
-            Callable[[Any, FrameType], None]
-        ] = []  # given DDP's reducer, and the frame that called it
+        # Each is given DDP's reducer, and the frame that called it.
+        self.on_forward: list[Callable[[Any, FrameType], None]] = []
         self.on_training_end: list[Callable[[Any, bool], None]] = []
         self.moment = Moment()
         self.labels = FrameworkLabels()

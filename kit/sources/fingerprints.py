@@ -10,7 +10,7 @@ import numpy as np
 
 from ..format import files, records, training
 from ..model.training import STEP_DTYPE, WEIGHT_DTYPE, Fingerprints
-from .rings import UnreadableTraceError, read_ring
+from .rings import UnreadableTraceError, has_impossible_time, read_ring
 
 DAMAGED = "a rank's records of its steps or weights are cut off or damaged, and were compared only as far as they go"
 
@@ -28,9 +28,7 @@ def _read(path: Path, dtype: np.dtype, tail: int | None) -> tuple[np.ndarray, in
     except (OSError, UnreadableTraceError) as error:
         return np.zeros(0, dtype), 0, not isinstance(error, FileNotFoundError)
     found = ring.records
-    damaged = np.zeros(len(found), bool)
-    for name in {"start", "end", "loading", "time"}.intersection(dtype.names or ()):
-        damaged |= found[name].view(np.uint64) >= 1 << 62
+    damaged = has_impossible_time(found)
     return found[: damaged.argmax()] if damaged.any() else found, ring.dropped, ring.cut or bool(damaged.any())
 
 

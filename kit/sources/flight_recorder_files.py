@@ -11,12 +11,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ..errors import RanktraceError
+from ..format.entries import LARGEST_WORLD
 from . import plain_data
 
-_RANK_LIMIT = 1 << 20
 _NEVER_DUMPS = (".log", ".out", ".err", ".txt", ".py", ".pt", ".pth", ".ckpt", ".safetensors")
 
-Rank = Annotated[int, Meta(ge=0, lt=_RANK_LIMIT)]
+Rank = Annotated[int, Meta(ge=0, lt=LARGEST_WORLD)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 
@@ -148,7 +148,7 @@ def _rank_of(path: Path) -> int | None:
         or re.search(r"(\d+)(?:\.[a-z]+)*$", path.name)
         or re.fullmatch(r"rank[_-]?(\d+)", path.parent.name)
     )
-    if not number or int(number[1]) >= _RANK_LIMIT or path.name.removesuffix(".gz").endswith(_NEVER_DUMPS):
+    if not number or int(number[1]) >= LARGEST_WORLD or path.name.removesuffix(".gz").endswith(_NEVER_DUMPS):
         return None
     return int(number[1])
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..model.collective import POINT_TO_POINT
 from .flight_recorder_files import Dump, DumpEntry, DumpFrame, GroupStatus
 
 # An entry's op is the first of these that occurs in its name, with underscores left out of both.
@@ -55,7 +56,7 @@ class DumpedOp:
 
     @property
     def is_message(self) -> bool:
-        return self.op in ("send", "recv")
+        return self.op in POINT_TO_POINT
 
 
 def operations(dump: Dump) -> list[DumpedOp]:

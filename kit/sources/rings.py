@@ -49,6 +49,14 @@ def read_ring(path: Path, dtypes: dict[int, np.dtype], tail: int | None) -> Ring
     return RingContents(found[overwritten:], first + overwritten, header, cut, version)
 
 
+def has_impossible_time(found: np.ndarray) -> np.ndarray:
+    """Marks the records with a time that is negative or centuries away."""
+    marked = np.zeros(len(found), bool)
+    for name in {"start", "end", "time", "loading"}.intersection(found.dtype.names or ()):
+        marked |= found[name].view(np.uint64) >= 1 << 62
+    return marked
+
+
 def _read_records(file: BinaryIO, dtype: np.dtype, slot: int, count: int) -> np.ndarray:
     offset = records.HEADER_SIZE + slot * dtype.itemsize
     count = min(count, (os.fstat(file.fileno()).st_size - offset) // dtype.itemsize)

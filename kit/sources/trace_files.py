@@ -20,7 +20,7 @@ from . import format_1
 from .decoding import DAMAGE, read_record
 from .ends import choose_failure
 from .fingerprints import DAMAGED, read_fingerprints
-from .rings import RingContents, UnreadableTraceError, read_ring
+from .rings import RingContents, UnreadableTraceError, has_impossible_time, read_ring
 from .table import EntryPool, TraceTable
 
 _HEARTBEAT = records.packer(records.HEARTBEAT)
@@ -138,12 +138,9 @@ def _undo_after(trace: Trace, stop: int) -> None:
 
 
 def _valid_part(found: np.ndarray, **limits: int) -> np.ndarray:
-    names = found.dtype.names or ()
-    damaged = found["stage"] >= len(STAGES)
-    if "state" in names:
+    damaged = has_impossible_time(found) | (found["stage"] >= len(STAGES))
+    if "state" in (found.dtype.names or ()):
         damaged |= (found["state"] < min(State)) | (found["state"] > max(State))
     for name, limit in limits.items():
         damaged |= found[name] >= limit
-    for name in {"start", "end", "time"}.intersection(names):
-        damaged |= found[name].view(np.uint64) >= 1 << 62
     return found[: damaged.argmax()] if damaged.any() else found

@@ -7,20 +7,15 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
-import socket
 import tempfile
 import time
 import traceback
 
+from tests.nccl.fork_ranks import free_port
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.backend.warm"])
 _kept = {}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _rank_main(pipe, rank, size, port):

@@ -20,7 +20,8 @@ import torch
 import kit
 from kit.backend.callback import SafeLogging
 from tests.backend import toys
-from tests.backend.ranks import free_port, run_on_new_ranks, run_ranks
+from tests.backend.ranks import run_on_new_ranks, run_ranks
+from tests.nccl.fork_ranks import free_port
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """

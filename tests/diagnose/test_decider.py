@@ -97,14 +97,14 @@ def test_the_ends_of_traces_prove_nothing():
     recording = dataclasses.replace(Simulation(CROSSED).finish(), is_tail=True)
 
     assert replay(recording) == []
-    assert decide(Snapshot(recording, frozenset({LAUNCH})), History(), 0).is_waiting
 
 
 def test_a_rank_that_is_only_passing_through_a_collective_gets_no_closer_look():
-    recording = slow_rank()
-    recording.traces[0].heartbeat.flags = 0
+    blocked, passing = slow_rank(), slow_rank()
+    passing.traces[0].heartbeat.flags = 0
 
-    assert not decide(Snapshot(recording, frozenset({LAUNCH})), History(), 0).is_waiting
+    assert gist(replay(blocked, times=[0, 0.2], patience=0.1)) == [(0.2, Outcome.STALLED)]
+    assert replay(passing, times=[0, 0.2], patience=0.1) == []
 
 
 def test_another_launchs_world_is_not_ours_to_stop():

@@ -10,7 +10,20 @@ from ...model.job_log import GOES_ON, ErrorKind, Exited, LogAttempt, Raised, Sig
 from ...verdict.verdict import name_ranks
 from .crashes import describe, lost_peers
 from .order import Earliest, stops
-from .quotes import FIND_OUT, RERUN, LogConclusion, at, cite, conclusion, op_of, quoting, ranks_of, who
+from .quotes import (
+    ADD_OTHER_NODES,
+    FIND_OUT,
+    RERUN,
+    LogConclusion,
+    at,
+    cite,
+    conclusion,
+    network_notes,
+    op_of,
+    quoting,
+    ranks_of,
+    who,
+)
 
 
 def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
@@ -99,11 +112,10 @@ def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
     gone = gone if is_plain and len(gone) == 1 and not attempt.missing else set()
     ending = f"{name_ranks(gone)} had probably left" if gone else "the log does not show which peer, or why"
     headline = f"crash: {who(lost)} lost the connection to a peer; {ending}"
-    notes = [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
+    notes = network_notes(attempt)
     notes.append("a peer that crashed, was killed or finished early has this effect, and so does a network fault")
-    help = f"give ranktrace diagnose the logs of all nodes together; or {RERUN}"
     sides = [quoting(lost, op_of(lost[0].stack), "lost a peer", lost[0].stack)]
-    return conclusion(Outcome.CRASHED, "crash", headline, sides, help, gone, notes)
+    return conclusion(Outcome.CRASHED, "crash", headline, sides, ADD_OTHER_NODES, gone, notes)
 
 
 def failed_silently(attempt: LogAttempt) -> LogConclusion | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...format.launch import Outcome
 from ...model.job_log import ErrorKind, JobLog, LogAttempt, Raised, Sign, TimedOut
 from ...verdict.verdict import Verdict, name_ranks
-from ..wording import plural
+from ..wording import count_findings, plural
 from . import crashes, endings, mismatches, stalls
 from .order import Earliest, stops
 from .quotes import RERUN, LogConclusion, cite
@@ -35,7 +35,7 @@ def judge_log(log: JobLog) -> Verdict:
     verdict.backend = "nccl" if "nccl" in backends else "gloo" if backends else ""
     verdict.device = "cuda" if verdict.backend == "nccl" else ""
     world = f", {'' if last.is_world_stated else 'at least '}{plural(last.world, 'rank')}" if last.world else ""
-    found = plural(len(verdict.findings), "finding") if verdict.findings else "no finding"
+    found = count_findings(verdict.findings)
     verdict.summary = f"{plural(log.lines, 'line')} in {plural(len(log.files), 'log')}{world}, {found}"
     verdict.notes += [*([] if concluded else _no_failure(last)), LIMIT, *log.limits]
     if verdict.missing_ranks:

@@ -14,8 +14,7 @@ class Earliest:
         self._lines: dict[int, int] = {}
         self._times: dict[int, int] = {}
         for event in events:
-            self._lines.setdefault(event.part, event.line.order)
-            self._lines[event.part] = min(self._lines[event.part], event.line.order)
+            self._lines[event.part] = min(self._lines.get(event.part, event.line.order), event.line.order)
             if event.line.is_stamped:
                 self._times[event.part] = min(self._times.get(event.part, event.line.time), event.line.time)
         self._first_times = sorted((time, part) for part, time in self._times.items())[:2]

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...frameworks.purposes import classify_stack
-from ...model.job_log import LogEvent, TimedOut
+from ...model.job_log import LogAttempt, LogEvent, Sign, TimedOut
 from ...verdict.verdict import Finding, Place, Side, name_ranks
 from ..wording import distinct, plural, stack_places, worth_showing
 
 RERUN = "run the job as `ranktrace run -- COMMAND`"
 FIND_OUT = f"{RERUN}, which shows where every rank is; or, while it hangs, use `ranktrace attach PID` on each node"
+ADD_OTHER_NODES = f"give ranktrace diagnose the logs of all nodes together; or {RERUN}"
 _MOST_SIDES = 6
 _LONGEST_QUOTE = 200
 _LOGGER = re.compile(r"^(\[[EWIF]\d{0,4} [^\]]*\]|[EWIF]\d{4} [^\]]*\]) ")
@@ -48,6 +49,10 @@ def said(event: LogEvent) -> str:
 def cite(event: LogEvent) -> str:
     """For a note."""
     return f"{at(event)}: {said(event)}"
+
+
+def network_notes(attempt: LogAttempt) -> list[str]:
+    return [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
 
 
 def quoting(events: Sequence[LogEvent], op: str = "", detail: str = "", stack: Stack = ()) -> Side:

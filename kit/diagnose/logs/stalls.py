@@ -28,11 +28,13 @@ from .groups import MESSAGES, first_timeouts, world_ranks
 from .mismatches import odd_ones
 from .order import Earliest
 from .quotes import (
+    ADD_OTHER_NODES,
     FIND_OUT,
     RERUN,
     LogConclusion,
     cite,
     conclusion,
+    network_notes,
     op_of,
     quoting,
     ranks_of,
@@ -191,14 +193,13 @@ def _undecided(
     attempt: LogAttempt, timeouts: list[TimedOut], reports: list[DesyncReport], waiting: str
 ) -> LogConclusion:
     unheard = sorted(attempt.held - _waiters(attempt, timeouts) - set(ranks_of(lost_peers(attempt))))
-    network = attempt.noted(Sign.NETWORK)
-    notes = [f"NCCL reported a network fault: {cite(each)}" for each in network[:1]]
+    notes = network_notes(attempt)
     notes += [f"torch names ranks of a group whose members the log does not show: {cite(each)}" for each in reports[:1]]
     is_same = len({(each.group, each.sequence, each.op) for each in timeouts}) == 1 and timeouts[0].sequence is not None
     help, ending = FIND_OUT, "the log does not show for whom"
     if attempt.missing:
         ending = f"the output of {name_ranks(attempt.missing)} is not here"
-        help = f"give ranktrace diagnose the logs of all nodes together; or {RERUN}"
+        help = ADD_OTHER_NODES
     elif is_same and not unheard and len(ranks_of(timeouts)) == attempt.world > 1:
         ending = "all are in the same collective, so no rank can be blamed"
         notes.append("a network or hardware fault is likely, but the log does not show dtypes, roots or callers")

@@ -16,10 +16,19 @@ from ..endings import Ending, describe_failure
 from ..evidence import Conclusion, Evidence
 from ..split_models import stage_notes
 from ..waits import Waits
-from ..wording import distinct, doing, library_call, or_the_fix, place, side_of, stack_places, verb, worth_showing
+from ..wording import (
+    distinct,
+    doing,
+    first_names,
+    library_call,
+    or_the_fix,
+    place,
+    side_of,
+    stack_places,
+    verb,
+    worth_showing,
+)
 from .stall import whereabouts
-
-_MOST_NAMES = 6
 
 
 def failed_before_meeting(evidence: Evidence) -> Conclusion | None:
@@ -91,10 +100,7 @@ def _add_unused_parameters(finding: Finding, trace: Trace, failure: Failure) -> 
     unused = trace.fingerprints.of(UnusedEntry)
     if not unused or "find_unused_parameters" not in failure.message:
         return
-    names = unused[-1].names
-    shown = ", ".join(map(repr, names[:_MOST_NAMES]))
-    if len(names) > _MOST_NAMES:
-        shown += f" and {len(names) - _MOST_NAMES} more"
+    shown = first_names([repr(name) for name in unused[-1].names])
     finding.headline = f"crash: {shown} got no gradient on rank {trace.rank}, so DDP raised in its next forward pass"
     finding.help = f"{cures_for(trace).unused}; or remove what the loss does not use, or freeze it before DDP wraps it"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from ...format.launch import Outcome
-from ...model.collective import UNPAIRED, Collective
+from ...model.collective import POINT_TO_POINT, UNPAIRED, Collective
 from ...model.matches import Matches
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -133,7 +133,7 @@ def _two_on_a_cycle(attempt: Attempt, waits: Waits) -> tuple[int, int]:
 def _earliest_divergence(
     matches: Matches, first: Trace, second: Trace, mismatch: Slot | None, blocked: list[Collective | None]
 ) -> Divergence | None:
-    if any(each and each.op in ("send", "recv") for each in blocked):
+    if any(each and each.op in POINT_TO_POINT for each in blocked):
         return None
     communicators = {
         each.communicator for each in blocked if each and each.op not in UNPAIRED and each.purpose.kind != "meeting"

@@ -12,9 +12,9 @@ from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.drift import WeightGaps, compare_weights
 from ..training.drift_causes import DriftCause, DriftReason, find_cause, is_averaged_by_script
-from ..wording import cited, distinct, plural, verb
+from ..wording import cited, distinct, first_names, plural, verb
 
-_MOST_NAMES, _MOST_FINDINGS = 6, 3
+_MOST_FINDINGS = 3
 _UNREDUCED = (DriftReason.BYPASSED, DriftReason.NO_SYNC)
 _UPDATES = LineRole.UPDATE, "the optimizer steps here"
 _WRAPS = LineRole.WRAP, "DDP wraps the module here"
@@ -132,14 +132,14 @@ def _finding(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bo
     alike = gaps.alike_ranks(onset)
     because = words.because.format(
         which="every" if cause and cause.is_every_step else "an",
-        names=_first_names(names, 2),
+        names=first_names(names, 2),
         were="were" if len(names) > 1 else "was",
         ranks=name_ranks(cause.ranks if cause else []),
     )
     when = _when(gaps, onset, cause)
     headline = f"replica drift: the ranks' weights of {module.entry.module} {when}"
     places = distinct(each for role, note in words.lines for each in cited(module, role, note))
-    notes = [f"{len(names):,} of {plural(len(gaps.parameters), 'parameter')} differed then: {_first_names(names)}"]
+    notes = [f"{len(names):,} of {plural(len(gaps.parameters), 'parameter')} differed then: {first_names(names)}"]
     if len(later := np.flatnonzero(gaps.differs[-1])) > len(names):
         notes.append(f"{len(later):,} differed after step {gaps.steps[-1]:,}")
     if is_live and cause and cause.reason in _UNREDUCED:
@@ -189,7 +189,3 @@ def _odd_ranks(alike: list[list[int]], cause: DriftCause | None) -> list[int]:
     largest, *others = sorted(alike, key=len, reverse=True)
     odd = others if others and len(largest) > len(others[0]) else alike
     return sorted(rank for ranks in odd for rank in ranks)
-
-
-def _first_names(names: list[str], most: int = _MOST_NAMES) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

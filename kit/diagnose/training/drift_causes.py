@@ -66,10 +66,8 @@ def _uneven_updates(steps: dict[int, np.ndarray]) -> DriftCause | None:
     by_point = {rank: dict(zip(points_of(own).tolist(), own, strict=True)) for rank, own in steps.items()}
     for point in sorted(set.intersection(*map(set, by_point.values()))):
         records = {rank: own[point] for rank, own in by_point.items()}
-        number, most = (
-            min(int(each["number"]) for each in records.values()),
-            max(e["updates"] for e in records.values()),
-        )
+        number = min(int(each["number"]) for each in records.values())
+        most = max(each["updates"] for each in records.values())
         if fewer := [rank for rank, each in records.items() if each["updates"] < most]:
             return DriftCause(DriftReason.SKIPPED, number, fewer)
         for name in ("rate", "rates"):

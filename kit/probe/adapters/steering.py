@@ -8,7 +8,7 @@ from typing import Any
 
 from ...format.loops import FlagEntry, ValidationPlanEntry
 from .. import stacks
-from ..patching import Function, wrap
+from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
 from .lightning_setup import find
 
@@ -49,10 +49,8 @@ def watch_lightning_steering(package: str, recorder: Recorder) -> None:
         if trace and type(plan[0]) is int and type(plan[1]) is int and not trace.table.is_full(ValidationPlanEntry):
             trace.table.add_once(ValidationPlanEntry(recorder.moment.run, plan[0], plan[1]))
 
-    if hasattr(fit_loop, "on_advance_start"):
-
-        @wrap(fit_loop, "on_advance_start")
-        def _(begin_epoch: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
-            result = begin_epoch(loop, *args, **kwargs)
-            note_plan(loop.trainer)
-            return result
+    @wrap_if_present(fit_loop, "on_advance_start")
+    def _(begin_epoch: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        result = begin_epoch(loop, *args, **kwargs)
+        note_plan(loop.trainer)
+        return result

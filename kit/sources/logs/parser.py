@@ -25,7 +25,7 @@ from ...model.job_log import (
 from . import launcher_lines, torch_lines
 from .blocks import LogBlock
 from .prefixes import file_speaker, split_line
-from .tracebacks import TracebackReader, is_launchers, watchdog_frame
+from .tracebacks import TracebackReader, is_in_launcher, watchdog_frame
 
 _LONGEST_QUOTE = 300
 _LINES_A_FRAME = 5
@@ -134,7 +134,7 @@ class LogParser:
             if not isinstance(above, DesyncReport) or above.line.order != line.order - 1 or not above.joined:
                 return
             event.sequence = above.sequence
-        elif isinstance(event, Raised) and is_launchers(event):
+        elif isinstance(event, Raised) and is_in_launcher(event.stack):
             self.events.append(Noted(line, Sign.LAUNCHER))
         self.events.append(event)
 
@@ -152,7 +152,8 @@ class LogParser:
         speaker = raised.line.speaker
         said, exited = self._relayed.pop(speaker, (0, None))
         is_under_it = self._said[speaker] - said <= _LINES_A_FRAME * (len(raised.stack) + 1)
-        if exited and is_under_it and raised.stack and raised.kind is not ErrorKind.CHILD and not is_launchers(raised):
+        is_a_ranks = raised.kind is not ErrorKind.CHILD and not is_in_launcher(raised.stack)
+        if exited and is_under_it and raised.stack and is_a_ranks:
             raised.is_relayed, raised.is_uncaught = exited.status > 0, True
             raised.line.speaker = speaker._replace(local_rank=exited.local_rank, rank=exited.rank)
 

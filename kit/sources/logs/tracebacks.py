@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ...format import ownership
-from ...format.frames import Frame
+from ...format.frames import Frame, Stack
 from ...model.job_log import ErrorKind, LogLine, Raised, Speaker
 
 _MOST_FRAMES = 100
@@ -19,7 +19,7 @@ _USUAL_NAME = r"(?:\w{1,40}\.){0,9}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrup
 _EXCEPTION = re.compile(rf"(?:^|[\s:\]|\"])(?<!except )(?<!raise )({_USUAL_NAME})(?:: (.*)|:?$)")
 _UNUSUAL_EXCEPTION = re.compile(r" ?((?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,})(?:: (.*)|$)")
 _FATAL_IN_CPP = re.compile(r"(?:terminated with exception|^what\(\)): +(?!.*terminated with exception)(.+)")
-_GOES_ON = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 _FROM_CHILD = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception")
 _LAUNCHER_FILE = re.compile(r"torch/distributed/(run|launch|launcher/api)\.py|accelerate/commands/|deepspeed/launcher/")
 _FROM_SIGNAL = re.compile(
@@ -51,14 +51,11 @@ class TracebackReader:
         self._chained: dict[Speaker, Raised] = {}
         self._ignored: set[Speaker] = set()
 
-    def is_reading(self, speaker: Speaker) -> bool:
-        return speaker in self._open
-
     def read(self, line: LogLine) -> Raised | None:
         """The exception that this line ends. A chained one takes the place of the one before, which is changed."""
         text, speaker = line.text, line.speaker
         if "xception" in text or "Original" in text:
-            if any(words in text for words in _GOES_ON) and speaker in self._last:
+            if any(words in text for words in _CHAINED) and speaker in self._last:
                 self._chained[speaker] = self._last[speaker]
             elif "Exception ignored" in text or "Exception in thread" in text:
                 self._ignored.add(speaker)
@@ -127,8 +124,8 @@ def watchdog_frame(text: str) -> Frame | None:
     return _frame(found[2], int(found[3]), found[1]) if found else None
 
 
-def is_launchers(raised: Raised) -> bool:
-    return any(_LAUNCHER_FILE.search(frame.file) for frame in raised.stack)
+def is_in_launcher(stack: Stack) -> bool:
+    return any(_LAUNCHER_FILE.search(frame.file) for frame in stack)
 
 
 def _fatal_in_cpp(line: LogLine, message: str) -> Raised | None:
@@ -140,9 +137,8 @@ def _fatal_in_cpp(line: LogLine, message: str) -> Raised | None:
     return None
 
 
-def _kind(name: str, message: str, stack: tuple[Frame, ...]) -> ErrorKind:
-    in_launcher = any(_LAUNCHER_FILE.search(frame.file) for frame in stack)
-    if _FROM_CHILD.search(name) or (in_launcher and name.endswith("CalledProcessError")):
+def _kind(name: str, message: str, stack: Stack) -> ErrorKind:
+    if _FROM_CHILD.search(name) or (is_in_launcher(stack) and name.endswith("CalledProcessError")):
         return ErrorKind.CHILD
     if _FROM_SIGNAL.search(f"{name}: {message}"):
         return ErrorKind.SIGNAL
