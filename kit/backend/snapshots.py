@@ -29,7 +29,7 @@ class MetricSnapshot:
 
 
 class MetricSnapshots:
-    """Of all the module's metrics, from the end of an epoch's batches on."""
+    """Snapshots of all the module's metrics, from the end of an epoch's batches on."""
 
     def __init__(self, metrics: Sequence[Metric] = ()) -> None:
         self._before_hooks = {id(metric): MetricSnapshot(metric, clone=False) for metric in metrics}

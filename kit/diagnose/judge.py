@@ -70,7 +70,7 @@ def _is_latest(recording: Recording, attempt: Attempt) -> bool:
 
 
 def _standing_proofs(recording: Recording) -> dict[str, Proof]:
-    """By attempt. With --no-stop the job goes on, and a proof falls if a collective that it rests on finishes."""
+    """Each attempt's proof. With --no-stop the job goes on, and a proof falls if one of its collectives finishes."""
     proofs: dict[str, Proof] = {}
     for launch in recording.launches:
         proof = launch.proof

@@ -64,7 +64,7 @@ def _is_past_the_loop(longer: RankSet, shorter: RankSet) -> bool:
 
 
 def _ways_out(longer: RankSet, shorter: RankSet) -> list[tuple[Frame, Branch]]:
-    """Those of the loops that only `longer` is in. One that tests the rank comes first."""
+    """The breaks, returns and tests of the loops that only `longer` is in. One that tests the rank comes first."""
     own = shorter.collective.site if shorter.collective else shorter.trace.exit.left_at or shorter.trace.exit.failure
     still_in = {(frame.function, loop) for frame in (own.stack if own else ()) for loop in frame.loops}
     ways = [

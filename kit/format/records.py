@@ -1,4 +1,4 @@
-"""The fixed-width records of a trace's two rings, and the header before them."""
+"""The fixed-width records of a trace's collectives and values, and the header that every ring has."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def outermost_call(frames: Iterable[Frame]) -> Purpose | None:
 
 
 def cures_for(trace: Trace) -> Cures:
-    """Those of the framework through which the rank issued its collectives."""
+    """The cures of the framework through which the rank issued its collectives."""
     files = {_call(frame) for site in trace.sites for frame in site.stack if not frame.user}
     return next((cures for cures in _CURES if any(re.search(cures.marker, each) for each in files)), pytorch.CURES)
 

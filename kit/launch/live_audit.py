@@ -64,7 +64,7 @@ class LiveAudit:
             self._running = self._thread.submit(lambda: drifts_so_far(self._reader.read(_CALLS_FOR_DRIFT)))
 
     def keep_findings(self) -> None:
-        """Of an audit that has finished, if one has."""
+        """If an audit has finished, report its new findings, and save those that will last."""
         if not (self._running and self._running.done()):
             return
         finished, self._running = self._running, None

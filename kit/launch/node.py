@@ -43,7 +43,7 @@ class NodeLock:
         self.is_held = True
 
     def launches(self) -> frozenset[str]:
-        """Those that this launcher answers for."""
+        """The ids of the launches that this launcher watches for."""
         listed = os.pread(self._file, _LONGEST_LIST, 0) if self.is_held and self._file >= 0 else b""
         return frozenset([self._own, *listed.decode(errors="replace").split()])
 

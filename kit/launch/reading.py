@@ -72,7 +72,7 @@ class PacedReader:
         return tails
 
     def read_enough(self, tails: Recording, launches: Set[str]) -> Recording:
-        """All that bears on the ranks that are blocked. If none is, that is `tails`."""
+        """Reads every trace that bears on the blocked ranks. If no rank is blocked, it returns `tails`."""
         blocked = [(each, trace) for each in tails.attempts for trace in each.traces.values() if self._is_held(trace)]
         if not blocked:
             return tails

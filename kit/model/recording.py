@@ -24,7 +24,7 @@ class Attempt:
 
     @property
     def name(self) -> str:
-        """Its first trace's."""
+        """The name of its first trace."""
         return next((trace.name for trace in self.traces.values()), "")
 
     @property
@@ -69,7 +69,7 @@ class Recording:
 
     @property
     def latest_launches(self) -> list[Launch]:
-        """Those since the job was last requeued."""
+        """The launches since the job was last requeued."""
         restart = max((launch.restart for launch in self.launches), default=0)
         return [launch for launch in self.launches if launch.restart == restart]
 

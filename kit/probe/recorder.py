@@ -96,7 +96,7 @@ class Recorder:
         return trace
 
     def end_training(self, module: Any = None, is_exit: bool = False) -> None:
-        """That of one module, or of all."""
+        """Tell the listeners that training is over, for one module or for all."""
         for callback in self.on_training_end:
             callback(module, is_exit)
 

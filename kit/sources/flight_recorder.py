@@ -140,7 +140,7 @@ def _site(frames: tuple[DumpFrame, ...], classify: ClassifyStack) -> Site:
 
 
 def _wait_in_oldest(trace: Trace) -> None:
-    """And in the rest of its batch."""
+    """Take the rank to be waiting in its oldest unfinished collective, and in the rest of that one's batch."""
     states, flags = trace.calls["state"], trace.calls["flags"]
     for number, index in enumerate(np.flatnonzero(states == State.OUTSTANDING)):
         if number and not flags[index] & CallFlag.JOINS_BATCH:

@@ -42,12 +42,12 @@ class Observation:
 
     @property
     def waits(self) -> bool:
-        """It was in one and the same collective throughout."""
+        """Whether the rank was in one and the same collective in every sample."""
         return bool(self.op) and not self.moved
 
 
 def observe(attachment: Attachment, classify: ClassifyStack) -> list[Observation]:
-    """Of the ranks that gave at least one stack."""
+    """An observation for each rank that gave at least one stack."""
     return [_observe(each, attachment.stacks, classify) for each in attachment.ranks if each.samples]
 
 

@@ -1,4 +1,4 @@
-"""These tests run their ranks on the stand-in GPU, with the Python in STANDIN_PYTHON. `make test-nccl` sets it."""
+"""These tests run their ranks on the stand-in, with the Python in STANDIN_PYTHON. `make test-nccl` sets it."""
 
 import os
 
@@ -9,5 +9,5 @@ import pytest
 def standin_python():
     python = os.environ.get("STANDIN_PYTHON")
     if not python:
-        pytest.skip("needs the stand-in GPU: run `make test-nccl`")
+        pytest.skip("needs the stand-in: run `make test-nccl`")
     return python

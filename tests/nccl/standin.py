@@ -1,4 +1,4 @@
-"""Runs a script on the stand-in GPU. Its ranks are forked from a warm server, which saves importing torch."""
+"""Runs a script on the stand-in. Its ranks are forked from a warm server, which saves importing torch."""
 
 import atexit
 import functools

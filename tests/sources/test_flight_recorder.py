@@ -16,7 +16,7 @@ import kit
 from kit.sources import plain_data
 from tests import jobs
 
-# From tests/nccl/programs/dumps.py, on the stand-in GPU.
+# From tests/nccl/programs/dumps.py, on the stand-in.
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "flight-recorder"
 
 

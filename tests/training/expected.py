@@ -1,4 +1,4 @@
-"""What each silent program must be told, on Gloo and on the stand-in GPU alike. The labels are model-labelled."""
+"""What each silent program must be told, on Gloo and on the stand-in alike. These are model-labelled."""
 
 import re
 from pathlib import Path

@@ -78,7 +78,7 @@ def stuck_watchdog(attempt: LogAttempt) -> LogConclusion | None:
 
 
 def cancelled(attempt: LogAttempt) -> LogConclusion | None:
-    """By SLURM, for a reason that it gives. Without one, srun may only be clearing up after a task that failed."""
+    """SLURM cancelled the job and gave a reason. Without one, srun may only be clearing up after a failed task."""
     lines = [each for each in attempt.noted(Sign.CANCELLED) if each.details[0]]
     if not lines:
         return None

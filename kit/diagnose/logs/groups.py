@@ -44,7 +44,7 @@ def with_snapshot(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[TimedOu
 
 
 def by_collective(timeouts: Iterable[TimedOut]) -> list[list[TimedOut]]:
-    """Those that are surely of one group and have one number."""
+    """Splits timeouts into sets that are surely of one group and have one sequence number."""
     found = defaultdict(list)
     for each in timeouts:
         if each.sequence is not None:

@@ -47,7 +47,7 @@ def said(event: LogEvent) -> str:
 
 
 def cite(event: LogEvent) -> str:
-    """For a note."""
+    """The event's file, line and text, for a note."""
     return f"{at(event)}: {said(event)}"
 
 

@@ -84,7 +84,7 @@ def _waiting(events: Sequence[LogEvent]) -> str:
 
 
 def _never_came(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[LogEvent]:
-    """By their own counts, or by torch's report. One that waits in another group is only a link in the chain."""
+    """The late ranks, by their own counts or by torch's report. A rank that waits in another group is left out."""
     late: list[LogEvent] = []
     awaited = [each.sequence for each in timeouts if each.group == DEFAULT_GROUP and each.op not in MESSAGES]
     if number := min(filter(None, awaited), default=0):

@@ -65,7 +65,7 @@ class OutOfSight:
 
 
 def group_alike(observations: list[Observation]) -> list[AlikeRanks]:
-    """Those that wait come first, and among them the most."""
+    """Groups ranks that are on the same lines. Groups that wait come first, the largest before the others."""
     groups: dict[Hashable, AlikeRanks] = {}
     for seen in sorted(observations, key=lambda each: each.rank):
         likeness = seen.op, seen.site.purpose, seen.site.user_frames, seen.moved, _held(seen)

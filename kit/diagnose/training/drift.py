@@ -68,7 +68,7 @@ class WeightGaps:
 
 
 def compare_weights(module: ReplicatedModule, before: float) -> WeightGaps | None:
-    """Of the checks that were made before a time."""
+    """How far apart the replicas were at each check that all of them made before the time `before`."""
     made = (_points(each.weights[each.weights["time"] < before]) for each in module.replicas.values())
     points, first = reduce(np.intersect1d, made), module.first
     own = [each for each in first.trace.fingerprints.of(ParameterEntry) if each.replica == first.id]
@@ -100,7 +100,7 @@ def _points(weights: np.ndarray) -> np.ndarray:
 
 
 def _table(replica: Replica, points: np.ndarray, parameters: list[ParameterEntry]) -> np.ndarray:
-    """Its records by point and parameter. Where there is none, the time is 0."""
+    """A replica's records by point and parameter. Where there is none, the time is 0."""
     column_of = {each.name: column for column, each in enumerate(parameters)}
     own = replica.trace.fingerprints.of(ParameterEntry)
     by_id = np.array([*(column_of.get(each.name, -1) for each in own), -1])

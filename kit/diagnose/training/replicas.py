@@ -33,12 +33,12 @@ class Replica:
 
     @cached_property
     def forwards(self) -> dict[int, ForwardEntry]:
-        """By the count of reductions before each."""
+        """Its fingerprinted forward passes, by the count of reductions before each."""
         return {each.reductions: each for each in self.trace.fingerprints.of(ForwardEntry) if each.replica == self.id}
 
     @cached_property
     def passes(self) -> dict[int, PassEntry]:
-        """Those that fed it, by number."""
+        """The passes over a data loader that fed it, by number."""
         fed = {each.data_pass for each in self.forwards.values()}
         return {each.number: each for each in self.trace.fingerprints.of(PassEntry) if each.number in fed}
 

@@ -67,7 +67,7 @@ def _time_module(attempt: Attempt, module: ReplicatedModule) -> StepTimes | None
 
 
 def _timed_steps(replica: Replica) -> np.ndarray:
-    """Those whose collectives the trace still holds."""
+    """The steps whose collectives the trace still holds."""
     trace, steps = replica.trace, replica.steps
     known_from = trace.calls["start"][:1].max(initial=0) if trace.dropped_calls else 0
     return steps[(steps["unreduced"] == 0) & (steps["start"] >= known_from)]

@@ -88,7 +88,7 @@ def _is_closed_to_us(process: psutil.Process) -> bool:
 
 
 def _srun_tasks(tree: list[psutil.Process], pythons: dict[int, PythonProcess]) -> list[PythonProcess]:
-    """They are children of SLURM's daemon, not of the srun that asked for them."""
+    """The tasks of any srun in `tree`. They are children of SLURM's daemon, not of that srun."""
     ports = set()
     for process in tree:
         with contextlib.suppress(psutil.Error):
@@ -98,7 +98,7 @@ def _srun_tasks(tree: list[psutil.Process], pythons: dict[int, PythonProcess]) -
 
 
 def _relatives(seeds: list[PythonProcess], pythons: dict[int, PythonProcess]) -> list[PythonProcess]:
-    """All that may be in one job with the seeds, parents first. No other process's memory is read."""
+    """The processes that may be in one job with the seeds, parents first. No other process's memory is read."""
     found, fresh = set[PythonProcess](), list(seeds)
     while fresh:
         if (each := fresh.pop()) in found:
@@ -170,7 +170,7 @@ def _candidate(python: PythonProcess, stack: SpiedStack) -> Candidate:
 
 
 def _split_into_jobs(ranks: list[Candidate]) -> list[list[Candidate]]:
-    """By launcher. Where there is none, or it has given a number twice, by who is connected to whom."""
+    """Groups ranks by launcher. Where there is none, or it gave a number twice, by their network connections."""
     families = defaultdict(list)
     for each in ranks:
         families[each.family].append(each)

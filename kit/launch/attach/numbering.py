@@ -19,7 +19,7 @@ class Numbering:
 
 
 def number_ranks(job: list[Candidate]) -> Numbering:
-    """By the first of these to tell all ranks apart: the launcher's variables, the script's own, the start order."""
+    """Uses the first of these to tell all ranks apart: the launcher's variables, the script's, the start order."""
     job = sorted(job, key=lambda each: (each.python.started, each.python.pid))
     pythons = [each.python for each in job]
     places = [python.placement for python in pythons]

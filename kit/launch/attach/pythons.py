@@ -96,7 +96,7 @@ def tcp_sockets(process: psutil.Process) -> list:
 
 
 def python_processes(users: set[int]) -> dict[int, PythonProcess]:
-    """Those of some users, by pid, apart from this one."""
+    """The Python processes of some users, by pid, apart from this one."""
     found, parents = {}, {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):

@@ -89,7 +89,7 @@ class RankSampler:
 
 
 def sample_job(numbering: Numbering, spy: PySpy) -> tuple[Attachment, set[str]]:
-    """Also returns the user's files that have been edited since the job started."""
+    """The samples, and the user's files that have been edited since the job started."""
     stacks: dict[Stack, int] = {}
     samplers = [RankSampler(rank, python, spy, stacks) for rank, python in numbering.ranks.items()]
     times: list[float] = []

@@ -42,7 +42,7 @@ class LogOptions(NamedTuple):
 
 
 class _RunningTotals:
-    """In float64. Each record carries them, so an epoch can be audited after the ring has wrapped."""
+    """A key's epoch totals, in float64. Each record carries them, so a wrapped ring can still be audited."""
 
     __slots__ = ("count", "magnitude", "scope", "total", "weight")
 

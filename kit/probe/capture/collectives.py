@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
 
 class Collectives:
-    """Those of one trace."""
+    """Records the collectives of one trace."""
 
     def __init__(self, recorder: Recorder, trace: OpenTrace, origins: Origins) -> None:
         self._recorder, self.trace = recorder, trace

@@ -87,6 +87,6 @@ class Communicators:
         return by_device
 
     def named(self, name: str | None) -> list[TracedCommunicator]:
-        """Those of one group or, with None, of all."""
+        """The communicators of one group or, with None, of all groups."""
         groups = self._by_name.values() if name is None else [self._by_name.get(name, {})]
         return list(dict.fromkeys(each for by_device in groups for each in by_device.values()))

@@ -38,7 +38,7 @@ def ask(index: int | None, question: Callable[[], bool]) -> bool | None:
 
 
 def marker(stream: Any) -> Question:
-    """It gives True once the stream has got to where the host is now."""
+    """A function that returns True once the stream has got to where the host is now."""
     event = torch.cuda.Event()
     try:
         event.record(stream)

@@ -34,7 +34,7 @@ class _BytecodeWitness:
         self._clear = ctypes.CDLL(None).sigemptyset
 
     def has_rested(self) -> bool:
-        """Since the last time that this was asked."""
+        """Whether the main thread has run no bytecode since the last call."""
         if self._buffer[0] != b"\0":
             return True
         if ctypes.pythonapi.Py_AddPendingCall(self._clear, self._buffer) == 0:

@@ -247,7 +247,7 @@ def issues_from_native_code(code: CodeType) -> bool:
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """It runs just before DDP waits for its gradients, and with the same current streams."""
+    """The callback runs just before DDP waits for its gradients, and with the same current streams."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
