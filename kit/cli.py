@@ -117,7 +117,7 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.json", help="The file to write.")
 def export(folder: Path, output: Path) -> None:
     """Write a run as Chrome trace JSON, to open in Perfetto."""
-    from .sources.perfetto import write_chrome_trace
+    from .view.perfetto import write_chrome_trace
 
     recording = Diagnosis.of(folder).recording
     if recording.log and not recording.from_dumps:

@@ -14,11 +14,13 @@ from ..verdict.verdict import Verdict
 from .audit import LoggedValue, logged_values
 from .dead_job import judge_dead_job
 from .judge import judge
+from .run_secrets import learn_secrets_of
 
 
 class Diagnosis:
     def __init__(self, folder: Path, recording: Recording) -> None:
         self.folder, self.recording = folder, recording
+        learn_secrets_of(folder, recording)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Diagnosis:

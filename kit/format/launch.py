@@ -65,4 +65,5 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # overrides and fallbacks
     probe_faults: list[str] = field(default_factory=list)
     kept_findings: list[dict[str, Any]] = field(default_factory=list)  # made before the rings overwrote the evidence
+    printed_secrets: list[str] = field(default_factory=list)  # of its environment or script, which reports hide
     attachment: Attachment | None = None  # in place of traces, if it was a `ranktrace attach`

@@ -27,6 +27,7 @@ from .folder import space_for_verdict, trim_traces, verdict_version, write_verdi
 from .guardian import Guardian, JobOrder
 from .identity import identify, scheduler_job
 from .interruption import SIGNAL_SPREAD_S, Interruption
+from .job_secrets import JobSecrets
 from .live_audit import LiveAudit
 from .node import NodeLock
 from .notices import StopNotice
@@ -81,6 +82,7 @@ class _Launcher:
     ) -> None:
         self._options, self._doorbell, self._signals, self._show, self._stop = options, doorbell, signals, show, stop
         self._began = time.monotonic()
+        self._secrets = JobSecrets(options)
         identity = identify(options)
         folder = self._folder = claim_folder(options, identity)
         launch = self._launch = _new_launch(options, identity.restart)
@@ -229,8 +231,12 @@ class _Launcher:
 
     def _conclude(self) -> Diagnosis:
         self._report()
-        for trace in self._reader.read(tail=0, values=False, only={self._launch.id}).traces:
+        traces = self._reader.read(tail=0, values=False, only={self._launch.id}).traces
+        for trace in traces:
             record_fatal_stack(self._folder, trace)
+        if printed := self._secrets.printed(self._folder, self._launch.id, {trace.rank for trace in traces}):
+            self._launch.printed_secrets = printed
+            self._record.save()
         # A command may have ranks on other hosts that are not quite dead yet.
         if self._options.script and (self._options.stop or self._guardian.state.is_empty):
             trim_traces(self._folder, self._launch.id)

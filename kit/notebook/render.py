@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError
-from ..verdict.privacy import printable, scrub, scrub_command, scrub_output
+from ..verdict.privacy import counting_secrets, printable, scrub, scrub_command, scrub_html, scrub_setting
 from ..view.files import write_file
 from ..view.page import page
 from ..view.table import Table
 from .installation import require
 from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook
+from .notebook_secrets import learn_secrets_of
 from .parameters import words
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -35,6 +36,7 @@ pre.nb-printed, pre.nb-error { white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 
 
+@counting_secrets()
 def render_notebook(executed: Path, html: Path) -> Path:
     """Write `html`: the verdict and the timeline first, then the notebook as it ran."""
     executed, html = (Path(os.path.expanduser(path)) for path in (executed, html))
@@ -55,6 +57,7 @@ class ExecutedNotebook:
         self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
         if not any(cell.get("execution_count") or outputs_of(cell) for cell in self._cells):
             raise RanktraceError(f"{path} has not been executed: run it with papermill or in JupyterLab first")
+        learn_secrets_of(self._notebook)
         first = self._cells[0]
         heading = re.match(r"# (.+)\n*", first.source) if first.cell_type == "markdown" else None
         self.title = scrub(heading[1] if heading else path.stem)
@@ -112,7 +115,7 @@ def _first_with(marker: str, outputs: list[Any]) -> str:
 
 def _parameter_text(name: str, value: Any) -> str:
     try:
-        return scrub_command(words(value)) if name == "args" else scrub_output(str(value))
+        return scrub_command(words(value)) if name == "args" else scrub_setting(name, str(value))
     except ValueError:
         return "(not a command line)"
 
@@ -137,7 +140,7 @@ def _code(source: str) -> str:
 
 
 def _printed(text: str, style: str = "nb-printed") -> str:
-    return f'<pre class="{style}">{escape(scrub_output(text).rstrip())}</pre>' if text.strip() else ""
+    return f'<pre class="{style}">{escape(scrub(text).rstrip())}</pre>' if text.strip() else ""
 
 
 def _output(output: Any) -> str:
@@ -147,11 +150,13 @@ def _output(output: Any) -> str:
         return _printed(f"{output.ename}: {output.evalue}", "nb-error")
     data = output.data
     if "text/html" in data:
-        return f'<div class="nb-output">{scrub(data["text/html"])}</div>'
+        return f'<div class="nb-output">{scrub_html(data["text/html"])}</div>'
     if "text/markdown" in data:
         return _markdown(data["text/markdown"])
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
-            encoded = base64.b64encode(scrub(data[kind]).encode()).decode() if "svg" in kind else printable(data[kind])
+            encoded = (
+                base64.b64encode(scrub_html(data[kind]).encode()).decode() if "svg" in kind else printable(data[kind])
+            )
             return f'<div class="nb-output"><img alt="A figure" src="data:{kind};base64,{escape(encoded)}"></div>'
     return "" if _WIDGET in data else _printed(data.get("text/plain", ""))

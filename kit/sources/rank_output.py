@@ -19,17 +19,17 @@ def read_output(folder: Path, rank: int) -> str:
     logs = sorted(folder.rglob(f"rank{rank}.log"))
     if not logs and rank == 0:  # It never became a rank.
         logs = sorted(folder.rglob("launch-????????.log"))
-    return "".join(_end_of(part) for log in logs for part in (log.with_suffix(".earlier.log"), log) if part.is_file())
+    return "".join(end_of(part) for log in logs for part in (log.with_suffix(".earlier.log"), log) if part.is_file())
 
 
 def find_device_error(folder: Path, rank: int) -> str:
     """When NCCL's watchdog finds that the device has failed, it aborts the process, and only the output says why."""
     log = folder / f"rank{rank}.log"
-    found = _DEVICE_ERROR.search(_end_of(log, _LAST_WORDS)) if log.is_file() else None
+    found = _DEVICE_ERROR.search(end_of(log, _LAST_WORDS)) if log.is_file() else None
     return found[1].strip() if found else ""
 
 
-def _end_of(log: Path, most_bytes: int = _MOST_BYTES) -> str:
+def end_of(log: Path, most_bytes: int = _MOST_BYTES) -> str:
     with open(log, "rb") as file:
         file.seek(max(log.stat().st_size - most_bytes, 0))
         return io.TextIOWrapper(file, encoding="utf-8", errors="replace").read()

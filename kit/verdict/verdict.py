@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from markupsafe import Markup
 
-from .privacy import printable, scrub
+from .privacy import scrub, without_secrets
 from .rank_names import name_ranks
 from .templates import Templates
 
@@ -171,8 +171,8 @@ def run_html(verdict: Verdict, folder: os.PathLike[str]) -> str:
 
 
 def _lines(*lines: str) -> str:
-    """Messages, keys, source lines and file names come from the ranks, and must not command a terminal."""
-    return "\n".join(map(printable, lines))
+    """Messages, keys, source lines and file names come from the ranks, and may hold terminal codes or secrets."""
+    return "\n".join(map(without_secrets, lines))
 
 
 def _fenced(text: str) -> str:

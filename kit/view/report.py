@@ -10,7 +10,7 @@ from typing import Any
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..model.job_log import JobLog
-from ..verdict.privacy import scrub_command, scrub_output
+from ..verdict.privacy import counting_secrets, scrub, scrub_command
 from ..verdict.verdict import verdict_markup
 from . import run_tables, stacks
 from .comparison import Comparison
@@ -27,6 +27,7 @@ MOST_NODES = 4
 _PICTURED = ("replica_drift", "same_batches", "same_order", "straggler")
 
 
+@counting_secrets()
 def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
     """Write a page that makes no network request. docs/views.md lists what it holds."""
     if len(runs) not in (1, 2):
@@ -100,5 +101,5 @@ def _last_lines(text: str, skipped: bool) -> str:
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
     if skipped and "\r" not in text.partition("\n")[0].rstrip("\r"):
         del lines[0]  # Cut in the middle, it could hold half a path or a variable that scrubbing would not recognize.
-    lines = [line.rstrip() for line in scrub_output("\n".join(lines)).split("\n") if line.strip()]
+    lines = [line.rstrip() for line in scrub("\n".join(lines)).split("\n") if line.strip()]
     return "\n".join(line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + "…" for line in lines[-TAIL_LINES:])

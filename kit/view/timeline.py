@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
+from ..verdict.privacy import counting_secrets
 from . import canvas, figure
 from .files import write_file
 from .layout import Layout
@@ -74,6 +75,7 @@ class Timeline:
                 windows = [Window(windows[0].low, windows[1].high)]
         return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], self._title)
 
+    @counting_secrets()
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the figure as .png, .svg or .pdf, or the interactive timeline as .html."""
         extension = Path(path).suffix.lower().removeprefix(".")

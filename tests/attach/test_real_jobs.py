@@ -17,7 +17,7 @@ from kit.lab.summary import provenance
 from kit.launch.attach.discovery import find_job
 from kit.launch.attach.spy import PySpy
 from kit.launch.processes import is_alive, kill_all
-from kit.sources.perfetto import write_chrome_trace
+from kit.view.perfetto import write_chrome_trace
 from tests import jobs
 
 READY = ["lightning.0", "lightning.1", "late.0", "late.1", "healthy.0", "healthy.1", "undisturbed.done"]

@@ -155,7 +155,7 @@ def test_source_and_output_stay_text(render):
 
 def test_home_directories_and_secrets_are_left_out(render):
     path = f"{Path.home()}/job/train.py"
-    outputs = new_output("stream", text=f"{path}\nMY_VARIABLE=hush"), shown({"text/html": f"<p>{path}</p>"})
+    outputs = new_output("stream", text=f"{path}\nMY_PASSWORD=hush"), shown({"text/html": f"<p>{path}</p>"})
     given = {"script": path, "args": "--token hush"}
 
     page = render(

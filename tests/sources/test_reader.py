@@ -18,9 +18,9 @@ from kit.format.records import State
 from kit.format.writer import TraceWriter
 from kit.frameworks.purposes import classify_stack
 from kit.sources.format_1 import CALL_DTYPE_1
-from kit.sources.perfetto import write_chrome_trace
 from kit.sources.table import EntryPool
 from kit.sources.trace_files import TraceReader
+from kit.view.perfetto import write_chrome_trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAVED = sorted(FIXTURES.glob("format-*/*"))

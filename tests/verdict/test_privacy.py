@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from kit.verdict.privacy import scrub, scrub_command, scrub_output
+from kit.verdict.privacy import counting_secrets, scrub, scrub_command, scrub_html, tally
 
 
 @pytest.mark.parametrize(
@@ -34,26 +34,109 @@ def test_an_unusual_home_and_this_process_s_secrets_are_hidden(monkeypatch):
     assert scrub("/scratch/u17/x /scratch/u170 made-up-value") == "~/x /scratch/u170 <hidden>"
 
 
+# Put together here, so that no scanner of repositories takes them for real ones.
+RANDOM = "q7Xw2Lp9" * 5
+TOKENS = [f"{start}{RANDOM}" for start in ("hf_", "ghp_", "github_pat_", "glpat-", "sk-", "sk-proj-", "xoxb-")]
+TOKENS += ["AKIA" + "Q7XW2LP9" * 2, f"eyJ{RANDOM}.{RANDOM}.{RANDOM}"]
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("Namespace(lr=0.1, wandb_key='{}', epochs=2)", "two words"),
+        ("python train.py --wandb-key {} --lr 3", "abcdef"),
+        ("['--hf-token', '{}', '--lr']", "abcdef"),
+        ("overrides: ['+logger.api_key={}', 'lr=3']", "abcdef"),
+        ("logger:\n  api_key: {}\n  name: x", "abcdef"),
+        ('{{"clientSecret": "{}", "a": 1}}', r"a\"b"),
+        (r'"{{\"password\": \"{}\"}}"', "abcdef"),
+        ("environ({{'LANG': 'C', 'WANDB_API_KEY': '{}'}})", "abcdef"),
+        ("os.environ['HF_TOKEN'] = '{}'", "abcdef"),
+        ("export PGPASSWORD={}", "1234"),
+        ("Server=db;Password={};Port=1", "a&b"),
+        ("cannot reach postgres://me:{}@db/x today", "pw"),
+        ("redis://:{}@db:6379/0", "p@ss/w:rd"),
+        ("https://{}@example.org/repo.git", RANDOM),
+        ("GET /v1?token={}&page=2", RANDOM),
+        ("Authorization: Bearer {}", RANDOM),
+        ("wandb.login(key='{}')", "0a1b2c3d" * 5),
+        ("wandb: cannot log in with {}.", "0a1b2c3d" * 5),
+        ("Incorrect API key provided: {}.", RANDOM),
+        ("| api_key | {} |", RANDOM),
+        ("add_argument('--api-key', default='{}')", RANDOM),
+        ("-----BEGIN RSA PRIVATE KEY-----\n{}-----END RSA PRIVATE KEY-----", f"{RANDOM}\n{RANDOM}\n"),
+        *(("no access for {}, sorry", token) for token in TOKENS),
+    ],
+)
+def test_a_secret_is_hidden_and_nothing_beside_it(text, secret):
+    shown = scrub(text.format(secret))
+
+    assert shown == text.format("<hidden>")
+    assert scrub(shown) == shown
+
+
 @pytest.mark.parametrize(
     "text",
     [
-        "MY_SETTING=two private words",
-        "with MY_SETTING=private on",
-        "{'MY_SETTING': 'private'}",
-        "environ({'a': 'private'})",
+        "AUC=0.93 NCCL_DEBUG=INFO\nCUDA_VISIBLE_DEVICES=0,1\n{'TOKENIZERS_PARALLELISM': 'false'}",
+        "Namespace(api_key=None, max_tokens=512, pad_token='[PAD]', hf_token='', monitor_key='val_top5')",
+        "key='MulticlassF1Score' key=val/loss_epoch token: the ms_per_token=3.25 tokens=123456789",
+        "KeyError: 'backbone.layer1.0.conv1.weight' at key layers.0.self_attn",
+        "login(api_key=args.api_key, password=password, token=os.environ['HF_TOKEN'])",
+        "def connect(password: str = None): url = f'postgres://me:{password}@db'",
+        "wrong password: authentication failed",
+        "usage: train.py [--api-key API_KEY] --use-auth-token model.bin --token-file /run/t",
+        "api_key: ${oc.env:WANDB_API_KEY} credentials=/etc/creds.json PWD=/tmp/tmp8o10qlkj",
+        "commit 4e98ff975668dc093a6610647233951af5bc2538, http://host:8080/a@b, ssh://git@example.org/x",
+        "forward_pass=train task-1234567890abcdefghijklmnop",
     ],
 )
-def test_printed_variables_lose_their_values(text):
-    assert "private" not in scrub_output(text)
+def test_what_the_reader_needs_stays(text):
+    assert scrub(text) == text
+
+
+@pytest.mark.parametrize(
+    ("later", "shown"),
+    [
+        ("refused a b'c/d&e1234!", "refused <hidden>!"),
+        ("x=a%20b%27c%2Fd%26e1234", "x=<hidden>"),
+        ("cut short: a b'c/d&e... and on", "cut short: <hidden>... and on"),
+        ("a b'c/d&f", "a b'c/d&f"),
+        ("hush, but not hushed", "<hidden>, but not hushed"),
+    ],
+)
+def test_a_value_once_known_to_be_secret_is_hidden_wherever_it_is(later, shown):
+    scrub_command(["train.py", "--password", "a b'c/d&e1234", "db.password=hush"])
+
+    assert scrub(later) == shown
+
+
+def test_markup_and_its_scripts_stay_whole():
+    scrub_command(["--password", "span", "--api-key", "a<b>&c1234"])
+    script = "<script>let password = input.value</script>"
+
+    shown = scrub_html(f'<span title="a&lt;b&gt;&amp;c1234">span &lt;i&gt; token=&#39;{RANDOM}&#39;</span>{script}')
+
+    mark = "&lt;hidden&gt;"
+    assert shown == f'<span title="{mark}">{mark} &lt;i&gt; token=&#x27;{mark}&#x27;</span>{script}'
+
+
+def test_a_value_counts_once_however_often_and_in_whatever_spelling():
+    with counting_secrets():
+        assert str(tally()) == "No value looked secret, so none was hidden."
+        scrub_command(["--password", "a/b c1234", "--token=k"])
+        scrub("a/b c1234 password='a/b c1234' db://me:a%2Fb%20c1234@x")
+
+        assert str(tally()) == "2 secret values were hidden on this page."
 
 
 def test_a_command_keeps_its_quoting_and_loses_what_is_private():
-    command = ["env", "MY_SETTING=a b", "python", "/home/ada/my work/t.py", "--lr=3", "--api-key", "k", "--hf-token=k"]
+    command = ["env", "MY_SECRET=a b", "python", "/home/ada/my work/t.py", "--lr=3", "--api-key", "k", "--hf-token=k"]
 
     shown = scrub_command(command)
 
     assert " ~/'my work/t.py' " in shown
     assert shlex.split(shown) == [
-        *("env", "MY_SETTING=<hidden>", "python", "~/my work/t.py"),
+        *("env", "MY_SECRET=<hidden>", "python", "~/my work/t.py"),
         *("--lr=3", "--api-key", "<hidden>", "--hf-token=<hidden>"),
     ]

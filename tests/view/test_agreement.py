@@ -4,13 +4,13 @@ import random
 from pathlib import Path
 
 import pytest
+from tests.sources.test_perfetto import export, flows
 
 from kit.diagnose.diagnosis import Diagnosis
 from kit.diagnose.evidence import Evidence
 from kit.format.launch import Outcome
 from kit.view import stacks
 from kit.view.layout import Layout
-from tests.sources.test_perfetto import export, flows
 from tests.synthetic import Op, Simulation, world
 
 A, B = world(2, "0", "nccl"), world(2, "1", "nccl")

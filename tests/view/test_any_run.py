@@ -7,8 +7,8 @@ import pytest
 from kit.format.records import State
 from kit.model.collective import Communicator, Failure, Site
 from kit.notebook.explorer import explore
-from kit.sources.perfetto import write_chrome_trace
 from kit.verdict.verdict import Mark
+from kit.view.perfetto import write_chrome_trace
 from kit.view.report import write_report
 from kit.view.timeline import Timeline
 from tests.view.builder import GRADIENTS, METRIC, Job, finding, logged, own

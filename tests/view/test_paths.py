@@ -12,7 +12,7 @@ from kit.errors import RanktraceError
 from kit.lab.parameters import check_demo
 from kit.notebook.demo import run_demo
 from kit.notebook.render import render_notebook
-from kit.sources.perfetto import write_chrome_trace
+from kit.view.perfetto import write_chrome_trace
 from kit.view.report import write_report
 from kit.view.timeline import Timeline
 from tests.notebook.test_parameters import investigation

@@ -41,9 +41,9 @@ def test_the_parts_come_in_order(tmp_path):
 
 def test_nothing_private_is_in_the_page_or_in_its_packed_data(tmp_path, monkeypatch):
     monkeypatch.setenv("EXAMPLE_TOKEN", "private-token")
-    (tmp_path / "rank1.log").write_text("saved /Users/ada/x\nSOME_VARIABLE=private\nusing private-token\n")
+    (tmp_path / "rank1.log").write_text("saved /Users/ada/x\nSOME_SECRET=private\nusing private-token\n")
     run = epoch_end_hang(key="/home/ada/key", source="open('/root/private-token')", folder=tmp_path)
-    run.recording.launches[0].command += ["SOME_VARIABLE=private", "/home/ada/data"]
+    run.recording.launches[0].command += ["SOME_SECRET=private", "/home/ada/data"]
     trace = run.recording.attempt.traces[0]
     trace.process = replace(trace.process, host="private", rendezvous="private")
 

@@ -57,7 +57,7 @@ def read_excerpt(path: Path, most_blocks: int) -> Excerpt:
     last: deque[LogBlock] = deque(maxlen=edge + 1)
     offset, follows_failure, is_mid_line = 0, False, False
     try:
-        for content in _contents(path):
+        for content in read_blocks(path):
             block = LogBlock(offset, excerpt.lines + 1, content)
             tells = any(word in content for word in _FAILURE_WORDS)
             if offset < edge * BLOCK_BYTES or ((tells or follows_failure) and len(earliest) < 5 * edge):
@@ -75,7 +75,7 @@ def read_excerpt(path: Path, most_blocks: int) -> Excerpt:
     return excerpt
 
 
-def _contents(path: Path) -> Iterator[bytes]:
+def read_blocks(path: Path) -> Iterator[bytes]:
     """Each ends with a line or a progress bar's redraw, unless that is very long."""
     content = b""
     with open_unpacked(path) as file:

@@ -8,7 +8,7 @@ from kit.errors import RanktraceError
 from kit.format.records import State
 from kit.model.collective import Communicator
 from kit.model.recording import Recording
-from kit.sources.perfetto import write_chrome_trace
+from kit.view.perfetto import write_chrome_trace
 from tests.view.builder import GRADIENTS, Job, epoch_end_hang, healthy, own
 
 

@@ -18,6 +18,7 @@ from ..model.collective import Signature, Site
 from ..model.matches import UNMATCHED, Matches
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
+from ..verdict.privacy import scrub
 
 Event = dict[str, Any]
 
@@ -94,7 +95,7 @@ class _Track:
         if (failure := self.trace.exit.failure) and failure.time:
             time = max(failure.time - self.origin, 0) / 1000
             where = {"pid": self.pid, "tid": self._tid(_STEPS_THREAD)}
-            yield {"ph": "i", "s": "p", "name": _text(failure.kind), "cat": "failure", "ts": time, **where}
+            yield {"ph": "i", "s": "p", "name": scrub(failure.kind), "cat": "failure", "ts": time, **where}
 
     def _tid(self, thread: int) -> int:
         # Perfetto takes a thread id for one thread, whichever process names it.
@@ -203,10 +204,5 @@ def _describe(site: Site, signature: Signature) -> tuple[str, str, dict[str, Any
         "peer": signature.peer,
     }
     name = f"{signature.op} {site.key or site.metric or site.purpose.name}".removesuffix(" unknown").strip()
-    given = {field: _text(value) for field, value in args.items() if value not in ("", None)}
-    return _text(name), site.purpose.kind, given
-
-
-def _text(value: Any) -> Any:
-    """A lone surrogate is legal in a Python string, but not in the JSON that a strict parser accepts."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    given = {field: scrub(value) if isinstance(value, str) else value for field, value in args.items()}
+    return scrub(name), site.purpose.kind, {field: value for field, value in given.items() if value not in ("", None)}

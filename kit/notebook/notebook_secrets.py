@@ -1,0 +1,30 @@
+"""Learns the secrets of a whole notebook first, since one cell may name what an earlier one shows."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..verdict.known_secrets import learn_from_text
+from ..verdict.privacy import printable
+from .notebook_file import RICH_OUTPUTS, outputs_of
+
+_NOT_TEXT = re.compile(r"(?is)<script\b.*?</script>|<style\b.*?</style>|<[a-z/!][^<>]*>\s*")
+
+
+def learn_secrets_of(notebook: Any) -> None:
+    for cell in notebook.cells:
+        for text in _texts(cell):
+            learn_from_text(printable(text))
+
+
+def _texts(cell: Any) -> Iterator[str]:
+    yield cell.source
+    for output in outputs_of(cell):
+        if output.output_type in RICH_OUTPUTS:
+            yield from (output.data.get(kind, "") for kind in ("text/plain", "text/markdown"))
+            yield html.unescape(_NOT_TEXT.sub(" ", output.data.get("text/html", "")))
+        else:
+            yield output.get("text") or output.get("evalue", "")
