@@ -40,7 +40,7 @@ def _padded(passes: dict[int, PassEntry], attempt: Attempt) -> Finding | None:
     return Finding(
         severity="hint",
         kind="padded_evaluation",
-        headline=f"{size}: {sharding.sampler} repeats rows to give {sharding.shards} ranks as many each",
+        headline=f"{size}: {sharding.sampler} repeats rows so that {sharding.shards} ranks get equal shares",
         places=distinct(
             places_at(sharding.made_at if first.stage == Stage.NONE else None, ranks, "the sampler is made here")
             + places_at(first.made_at, ranks, "the loader is made here")

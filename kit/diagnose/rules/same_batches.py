@@ -47,9 +47,7 @@ def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) ->
     places = distinct(places + cited(module, LineRole.FORWARD, "they go into the model here"))
     because, advice = _cause(data_pass, module.entry.wrapped_by)
     different = len(module.ranks) - len(ranks) + len(alike)
-    notes = [
-        f"all {plural(len(steps), 'step')} that were compared had the same batch, and it changed from step to step"
-    ]
+    notes = [f"these ranks had the same batch as each other in all {plural(len(steps), 'step')} that were compared"]
     notes += [f"so do {name_ranks(each)}" for each in alike[1:4]]
     notes.append(f"each step learns from {plural(different, 'batch', 'batches')} in place of {len(module.ranks)}")
     return Finding(

@@ -50,6 +50,7 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
         + seeds
     )
     what = "Subset's indices" if not column.smallest_rows else f"rows of {first.dataset_class}.{column.name}"
+    versions = "; ".join(f"one on {name_ranks(same)}" for same in list(alike.values())[:4])
     return Finding(
         severity="warning",
         kind="split_differs",
@@ -60,7 +61,7 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
         ranks=[rank for rank in ranks if count == runner_up or columns[rank].order != usual],
         sides=[Side(ranks, "", place.note, "", [place]) for place in places[:2]],
         notes=[
-            f"the {what} come in {len(alike)} forms: {'; '.join(map(name_ranks, list(alike.values())[:4]))}",
+            f"the {what} come in {len(alike)} versions: {versions}",
             "so the shards overlap, and one rank may train on rows that another holds out",
         ],
     )

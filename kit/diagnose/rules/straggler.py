@@ -36,11 +36,15 @@ def _straggler(times: StepTimes) -> Finding | None:
     wait, step = float(np.median(waits)), float(np.median(times.durations))
     ranks = [rank for rank, slow in zip(times.module.ranks, is_slow, strict=True) if slow]
     its = "their" if len(ranks) > 1 else "its"
+    late = f"{is_late.sum():,} of {plural(len(waits), 'step')}"
+    notes = [f"the others waited in {late}, typically for {wait / 1e6:,.0f} ms of the step's {step / 1e6:,.0f} ms"]
     if np.median(excess(times.loading)) >= wait / 2:
         where, advice, places = f"in {its} data loader", _LOADER, _loader_places(times, ranks)
     elif np.median(excess(times.late_to_start)) >= wait / 2:
         where, advice = f"between steps, outside {its} data loader", _BETWEEN
         places = cited(times.module, LineRole.UPDATE, "it falls behind after this line", ranks)
+        if places:  # The slow line itself is not known, and the one that is shown must not be taken for it.
+            notes.insert(0, f"the time is lost after {places[0].label}, and before the next forward pass")
     else:
         where, advice = "computing", _COMPUTING
         places = cited(times.module, LineRole.MODEL, "the step is defined here", ranks)
@@ -52,9 +56,7 @@ def _straggler(times: StepTimes) -> Finding | None:
         places=distinct(places),
         help=advice,
         ranks=ranks,
-        notes=[
-            f"{wait / 1e6:,.0f} ms of {step / 1e6:,.0f} ms; late in {is_late.sum():,} of {plural(len(waits), 'step')}"
-        ],
+        notes=notes,
     )
 
 

@@ -29,7 +29,8 @@ def uneven_monitors(evidence: Evidence, before: float, known: list[Finding]) -> 
         if value is None:
             continue
         places = [place(value.line, value.reported, "logged here")] if value.line else []
-        sides = [Side([rank], "sees", value.when, f"{seen:.6g}") for rank, seen in sorted(value.reported.items())[:4]]
+        shown = sorted(value.reported.items())[:4]
+        sides = [Side([rank], "sees", value.when, f"{name} = {seen:.6g}") for rank, seen in shown]
         sides.insert(0, Side(sorted(value.reported), "log", "", "", places))
         who = " and ".join(sorted(by))
         findings.append(

@@ -46,13 +46,9 @@ def _by_reason(wrong: list[list[LoggedValue]], fix_is_on: bool) -> list[Finding]
     for reason, keys in by_reason.items():
         value = keys[0][0]
         places = distinct(place(each[0].line, each[0].inputs, "logged here") for each in keys if each[0].line)
+        is_mean = value.level == "epoch" and value.reduce == "mean"
         inputs = [
-            Side(
-                [rank],
-                "logged",
-                value.when,
-                f"{own:.6g} over {rows:g} rows" if value.level == "epoch" and value.reduce == "mean" else f"{own:.6g}",
-            )
+            Side([rank], "logged", value.when, f"a mean of {own:.6g} over {rows:g} rows" if is_mean else f"{own:.6g}")
             for rank, (own, rows) in sorted(value.inputs.items())[:4]
         ]
         inputs.insert(0, Side(sorted(value.inputs), "log", "", "", places[:1]))
