@@ -139,7 +139,7 @@ class _Launcher:
         while True:
             is_busy = self._output.is_flowing or self._was_signalled or guardian.state.status is not None
             pause = min(watcher.pause, BUSY_PAUSE_S) if is_busy else watcher.pause
-            wait([guardian.fileno(), self._doorbell.fileno()], pause)
+            wait([guardian.fileno(), self._doorbell.fileno()], 0 if self._record.has_messages else pause)
             self._doorbell.answer()
             guardian.catch_up()
             self._output.job_pid = guardian.state.pid

@@ -24,6 +24,10 @@ class LaunchRecord:
     def say(self, text: str) -> None:
         self._messages.append(printable(text))
 
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._messages)
+
     def take_messages(self) -> list[str]:
         messages, self._messages = self._messages, []
         return messages
