@@ -13,6 +13,8 @@ from .diagnose.diagnosis import Diagnosis
 from .errors import RanktraceError, VerdictError
 from .launch.options import Options
 from .launch.progress import Progress
+from .notebook.mistakes import hide_tracebacks, naming_the_working_directory
+from .notebook.report_path import ReportPath
 from .verdict.verdict import Finding, Verdict, run_html
 
 if TYPE_CHECKING:
@@ -21,12 +23,16 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+hide_tracebacks()
+
 
 class Run:
     """A finished run. Get one from `kit.run` or `kit.load`."""
 
-    def __init__(self, diagnosis: Diagnosis) -> None:
+    def __init__(self, diagnosis: Diagnosis, *, was_run_here: bool = False, was_stopped: bool = False) -> None:
         self.folder = diagnosis.folder
+        # Stop may be pressed on a run that is already ending with an outcome of its own.
+        self._was_run_here, self._was_stopped = was_run_here, was_stopped
         self._diagnosis, self._recording = diagnosis, diagnosis.recording
 
     @property
@@ -72,10 +78,10 @@ class Run:
         return explore(self._diagnosis)
 
     def report(self, path: PathLike) -> Path:
-        """Write the run as one HTML file that makes no network request."""
+        """Write the run as one HTML file that makes no network request. A notebook shows its path as a link."""
         from .view.report import write_report
 
-        return write_report([self._diagnosis], Path(path))
+        return ReportPath(write_report([self._diagnosis], Path(path)))
 
     def __repr__(self) -> str:
         return f"Run in {self.folder}\n\n{self.verdict}"
@@ -86,7 +92,8 @@ class Run:
 
 def load(folder: PathLike, *more: PathLike) -> Run:
     """Open a run folder, several nodes' folders copied together, or a dead job's logs and Flight Recorder dumps."""
-    return Run(Diagnosis.of(folder, *more))
+    with naming_the_working_directory(folder, *more):
+        return Run(Diagnosis.of(folder, *more))
 
 
 def run(
@@ -110,25 +117,27 @@ def run(
     The options are those of `ranktrace run`, except that a folder `out` that is in use gets a numbered sibling.
     Ctrl-C ends the job, saves the run, and is then raised as KeyboardInterrupt.
     """
-    options = Options.checked(
-        script=script,
-        args=args,
-        command=command,
-        out=out,
-        fix=fix,
-        ranks=ranks,
-        device=device,
-        python=python,
-        patience=patience,
-        timeout=timeout,
-        stop=stop,
-        cwd=cwd,
-    )
+    with naming_the_working_directory(script, cwd=cwd):
+        options = Options.checked(
+            script=script,
+            args=args,
+            command=command,
+            out=out,
+            fix=fix,
+            ranks=ranks,
+            device=device,
+            python=python,
+            patience=patience,
+            timeout=timeout,
+            stop=stop,
+            cwd=cwd,
+        )
     if quiet:
         return execute(options)
     from .notebook.live import watch
 
-    return Run(watch(options))
+    pressed = threading.Event()
+    return Run(watch(options, pressed), was_run_here=True, was_stopped=pressed.is_set())
 
 
 def execute(
@@ -139,7 +148,7 @@ def execute(
 
     finished = run_job(options, show, stop)
     finished.raise_signal()
-    return Run(finished.diagnosis)
+    return Run(finished.diagnosis, was_run_here=True)
 
 
 def compare(before: Run, after: Run) -> Comparison:

@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +18,8 @@ from typing import Any
 
 from ..errors import RanktraceError
 from ..launch.processes import end_descendants
+from ..launch.progress import Progress
+from ..notebook.live import displayed
 from ..notebook.rerun_panel import RerunPanel
 from ..view.table import Table
 from .experiment import scenario_path
@@ -27,6 +31,7 @@ VARIANTS = {
     "fixed_sync": ("SafeLogging, sync_dist=True", "#0072B2", "o-"),
     "fixed_local": ("SafeLogging, sync_dist=False", "#0072B2", "s--"),
 }
+_REFRESH_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -92,11 +97,16 @@ def measure(settings: SimpleNamespace) -> Cost:
     results, log = folder / "results.json", folder / "output.log"
     command = [sys.executable, str(scenario_path("logging_cost")), str(results), "--keys", *map(str, settings.keys)]
     command += [f"--{name}={getattr(settings, name)}" for name in ("steps", "rounds", "ranks")]
-    with log.open("wb") as output, end_descendants():
+    stop, began = threading.Event(), time.monotonic()
+    doing = f"Timing {len(settings.keys) * len(VARIANTS) * settings.rounds} fits on {settings.ranks} ranks."
+    with displayed("logging_cost", stop, doing) as display, log.open("wb") as output, end_descendants():
         # It stays in the kernel's process group, which Jupyter ends on a restart.
-        status = subprocess.Popen(
-            command, stdout=output, stderr=output, env={**os.environ, "OMP_NUM_THREADS": "1"}
-        ).wait()
+        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "OMP_NUM_THREADS": "1"})
+        while (status := process.poll()) is None and not stop.wait(_REFRESH_S):
+            display.show(Progress(time.monotonic() - began))
+        display.result = f"The results are in {results}" if status == 0 else ""
+    if stop.is_set():
+        raise RanktraceError("the benchmark was stopped, so there are no times to show")
     if status:
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise RanktraceError(f"the benchmark failed with status {status}, and its output is in {log}: {last_line}")
@@ -107,7 +117,7 @@ def panel(settings: SimpleNamespace) -> RerunPanel:
     """Only the ranks can change: every measurement already has `sync_dist` and the fix both on and off."""
 
     def rerun(ranks: int) -> Cost:
-        print(f"Measuring on {ranks} ranks...", flush=True)
-        return measure(SimpleNamespace(**{**vars(settings), "ranks": ranks}))
+        kept = {name: getattr(settings, name) for name in ("keys", "steps", "rounds", "out")}
+        return measure(SimpleNamespace(ranks=ranks, **kept))
 
     return RerunPanel(rerun, lambda cost: [cost.table(), cost.plot()], settings.ranks, {})

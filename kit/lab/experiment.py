@@ -37,6 +37,13 @@ def scenario_path(name: str) -> Path:
     return Path(scenarios.__file__).with_name(f"{name}.py")
 
 
+def unless_stopped(run: Run) -> Run:
+    """A numbered notebook's later cells need the whole run."""
+    if run._was_stopped or run.outcome == "interrupted":
+        raise RanktraceError(f"the run was stopped, so the notebook cannot go on; the run is in {run.folder}")
+    return run
+
+
 class Experiment:
     def __init__(self, name: str, settings: SimpleNamespace) -> None:
         self.script = scenario_path(name)
@@ -57,10 +64,7 @@ class Experiment:
 
     def run(self, name: str, *, fix: bool = False, ranks: int | None = None, **options: bool | int) -> Run:
         """`kit.run` the script into a folder called `name`. `options` become the script's own arguments."""
-        run = self._run(name, fix=fix, ranks=ranks or self._settings.ranks, **options)
-        if run.outcome == "interrupted":
-            raise RanktraceError(f"the run was stopped, so the notebook cannot go on; the run is in {run.folder}")
-        return run
+        return unless_stopped(self._run(name, fix=fix, ranks=ranks or self._settings.ranks, **options))
 
     def check(self, run: Run) -> arithmetic.Check:
         """What the logger got, beside what plain arithmetic makes of each rank's raw inputs."""

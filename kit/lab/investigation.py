@@ -2,37 +2,51 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
 from .. import api
 from ..api import Run
 from ..errors import RanktraceError
+from ..launch.attach.session import attach_to
+from ..notebook.report_path import ReportPath
 from ..verdict.privacy import printable
 from ..view import run_tables
+from ..view.files import write_file
 from ..view.report import write_report
 from ..view.table import Table
 from .experiment import scenario_path, script_arguments
 
+_TRACED = "traced"
+
 
 def trace_or_load(settings: SimpleNamespace) -> Run:
-    """The saved run, or a new run of the script, or with neither a run of a bundled scenario."""
-    if settings.saved_run:
-        return api.load(settings.saved_run)
+    """The run of the job that the settings name or, if they name none, of a bundled scenario."""
+    # The settings of released copies have no log, dumps or pid.
+    if paths := [path for name in ("saved_run", "log", "dumps") if (path := getattr(settings, name, None))]:
+        return api.load(*paths)
+    if pid := getattr(settings, "pid", None):
+        print(f"Sampling the job of process {pid} for a few seconds. It is left running.", flush=True)
+        return Run(attach_to(pid, _unused(settings.out / "attached")))
     if not settings.script:
-        print("Neither script nor saved_run is set, so this traces a bundled scenario that hangs.")
-    return _run(settings, "traced", fix=False)
+        print("No job is chosen in the first cell, so this traces a bundled scenario that hangs.")
+    return _run(settings, _TRACED, fix=False)
 
 
 def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
     """Run the script again with the fixed backend, or say why not."""
-    if not run.findings:
+    if run._was_stopped:
+        print("No rerun: the run was stopped.")
+    elif not run.findings:
         print("No rerun: there is no finding to fix.")
     elif run._recording.log and not run._recording.from_dumps:
         print("No rerun: a log does not show whether the fixed backend would help. Set script to trace the job.")
+    elif any(launch.attachment for launch in run._recording.launches):
+        print("No rerun of a job that ranktrace did not start. Set script to trace it.")
     elif not any(finding.fixed_by_backend for finding in run.findings):
         print("No rerun: the fixed backend does not cure what was found. The verdict's help says what to do.")
-    elif settings.saved_run:
+    elif not run._was_run_here:
         print("No rerun of a saved run. The fixed backend would help: run the job with --fix, or RANKTRACE_FIX=1.")
     elif not settings.fix:
         print("No rerun: the fixed backend would help, but the parameter fix is false.")
@@ -47,8 +61,17 @@ def audit(run: Run) -> list[Table]:
 
 
 def write_findings(run: Run, fixed: Run | None, out: Path) -> Path:
-    """Write `out/report.html`: the run, and beside it the rerun if there was one."""
-    return write_report([each._diagnosis for each in (run, fixed) if each], out / "report.html")
+    """Write the run, and beside it the rerun if there was one, as `out/report.html`.
+
+    Once a script has run in `out`, that file is its report. A job that was only looked at then gets a name of its own.
+    """
+    path = out / "report.html"
+    if path.exists() and (out / _TRACED).exists() and not run._was_run_here:
+        path = out / f"report-{run.folder.resolve().name}.html"
+    report = write_report([each._diagnosis for each in (run, fixed) if each], path)
+    if run._was_run_here:  # The script's next run takes over report.html.
+        write_file(run.folder / "report.html", report.read_bytes())
+    return ReportPath(report)
 
 
 def gate(run: Run, report: Path) -> None:
@@ -56,6 +79,12 @@ def gate(run: Run, report: Path) -> None:
     if run.findings or run.outcome != "completed":
         cause = run.findings[0].headline if run.findings else f"{run.outcome}: {run.verdict.summary}"
         raise RanktraceError(f"fail_on_finding: {printable(cause)} (see {report})")
+
+
+def _unused(folder: Path) -> Path:
+    """`folder`, or a numbered sibling, as `kit.run` would choose."""
+    siblings = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([folder], siblings) if not each.exists())
 
 
 def _run(settings: SimpleNamespace, name: str, fix: bool) -> Run:

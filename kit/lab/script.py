@@ -13,7 +13,7 @@ from .. import api
 from ..api import Run
 from ..errors import RanktraceError
 from ..notebook.rerun_panel import RerunPanel
-from .experiment import TIMEOUT_S, scenario_path
+from .experiment import TIMEOUT_S, scenario_path, unless_stopped
 from .pictures import pictures
 
 _RECORD = "RECORD "
@@ -45,10 +45,7 @@ class Script:
 
     def run(self, name: str, ranks: int | None = None) -> Run:
         """`kit.run` it into a folder called `name`."""
-        run = self._run(name, ranks or self._settings.ranks)
-        if run.outcome == "interrupted":
-            raise RanktraceError(f"the run was stopped, so the notebook cannot go on; the run is in {run.folder}")
-        return run
+        return unless_stopped(self._run(name, ranks or self._settings.ranks))
 
     def _run(self, name: str, ranks: int) -> Run:
         settings = self._settings

@@ -14,6 +14,8 @@ from typing import Any
 import click
 
 from ..errors import RanktraceError
+from .kernel import end_run_all_on_error
+from .mistakes import where_sought
 
 # The script is kept, so that the run's command can be repeated.
 _SCRIPTS = Path("runs", "cells")
@@ -36,8 +38,6 @@ _OPTIONS = click.Command(
 
 def register_magic(shell: Any, run: Callable[..., Any]) -> None:
     """`run` is `kit.run`."""
-    from IPython.core.error import UsageError
-
     typed = ""
 
     def remember(info: Any) -> None:
@@ -52,17 +52,15 @@ def register_magic(shell: Any, run: Callable[..., Any]) -> None:
 
         The options are those of `ranktrace run`. The cell cannot see the notebook's variables or imports.
         """
-        try:
-            options = _parse(line)
-            source = _blank_lines(typed) + "# %%ranktrace\n" + cell
-            if not options["python"]:  # Another Python may know other syntax.
-                _check_syntax(source)
-            script = _save(source)
-            with _importable(os.getcwd()):
-                return run(script, stop=not options.pop("no_stop"), **options)
-        except RanktraceError as error:
-            raise UsageError(str(error)) from None
+        options = _parse(line)
+        source = _blank_lines(typed) + "# %%ranktrace\n" + cell
+        if not options["python"]:  # Another Python may know other syntax.
+            _check_syntax(source)
+        script = _save(source)
+        with _importable(os.getcwd()):
+            return run(script, stop=not options.pop("no_stop"), **options)
 
+    end_run_all_on_error()
     shell.events.register("pre_run_cell", remember)
     shell.register_magic_function(ranktrace, "cell")
 
@@ -98,7 +96,7 @@ def _save(source: str) -> Path:
         script.parent.mkdir(parents=True, exist_ok=True)
         script.write_bytes(content)
     except OSError as error:
-        raise RanktraceError(f"cannot save the cell as {script}: {error.strerror}") from None
+        raise RanktraceError(f"cannot save the cell as {script}: {error.strerror}{where_sought(script)}") from None
     return script
 
 

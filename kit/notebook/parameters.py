@@ -5,22 +5,41 @@ from __future__ import annotations
 import ast
 import difflib
 import os
+import re
 import shlex
-import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from ..errors import RanktraceError
 from ..launch.options import check_option
+from .kernel import current_shell, end_run_all_on_error
+from .mistakes import hide_tracebacks, where_sought
 
 # A rule returns the value to use, or raises ValueError with the words that complete "must be ...". Those for the
 # options of a run only convert papermill's text, and leave the check to the launcher's.
 Rule = Callable[[Any], Any]
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_PATHS = ("script", "cwd", "saved_run", "log", "dumps", "out")
+# Released copies of investigate.ipynb lack these parameters, and may use such a name for something else.
+_NEWER = ("log", "dumps", "pid")
+
+hide_tracebacks()
+
+
+class _Parameters(SimpleNamespace):
+    """A notebook's checked parameters. A later check that fails empties them, so that no cell goes on with them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self) or name.startswith("_"):
+            raise AttributeError(name)
+        raise RanktraceError("the parameters were refused: correct them, and run all cells again")
+
+
+_handed_out: list[_Parameters] = []
 
 
 def _switch(value: Any) -> bool:
@@ -112,6 +131,9 @@ _INVESTIGATION: dict[str, Rule] = {
     "args": words,
     "cwd": _optional(_existing_folder),
     "saved_run": _optional(_existing_path),
+    "log": _optional(_existing_path),
+    "dumps": _optional(_existing_path),
+    "pid": _optional(_whole(1)),
     "ranks": _optional(_option("ranks", int)),
     "patience": _optional(_option("patience", float)),
     "timeout": _optional(_option("timeout", float)),
@@ -122,19 +144,31 @@ _INVESTIGATION: dict[str, Rule] = {
 
 def check_demo(**given: Any) -> SimpleNamespace:
     """The parameters of a numbered notebook, each with its proper type."""
-    return _check(given, _DEMO)
+    with _withdrawing_on_error():
+        return _check(given, _DEMO)
 
 
 def check_investigation(variables: Mapping[str, Any]) -> SimpleNamespace:
     """The parameters among the variables of investigate.ipynb, each with its proper type."""
-    settings = _check({name: variables[name] for name in _INVESTIGATION}, _INVESTIGATION)
-    if settings.script and settings.saved_run:
-        raise RanktraceError("give the parameter script or the parameter saved_run, not both")
-    if settings.script and not os.path.isfile((settings.cwd or Path()) / settings.script):
-        raise RanktraceError(f"the parameter script must be a file that exists, not {str(settings.script)!r}")
-    if settings.fail_on_finding and not (settings.script or settings.saved_run):
-        raise RanktraceError("the parameter fail_on_finding needs the parameter script or saved_run")
+    absent = () if all(name in variables for name in _NEWER) else _NEWER
+    names = [name for name in _INVESTIGATION if name not in absent]
+    with _withdrawing_on_error():
+        if missing := [name for name in names if name not in variables]:
+            raise RanktraceError(f"the parameter {missing[0]} is not set: run the cell of parameters first")
+        settings = _check({name: variables[name] for name in names}, _INVESTIGATION)
+        _check_source(settings)
     return settings
+
+
+def _check_source(settings: SimpleNamespace) -> None:
+    chosen = [name for name in ("script", "saved_run", "pid", "log", "dumps") if getattr(settings, name, None)]
+    if len(chosen) > 1 and chosen != ["log", "dumps"]:
+        raise RanktraceError(f"give the parameter {chosen[0]} or the parameter {chosen[1]}, not both")
+    if settings.script and not os.path.isfile((settings.cwd or Path()) / settings.script):
+        wrong = f"{str(settings.script)!r}{where_sought(settings.script, settings.cwd)}"
+        raise RanktraceError(f"the parameter script must be a file that exists, not {wrong}")
+    if settings.fail_on_finding and not chosen:
+        raise RanktraceError("the parameter fail_on_finding needs a job of your own, such as script or saved_run")
 
 
 def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
@@ -145,24 +179,45 @@ def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
             raise RanktraceError(f"there is no parameter {name}: {hint}")
 
 
-def _check(given: dict[str, Any], rules: dict[str, Rule]) -> SimpleNamespace:
-    refuse_unknown(_injected_names(), given)
-    settings = SimpleNamespace()
+@contextmanager
+def _withdrawing_on_error() -> Iterator[None]:
+    end_run_all_on_error()
+    try:
+        yield
+    except RanktraceError:
+        while _handed_out:
+            vars(_handed_out.pop()).clear()
+        raise
+
+
+def _check(given: dict[str, Any], rules: dict[str, Rule]) -> _Parameters:
+    settings = _Parameters()
+    if shell := current_shell():
+        _refuse_if_their_cell_failed(shell, given)
+        refuse_unknown(_injected_names(shell), given)
+        _handed_out.append(settings)
     for name, value in given.items():
         try:
             setattr(settings, name, rules[name](value))
         except ValueError as wanted:
-            raise RanktraceError(f"the parameter {name} must be {wanted}, not {value!r}") from None
+            where = where_sought(value) if name in _PATHS else ""
+            raise RanktraceError(f"the parameter {name} must be {wanted}, not {value!r}{where}") from None
         except RanktraceError as refusal:
-            raise RanktraceError(f"the parameter {refusal}") from None
+            where = where_sought(value) if name == "python" and os.sep in str(value) else ""
+            raise RanktraceError(f"the parameter {refusal}{where}") from None
     return settings
 
 
-def _injected_names() -> list[str]:
+def _refuse_if_their_cell_failed(shell: Any, names: Iterable[str]) -> None:
+    """The variables then still hold the values of an earlier run."""
+    last = shell.last_execution_result
+    if last and not last.success and re.search(rf"(?m)^({'|'.join(names)}): ", last.info.raw_cell):
+        raise RanktraceError("the cell of parameters failed: correct it, and run all cells again")
+
+
+def _injected_names(shell: Any) -> list[str]:
     """The names set by the cell that papermill inserts, which runs just before the one that checks them."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    cells = shell.user_ns.get("In", []) if shell else []
+    cells = shell.user_ns.get("In", [])
     if len(cells) < 2 or not cells[-2].startswith("# Parameters\n"):
         return []
     assignments = (node for node in ast.parse(cells[-2]).body if isinstance(node, ast.Assign))

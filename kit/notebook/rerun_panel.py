@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from html import escape
 from typing import Any
 
 from ..errors import RanktraceError
+from ..verdict.privacy import scrub
+from .widgets import with_stand_in
 
 
 class RerunPanel:
@@ -32,30 +33,39 @@ class RerunPanel:
                 for name, value in switches.items()
             },
         }
-        self.button = ipywidgets.Button(description="Run again", icon="play", button_style="primary")
-        self.button.on_click(self._run)
         self._result = ipywidgets.Output()
-        row = ipywidgets.HBox([*self.controls.values(), self.button], layout={"flex_flow": "row wrap"})
-        self.widget = ipywidgets.VBox([row, self._result])
+        self._row = ipywidgets.HBox(layout={"flex_flow": "row wrap"})
+        self._renew_button()
+        self.widget = ipywidgets.VBox([self._row, self._result])
         self.widget.add_class("ranktrace-panel")
 
-    def _run(self, _: object) -> None:
+    def _renew_button(self) -> None:
+        """A button starts one run. The second click of a double click arrives after that run, and finds it spent."""
+        import ipywidgets
+
+        self.button = ipywidgets.Button(description="Run again", icon="play", button_style="primary")
+        self.button.on_click(self._run)
+        self._row.children = [*self.controls.values(), self.button]
+
+    def _run(self, button: Any) -> None:
         from IPython.display import display
 
-        self.button.disabled = True
+        if button.disabled:
+            return
+        button.disabled = True
         self._result.clear_output()
         with self._result:
             try:
                 result = self._rerun(**{name: control.value for name, control in self.controls.items()})
                 display(*self._describe(result))
             except RanktraceError as error:
-                print(error)
+                print(scrub(str(error)))
             except KeyboardInterrupt:
                 pass  # the ranks have ended, and there is no later cell to stop
             finally:
-                self.button.disabled = False
+                self._renew_button()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The controls where there is a kernel, and a sentence about them where there is none."""
-        text = f"In JupyterLab (ranktrace lab), controls appear here for {', '.join(self.controls)}."
-        return {**self.widget._repr_mimebundle_(**options), "text/plain": text, "text/html": f"<i>{escape(text)}</i>"}
+        text = f"Run this cell in JupyterLab (ranktrace lab) to get controls for {', '.join(self.controls)}."
+        return with_stand_in(self.widget, text, **options)

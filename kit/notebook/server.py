@@ -11,6 +11,8 @@ from pathlib import Path
 from ..errors import RanktraceError
 from .installation import checkout, notebooks_folder, own_kernel, require
 
+_EXTENSION = Path(__file__).with_name("labextension")
+
 
 def open_lab(extra_args: Sequence[str]) -> int:
     """Serve until JupyterLab is shut down, and return its exit status. `extra_args` are JupyterLab's own options."""
@@ -21,7 +23,8 @@ def open_lab(extra_args: Sequence[str]) -> int:
     print(f"Opening the notebooks in {folder}. Start with 01_epoch_end_deadlock.ipynb.", flush=True)
     os.chdir(folder)
     # In this process, so that Ctrl-C and signals reach the server, which ends its kernels.
-    with own_kernel():
+    with own_kernel() as private:
+        shutil.copytree(_EXTENSION, private / "labextensions" / "ranktrace")
         try:
             LabApp.launch_instance(argv=list(extra_args))
         except SystemExit as ended:

@@ -1,11 +1,11 @@
 """The live panel's content. tests/notebooks/test_jupyterlab.py drives it in a browser."""
 
 from kit.launch.progress import Activity, Progress, RankProgress
-from kit.notebook.live import LivePanel
+from kit.notebook.live_panel import LivePanel
 
 
 def shown(*progress):
-    panel = LivePanel("train", lambda: None)
+    panel = LivePanel("train", lambda: None, "Waiting for the ranks")
     for each in progress:
         panel.show(each)
     return panel.body.value
@@ -47,9 +47,24 @@ def test_the_jobs_text_stays_text():
     assert html.count("&lt;i&gt;") == 3
 
 
+def test_nothing_private_is_shown_or_announced(monkeypatch):
+    secret = "hf_" + "s3cr3t" * 6
+    monkeypatch.setenv("PANEL_TOKEN", secret)
+    panel, announced = LivePanel("train", lambda: None, ""), []
+    panel.button.send = announced.append
+    cut_off = "." * 190 + secret
+
+    panel.show(Progress(1.0, [waiting(0, hook=secret)], output=f"{cut_off}\n", messages=["in /home/ada/x"]))
+    everything = panel.body.value + str(panel.messages)
+    panel.close(f"ValueError: {secret}")
+
+    assert [each["ranktrace"]["running"] for each in announced] == [True, False]
+    assert not any(private in everything + str(announced) for private in (secret[:9], "/home/ada"))
+
+
 def test_stop_asks_for_the_run_to_end():
     asked = []
 
-    LivePanel("train", lambda: asked.append("stop")).button.click()
+    LivePanel("train", lambda: asked.append("stop"), "").button.click()
 
     assert asked == ["stop"]

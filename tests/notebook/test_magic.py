@@ -59,14 +59,32 @@ def test_a_cell_runs_as_a_job_and_its_lines_are_cited(shell, tmp_path):
         ("%%ranktrace --rank 2\npass", "--ranks"),
         ("%%ranktrace --ranks 0\npass", "ranks must be a whole number"),
         ("%%ranktrace --out 'open\npass", "No closing quotation"),
+        ("import kit; kit.run('tarin.py')", "tarin.py does not exist (the working directory is /"),
+        ("import kit; kit.load('./runs/none')", "runs/none does not exist (the working directory is /"),
         ("%%ranktrace\npass\n!ls", "line 3 of the cell is not Python: a script cannot use % or !"),
     ],
 )
 def test_a_mistake_gets_one_line(shell, capsys, cell, said):
     assert not shell.run_cell(cell).success
 
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = capsys.readouterr().out.splitlines()
     assert said in line
+
+
+CHECK = "from kit.lab.parameters import check_demo\nsettings = check_demo(ranks=ranks)"
+
+
+@pytest.mark.parametrize("mistake", ["ranks: int = 0", "ranks: int = two", "ranks: int = '2"])
+def test_no_cell_goes_on_with_earlier_settings_after_a_mistake_in_the_parameters(shell, mistake):
+    shell.run_cell("ranks: int = 2")
+    shell.run_cell(CHECK).raise_error()
+
+    shell.run_cell(mistake)
+
+    assert isinstance(shell.run_cell(CHECK).error_in_exec, kit.RanktraceError)
+    assert "parameters were refused" in str(shell.run_cell("settings.ranks").error_in_exec)
+    shell.run_cell("ranks: int = 3")
+    assert shell.run_cell(f"{CHECK}\nsettings.ranks").result == 3
 
 
 def test_importing_kit_imports_neither_torch_nor_ipython():

@@ -5,7 +5,7 @@ import pytest
 from kit.errors import RanktraceError
 from kit.lab.parameters import check_demo, check_investigation
 
-UNSET = dict.fromkeys(("script", "cwd", "saved_run", "ranks", "python", "patience", "timeout"))
+UNSET = dict.fromkeys(("script", "cwd", "saved_run", "log", "dumps", "pid", "ranks", "python", "patience", "timeout"))
 DEFAULTS = {**UNSET, "args": "", "device": "auto", "fix": True, "fail_on_finding": False, "out": "runs"}
 
 
@@ -23,6 +23,7 @@ def investigation(**given):
         ("ranks", "3", 3),
         ("ranks", "", None),
         ("timeout", "1.5", 1.5),
+        ("pid", "4321", 4321),
         ("out", 2024, Path("2024")),
         ("args", "--name 'a b' $HOME", ["--name", "a b", "$HOME"]),
         ("args", ["--lr", 0.1], ["--lr", "0.1"]),
@@ -51,6 +52,9 @@ def test_a_value_means_what_it_says(name, given, meant):
         ("python", "/no/such/python"),
         ("script", "no_such_script.py"),
         ("saved_run", "no/such.log"),
+        ("log", "no/such.log"),
+        ("dumps", "no/such/folder"),
+        ("pid", "train.py"),
         ("cwd", "no/such/folder"),
         ("fail_on_finding", True),
     ],
@@ -60,9 +64,26 @@ def test_a_wrong_value_is_refused_by_name(name, given):
         investigation(**{name: given})
 
 
-def test_a_script_and_a_saved_run_exclude_each_other(tmp_path):
+@pytest.mark.parametrize("other", [{"saved_run": "."}, {"log": "."}, {"dumps": "."}, {"pid": 4321}])
+def test_a_script_excludes_every_other_job(other):
     with pytest.raises(RanktraceError, match="not both"):
-        investigation(script=__file__, saved_run=tmp_path)
+        investigation(script=__file__, **other)
+
+
+@pytest.mark.parametrize("name", ["script", "saved_run", "log", "dumps", "cwd", "python"])
+def test_a_relative_path_that_is_missing_comes_with_the_working_directory(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(RanktraceError) as refusal:
+        investigation(**{name: "no/such"})
+
+    assert str(refusal.value).endswith(f"(the working directory is {tmp_path})")
+
+
+def test_a_released_copy_may_have_a_variable_called_log():
+    released = {name: value for name, value in DEFAULTS.items() if name not in ("log", "dumps", "pid")}
+
+    assert check_investigation({**released, "log": print}).script is None
 
 
 @pytest.mark.parametrize(("name", "given"), [("ranks", 1), ("epochs", 0), ("keys", "1 many"), ("keys", "")])

@@ -18,6 +18,19 @@ def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen(
     assert "about the run" in capsys.readouterr().out
 
 
+def test_a_double_click_starts_one_run_and_a_later_click_another():
+    calls = []
+    panel = panel_with(lambda **chosen: calls.append(chosen))
+    clicked = panel.button
+
+    clicked.click()
+    clicked.click()
+    assert len(calls) == 1
+
+    panel.button.click()
+    assert len(calls) == 2
+
+
 def test_a_run_that_cannot_start_says_why_and_can_be_tried_again(capsys):
     def refuse(**chosen):
         raise RanktraceError("there is no GPU")

@@ -32,7 +32,18 @@ def test_a_bad_parameter_stops_the_notebook_before_anything_runs(family, noteboo
 
     assert result.returncode != 0
     assert message in error_of(family)
+    assert message in result.stdout
     assert not (family.folder / "runs").exists()
+
+
+def test_a_mistake_in_a_magic_cell_fails_with_its_message(family):
+    cells = list(map(nbformat.v4.new_code_cell, ["%load_ext kit", "%%ranktrace --ranks 0\npass"]))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), family.folder / "magic.ipynb")
+
+    result = family.papermill(family.folder / "magic.ipynb", "--kernel", "python3", "--language", "python")
+
+    assert result.returncode != 0
+    assert "ranks must be a whole number" in error_of(family)
 
 
 def test_investigate_with_no_parameters_traces_a_hang_and_fixes_it(family):
@@ -95,7 +106,7 @@ def test_investigate_explains_real_flight_recorder_dumps(family):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     assert family.run(*torchrun, "--nproc-per-node=2", "job.py").returncode == 0
 
-    result = family.papermill("investigate.ipynb", "-p", "saved_run", "dumps", "-p", "fail_on_finding", "false")
+    result = family.papermill("investigate.ipynb", "-p", "dumps", "dumps", "-p", "fail_on_finding", "false")
 
     assert result.returncode == 0, result.stdout
     assert [path.name for path in (family.folder / "runs/investigate").iterdir()] == ["report.html"]

@@ -1,5 +1,6 @@
 """The notebooks as they are committed."""
 
+import ast
 import sys
 
 import nbformat
@@ -8,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 from papermill.cli import papermill as papermill_command
 
-from tests.notebooks.support import NOTEBOOKS
+from tests.notebooks.support import NOTEBOOKS, ROOT
 
 each_notebook = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 
@@ -43,6 +44,19 @@ def test_help_lists_every_parameter(path):
     for line in lines:
         assert f"  {line.partition(':')[0]}: " in shown
         assert line.split("  # ")[1] in shown
+
+
+def test_every_name_that_investigate_imports_or_uses_is_documented():
+    nodes = [node for cell in code_cells(NOTEBOOKS / "investigate.ipynb") for node in ast.walk(ast.parse(cell.source))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("kit")]
+    names = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    used = (ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))
+    names |= {name for name in used if name.startswith(("kit.", "run."))}
+
+    documented = (ROOT / "docs/api.md").read_text()
+
+    assert "kit.compare" in names
+    assert {name for name in names if f"`{name}" not in documented} == set()
 
 
 def test_the_notebook_process_never_imports_torch(family):

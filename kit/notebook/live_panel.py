@@ -1,0 +1,100 @@
+"""The panel of a running job: each rank's position, the launcher's messages, rank 0's output, and Stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from ..launch.progress import Activity, Progress, RankProgress
+from ..verdict.privacy import scrub
+from .widgets import with_stand_in
+
+_MAX_RANKS = 16
+_OUTPUT_LINES = 6
+_KEPT_CHARACTERS = 20_000
+
+
+class LivePanel:
+    """All its text is scrubbed, since a notebook that is saved meanwhile may keep it."""
+
+    def __init__(self, name: str, stop: Callable[[], None], no_ranks: str) -> None:
+        import ipywidgets
+
+        self.messages: list[str] = []
+        self._name, self._no_ranks, self._output, self._output_html = scrub(name), no_ranks, "", ""
+        self.button = ipywidgets.Button(
+            description="Stop", icon="stop", button_style="danger", tooltip="End every rank"
+        )
+        self.button.on_click(lambda _: stop())
+        self.title, self.body = ipywidgets.HTML(), ipywidgets.HTML()
+        self._heading = ipywidgets.HBox([self.button, self.title])
+        self.widget = ipywidgets.VBox([self._heading, self.body])
+        self.widget.add_class("ranktrace-live")
+        self.show(Progress(0.0))
+
+    def show(self, progress: Progress) -> None:
+        self.messages += map(scrub, news(progress))
+        if progress.output:
+            self._output = (self._output + progress.output)[-_KEPT_CHARACTERS:]
+            lines = _text_block(_latest_lines(self._output), "opacity:.7;overflow:hidden;text-overflow:ellipsis")
+            self._output_html = lines and f"<b>rank 0's output</b>{lines}"
+        ranks, age = _telling(progress.ranks), f"has run for {progress.elapsed:.0f} s"
+        self.title.value = f"<b>{escape(self._name)}</b> {age}"
+        self.body.value = (
+            (_rank_table(ranks, len(progress.ranks)) if ranks else f"<div>{escape(self._no_ranks)}</div>")
+            + _text_block("\n".join(self.messages), "white-space:pre-wrap")
+            + self._output_html
+        )
+        lines = scrub("\n".join(map(str, ranks))) or self._no_ranks
+        self._announce(f"{self._name} {age}", "\n".join([lines, *self.messages[-1:]]), running=True)
+
+    def close(self, result: str) -> None:
+        self._announce(f"{self._name} has ended", scrub(result), running=False)
+        for widget in (self.widget, self._heading, self.button, self.title, self.body):
+            widget.close()
+
+    def _announce(self, title: str, text: str, running: bool) -> None:
+        """For labextension/, which hears this on every page that has the notebook open, even a reloaded one."""
+        status = {"title": title, "text": text, "running": running, "stoppable": not self.button.disabled}
+        self.button.send({"ranktrace": status})
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return with_stand_in(self.widget, f"{self._name} was running when this notebook was saved.", **options)
+
+
+def news(progress: Progress) -> list[str]:
+    return [*progress.messages, progress.verdict] if progress.verdict else progress.messages
+
+
+def _telling(ranks: list[RankProgress]) -> list[RankProgress]:
+    """In a large job, the few ranks that are not waiting are the ones that hold up the rest."""
+    chosen = sorted(ranks, key=lambda rank: rank.state is Activity.WAITING)[:_MAX_RANKS]
+    return sorted(chosen, key=lambda rank: rank.rank)
+
+
+def _rank_table(ranks: list[RankProgress], total: int) -> str:
+    rows = [_row("th", "rank", "epoch", "step", "hook", "collectives", "now")]
+    for rank in ranks:
+        now = f"waiting in {rank.waiting_in}" if rank.waiting_in else rank.state
+        rows.append(_row("td", rank.rank, rank.epoch, rank.step, scrub(rank.hook), rank.collectives, scrub(str(now))))
+    rest = f"<div>and {total - len(ranks)} more ranks</div>" if total > len(ranks) else ""
+    return f'<table style="line-height:1.6">{"".join(rows)}</table>{rest}'
+
+
+def _row(tag: str, *cells: object) -> str:
+    texts = (escape("" if cell is None else str(cell)) for cell in cells)
+    return (
+        "<tr>" + "".join(f'<{tag} style="text-align:left;padding-right:2em">{text}</{tag}>' for text in texts) + "</tr>"
+    )
+
+
+def _text_block(text: str, style: str) -> str:
+    return f'<pre style="line-height:1.4;margin:.5em 0;{style}">{escape(text)}</pre>' if text else ""
+
+
+def _latest_lines(output: str) -> str:
+    """The last lines as a terminal would leave them: a progress bar redraws its line after a carriage return."""
+    left = "\n".join(line.rstrip().rpartition("\r")[2] for line in output.split("\n"))
+    # Scrubbed before it is cut, since half a secret would not be recognised.
+    return "\n".join([line[:200] for line in scrub(left).split("\n") if line][-_OUTPUT_LINES:])
