@@ -57,8 +57,7 @@ class LoggedValue:
 
 def agree(first: float, second: float, tolerance: float) -> bool:
     if not (math.isfinite(first) and math.isfinite(second)):
-        # Whether an overflow ends as inf or NaN depends on the order of the additions.
-        return not (math.isfinite(first) or math.isfinite(second))
+        return first == second or (math.isnan(first) and math.isnan(second))
     return abs(first - second) <= tolerance
 
 

@@ -1,5 +1,7 @@
 """The audit's arithmetic, on values written out by hand."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,14 @@ def test_the_drift_of_a_long_float32_sum_is_no_finding_but_the_same_error_in_a_s
 def test_the_tolerance_follows_the_dtype():
     assert epoch_value([1.0] * 2, [1] * 2, 1.004, dtype="bfloat16").wrong_on == []
     assert epoch_value([1.0] * 2, [1] * 2, 1 + 1e-9, dtype="float64").wrong_on == [0, 1]
+
+
+@pytest.mark.parametrize("reported", [math.inf, -math.inf, math.nan, 1.0])
+@pytest.mark.parametrize("given", [math.inf, -math.inf, math.nan, 1.0])
+def test_inf_minus_inf_and_nan_each_agree_only_with_themselves(given, reported):
+    value = epoch_value([given, 1.0], [1, 1], reported)
+
+    assert value.wrong_on == ([] if str(given) == str(reported) else [0, 1])
 
 
 def test_a_value_whose_batch_size_could_not_be_read_is_not_judged():
