@@ -10,6 +10,7 @@ from enum import Enum
 import numpy as np
 
 from ..format.entries import CLEAN_UP_COLLECTIVES
+from ..format.frames import Stack
 from ..format.records import State
 from ..model.collective import UNPAIRED, Failure
 from ..model.recording import Attempt
@@ -141,6 +142,13 @@ def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
         if any(requirement(each) != requirement(own) for each in attempt.matches.counterparts(own)):
             return True
     return False
+
+
+def last_known_stack(trace: Trace) -> tuple[str, Stack]:
+    """For a rank that left no stack of its end: when the latest one was taken, and that stack."""
+    if (seen := trace.heartbeat.whereabouts.stack) or not len(trace.calls):
+        return "when last seen", seen
+    return "at its last collective", trace.collective(len(trace.calls) - 1).site.stack
 
 
 def describe_status(status: int | None) -> str:

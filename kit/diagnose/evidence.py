@@ -14,6 +14,7 @@ from .after_failure import before_failure
 from .audit import LoggedValue, logged_values
 from .disagreements import Disagreements, find_disagreements
 from .endings import Ending, deaths
+from .outside_ranks import failed_before_joining
 from .training.batches import SampledSteps
 from .training.replicas import ReplicatedModule, replicated_modules
 from .training.timing import StepTimes, time_steps
@@ -32,18 +33,15 @@ class Conclusion(NamedTuple):
 class Evidence:
     attempt: Attempt
     stopped: Outcome | None = None  # the outcome for which a launcher ended it
-    never_came: list[Failure] = field(default_factory=list)  # of ranks that failed before they had a trace
+    never_came: list[Failure] = field(default_factory=list)  # of processes that failed before they had a trace
     from_dumps: bool = False
     with_fix: bool = False
     is_live: bool = False  # the job is still running
 
     @classmethod
     def about(cls, recording: Recording, attempt: Attempt, stopped: Outcome | None = None) -> Evidence:
-        is_decisive = attempt is recording.attempt
-        never_came = [each for each in recording.stray_failures if is_decisive and each.rank in attempt.missing]
-        has_meetings = any(each.op == "meeting" for trace in attempt.traces.values() for each in trace.signatures)
-        with_fix = has_meetings or any(launch.fix for launch in recording.launches)
-        return cls(before_failure(attempt), stopped, never_came, recording.from_dumps, with_fix)
+        never_came = failed_before_joining(recording, attempt) if attempt is recording.attempt else []
+        return cls(before_failure(attempt), stopped, never_came, recording.from_dumps, recording.has_fix(attempt))
 
     @cached_property
     def disagreements(self) -> Disagreements:

@@ -73,6 +73,11 @@ class Recording:
         restart = max((launch.restart for launch in self.launches), default=0)
         return [launch for launch in self.launches if launch.restart == restart]
 
+    def has_fix(self, attempt: Attempt) -> bool:
+        """Whether the fixed logging backend was on, by --fix or by the script's own choice."""
+        has_meetings = any(each.op == "meeting" for trace in attempt.traces.values() for each in trace.signatures)
+        return has_meetings or any(launch.fix for launch in self.launches)
+
     @property
     def traces(self) -> list[Trace]:
         return [trace for attempt in self.attempts for trace in attempt.traces.values()]

@@ -12,7 +12,7 @@ from ...model.recording import Attempt
 from ...model.trace import Trace
 from ...verdict.verdict import Finding, Mark, Side, name_ranks
 from ..audit import disputed_ways
-from ..endings import Ending, describe_failure
+from ..endings import Ending, describe_failure, last_known_stack
 from ..evidence import Conclusion, Evidence
 from ..split_models import stage_notes
 from ..waits import Waits
@@ -36,7 +36,10 @@ def failed_before_meeting(evidence: Evidence) -> Conclusion | None:
     if not evidence.never_came or not (dead or evidence.stopped) or any(each.failure and each.own for each in dead):
         return None
     earliest = min(evidence.never_came, key=lambda failure: failure.time)
-    return Conclusion(Outcome.CRASHED, failure_finding([earliest.rank or 0], earliest, None), earliest.time)
+    finding = failure_finding([] if earliest.rank is None else [earliest.rank], earliest, None)
+    if killed := [each.trace.rank for each in dead if each.was_killed]:
+        finding.notes.append(f"{name_ranks(killed)} ended only because of that")
+    return Conclusion(Outcome.CRASHED, finding, earliest.time)
 
 
 def failed_by_itself(evidence: Evidence) -> Conclusion | None:
@@ -81,7 +84,7 @@ def _crash(evidence: Evidence) -> Conclusion:
     if len(ranks) > 1:
         finding.notes.append(f"{name_ranks(set(ranks) - {trace.rank})} then failed on the same line")
     if not failure:
-        finding.places = distinct(stack_places(trace.heartbeat.whereabouts.stack, [trace.rank], "last seen here"))
+        finding.places = distinct(stack_places(last_known_stack(trace)[1], [trace.rank], "last seen here"))
     if failure:
         finding.help = cure_for_error(failure, cures_for(trace)) or finding.help
         finding.notes += stage_notes([trace])

@@ -8,6 +8,7 @@ from ...format.training import PassEntry
 from ...model.purposes import GRADIENTS
 from ...model.recording import Attempt, Recording
 from ...verdict.verdict import Finding, name_ranks
+from ..outside_ranks import outside_failures
 from ..wording import places_at
 from .crash import failure_finding
 from .stall import timeout_finding
@@ -19,19 +20,9 @@ def judge_launches(recording: Recording, stopped: Outcome | None) -> tuple[Outco
         outcome = stopped if stopped in (Outcome.TIMEOUT, Outcome.INTERRUPTED) else Outcome.UNKNOWN
         return outcome, [timeout_finding(attempt)] if stopped is Outcome.TIMEOUT else []
     if status := next((launch.status for launch in launches if launch.status), 0):
-        failures = [(each.rank, each) for each in recording.stray_failures]
-        failures += [
-            (None, each.exit.failure)
-            for solo in recording.attempts
-            for each in solo.traces.values()
-            if each.exit.failure and each.exit.failure.fatal
-        ]
-        # A launcher's own exception only reports its children's, and has no line of the user's in it.
-        failures.sort(
-            key=lambda each: (not any(frame.user for frame in each[1].stack) and each[0] is None, each[1].time)
-        )
-        rank, failure = failures[0] if failures else (None, None)
-        return Outcome.CRASHED, [failure_finding([] if rank is None else [rank], failure, status)]
+        failure = next(iter(outside_failures(recording)), None)
+        ranks = [] if not failure or failure.rank is None else [failure.rank]
+        return Outcome.CRASHED, [failure_finding(ranks, failure, status)]
     # A node whose own part is over does not wait to hear from the others.
     if not all(launch.ended for launch in launches if recording.read_by in ("", launch.id)):
         return Outcome.UNKNOWN, []
