@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import click
 
-from . import api
 from .diagnose.diagnosis import Diagnosis
 from .errors import RanktraceError
 from .launch.attach.command import attach
@@ -18,6 +17,7 @@ from .launch.console import Console
 from .launch.job import run_job
 from .launch.options import DEVICES, Options
 from .verdict.privacy import printable
+from .view.files import HTML, JSON, refuse_other_format
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -99,15 +99,20 @@ def diagnose(paths: tuple[Path, ...], as_json: bool, markdown: bool) -> NoReturn
 @click.argument("sources", nargs=-1, required=True, type=_PATH, metavar="PATH [PATH] | EXECUTED.ipynb")
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.html", help="The file to write.")
 def report(sources: tuple[Path, ...], output: Path) -> None:
-    """Write one run, a before and an after, or an executed notebook as one HTML file that needs no network."""
+    """Write one run, a before and an after, or an executed notebook as one HTML file that needs no network.
+
+    Of two runs, the first is "before". If only one of them has the fix, the one that started first is.
+    """
+    refuse_other_format(output, HTML)
     if len(sources) == 1 and sources[0].suffix == ".ipynb":
         from .notebook.render import render_notebook
 
         click.echo(render_notebook(sources[0], output))
     elif len(sources) <= 2:
+        from .view.comparison import before_and_after
         from .view.report import write_report
 
-        click.echo(write_report([api.load(source)._diagnosis for source in sources], output))
+        click.echo(write_report(before_and_after([Diagnosis.of(source) for source in sources]), output))
     else:
         raise RanktraceError(f"a report shows one run or two, not {len(sources)}")
 
@@ -119,6 +124,7 @@ def export(folder: Path, output: Path) -> None:
     """Write a run as Chrome trace JSON, to open in Perfetto."""
     from .view.perfetto import write_chrome_trace
 
+    refuse_other_format(output, JSON)
     recording = Diagnosis.of(folder).recording
     if recording.log and not recording.from_dumps:
         raise RanktraceError(f"{folder} is console output, which holds no trace to export")

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import RanktraceError
 from ..verdict.privacy import counting_secrets, printable, scrub, scrub_command, scrub_html, scrub_setting
-from ..view.files import write_file
+from ..view.files import HTML, refuse_other_format, write_file
 from ..view.page import page
 from ..view.table import Table
 from .installation import require
@@ -27,25 +27,27 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 _STYLE = """
 .nb-text > :is(p, ul, ol, table), p.nb-text { max-width: 56em; }
 .nb-text th, .nb-text td { border-bottom: 1px solid #8883; vertical-align: baseline; }
-.nb-code pre { margin: 14px 0 6px; white-space: pre-wrap; }
+.nb-code pre { margin: 14px 0 6px; }
 .nb-text .highlight pre { background: none; }
 .nb-output { margin: 6px 0 14px; }
 pre.nb-printed { background: none; border: 0; padding: 0 12px; opacity: .8; }
 pre.nb-error { border-left: 4px solid #d1243f; }
-pre.nb-printed, pre.nb-error { white-space: pre-wrap; overflow-wrap: anywhere; }
+@media screen { .nb-text, .nb-output { overflow-x: auto; } }
+@media print { :is(.nb-text, .nb-output) :is(th, td):not(.rt-number) { overflow-wrap: anywhere; } }
 """
 
 
 @counting_secrets()
-def render_notebook(executed: Path, html: Path) -> Path:
-    """Write `html`: the verdict and the timeline first, then the notebook as it ran."""
+def render_notebook(executed: Path, html: Path, links: str = "") -> Path:
+    """Write `html`: the verdict and the timeline first, then the notebook as it ran. `links` is HTML for both ends."""
     executed, html = (Path(os.path.expanduser(path)) for path in (executed, html))
     notebook = ExecutedNotebook(executed)
     if os.path.realpath(html) == os.path.realpath(executed):
         raise RanktraceError(f"{html} is the notebook itself: choose another file for the page")
+    refuse_other_format(html, HTML)
     opening = notebook.summary()
-    body = [styles(), f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
-    return write_file(html, page(notebook.title, "\n".join([*body, notebook.body()])).encode())
+    body = [styles(), links, f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
+    return write_file(html, page(notebook.title, "\n".join([*body, notebook.body(), links])).encode())
 
 
 class ExecutedNotebook:
@@ -98,9 +100,8 @@ def styles() -> str:
     light, dark = (
         "".join(HtmlFormatter(style=name).get_token_style_defs(".highlight")) for name in ("xcode", "github-dark")
     )
-    themes = (
-        f"@media not all and (prefers-color-scheme: dark) {{{light}}} @media (prefers-color-scheme: dark) {{{dark}}}"
-    )
+    when_dark = "screen and (prefers-color-scheme: dark)"
+    themes = f"@media not {when_dark} {{{light}}} @media {when_dark} {{{dark}}}"
     return f"<style>{_STYLE}{themes}</style>"
 
 

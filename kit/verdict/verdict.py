@@ -19,6 +19,20 @@ VERDICT_FORMAT = 1
 MAX_PLACES = 6
 TEMPLATES = Templates(__package__, "verdict.css")
 
+# What a run that reached its end is called, by the kind of its first finding.
+_SILENT_FAULTS = {
+    **dict.fromkeys(
+        ("wrong_value", "crossed_keys", "crossed_collective", "different_reductions", "metric_reset"), "wrong values"
+    ),
+    "mismatch": "mismatched collectives",
+    "replica_drift": "replicas drifted apart",
+    "same_batches": "ranks got the same batches",
+    "same_order": "epochs in the same order",
+    "split_differs": "datasets differ",
+    "uneven_monitor": "monitored value differs",
+    "missing_ranks": "ranks missing",
+}
+
 Severity = Literal["error", "warning", "hint"]
 Role = Literal["parted", "blocked"]
 
@@ -136,7 +150,7 @@ class Verdict:
 
     def to_markdown(self) -> str:
         """The verdict for a bug report. What came from the run sits in code blocks, where Markdown leaves it alone."""
-        blocks = [f"### ranktrace verdict: {self.outcome}"]
+        blocks = [f"### ranktrace verdict: {title_of(self)}"]
         for number, finding in enumerate(self.findings, 1):
             others = [
                 f"  {name_ranks(place.ranks)}  {place.label}  {place.source}  ({place.note})".removesuffix("  ()")
@@ -160,9 +174,17 @@ class Verdict:
         return TEMPLATES.cell_output(verdict_markup(self))
 
 
+def title_of(verdict: Verdict) -> str:
+    """The outcome, except that "completed" would pass a run with findings off as healthy."""
+    if verdict.outcome != "completed" or not verdict.findings:
+        return verdict.outcome
+    first = verdict.findings[0]
+    return _SILENT_FAULTS.get(first.kind, "ended with errors" if first.severity == "error" else "ended with warnings")
+
+
 def verdict_markup(verdict: Verdict) -> Markup:
     """Without styles, for a page or an output that has them."""
-    return TEMPLATES.render("verdict.html", "verdict", verdict)
+    return TEMPLATES.render("verdict.html", "verdict", verdict, title_of(verdict))
 
 
 def run_html(verdict: Verdict, folder: os.PathLike[str]) -> str:

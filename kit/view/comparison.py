@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from markupsafe import Markup
 
 from ..diagnose.diagnosis import Diagnosis
 from ..verdict.privacy import scrub
-from ..verdict.verdict import verdict_markup
+from ..verdict.verdict import title_of, verdict_markup
 from . import curves, run_tables
 from .pixel_figure import data_uri
 from .table import Table
 from .templates import cell_output, render
 from .timeline import Timeline
+
+
+def before_and_after(runs: Sequence[Diagnosis]) -> list[Diagnosis]:
+    """A shell sorts names, not times. So where only one of the runs has the fix, the one that began first is first."""
+    starts = {run: min((launch.started for launch in run.recording.launches), default=0) for run in runs}
+    fixes = {run.recording.has_fix(run.recording.attempt) for run in runs}
+    return sorted(runs, key=starts.__getitem__) if len(fixes) == 2 and all(starts.values()) else list(runs)
 
 
 class Comparison:
@@ -49,6 +57,6 @@ class Comparison:
     def __repr__(self) -> str:
         lines = []
         for name, run in self._runs.items():
-            lines.append(f"{name}: {run.verdict.outcome}, {len(run.values):,} logged values")
+            lines.append(f"{name}: {title_of(run.verdict)}, {len(run.values):,} logged values")
             lines += [f"  {finding.headline}" for finding in run.verdict.findings]
         return scrub("\n".join([*lines, "", repr(self._counts)]))

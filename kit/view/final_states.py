@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..diagnose.endings import Ending, Fate, endings
 from ..diagnose.evidence import Evidence
@@ -27,6 +27,7 @@ class FinalState:
     alarming: bool = False
     blocked_in: Collective | None = None
     stack: Stack = ()
+    failed: bool = False  # of a fault of its own
 
 
 class FinalStates:
@@ -36,6 +37,7 @@ class FinalStates:
         evidence = Evidence.about(recording, attempt)
         self._completed = completed
         self._endings = endings(evidence.attempt)
+        self._cause_is_outside = bool(evidence.never_came)
         self._waits = Waits() if completed else evidence.waits
         # A healthy job that is stopped is caught in collectives too. Only the verdict can make a fault of that.
         is_blamed = finding is not None and any(mark.role == "blocked" for mark in finding.marks)
@@ -47,6 +49,8 @@ class FinalStates:
 
     def of(self, rank: int) -> FinalState:
         ending, blocked_in = self._endings[rank], self._waits.of(rank)
+        if ending.was_killed and self._cause_is_outside:
+            ending = replace(ending, fate=Fate.TAKEN_DOWN)
         if ending.own:
             return _death(ending)
         if self._completed:
@@ -79,7 +83,10 @@ class FinalStates:
 def _death(ending: Ending) -> FinalState:
     title, *rest = re.split(r": |, (?=as after)", str(ending), maxsplit=1)
     stack = ending.failure.stack if ending.failure else ()
-    return FinalState(wording.one_line(title), _lines([*rest, _innermost_line(stack)]), ending.own, stack=stack)
+    if ending.was_killed and not ending.own:
+        rest = ["after another process failed"]
+    details = _lines([*rest, _innermost_line(stack)])
+    return FinalState(wording.one_line(title), details, ending.own, stack=stack, failed=ending.own)
 
 
 def _running(trace: Trace) -> FinalState:

@@ -9,36 +9,36 @@ from typing import Any
 
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
-from ..model.job_log import JobLog
-from ..verdict.privacy import counting_secrets, scrub, scrub_command
-from ..verdict.verdict import verdict_markup
+from ..model.recording import Recording
+from ..verdict.privacy import counting_secrets, scrub_command
+from ..verdict.verdict import title_of, verdict_markup
 from . import run_tables, stacks
 from .comparison import Comparison
-from .files import write_file
-from .layout import Layout
+from .files import HTML, refuse_other_format, write_file
+from .output_ends import MOST_NODES, output_ends
+from .outside_cards import outside_cards
 from .page import page
 from .templates import render
 from .timeline import Timeline
 from .training.pictures import TrainingPictures
 
-TAIL_LINES, TAIL_BYTES, LONGEST_LINE = 40, 64_000, 500
-MOST_NODES = 4
 # Their pictures say more than the timeline does, and so come before it.
 _PICTURED = ("replica_drift", "same_batches", "same_order", "straggler")
 
 
 @counting_secrets()
 def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
-    """Write a page that makes no network request. docs/views.md lists what it holds."""
+    """Write a page that makes no network request. docs/reports.md lists what it holds."""
+    refuse_other_format(path, HTML)
     if len(runs) not in (1, 2):
         raise RanktraceError(f"a report is of one run, or of two (before and after), not of {len(runs)}")
     comparison = Comparison(*runs) if len(runs) == 2 else None
     timelines = comparison._timelines if comparison else {"": Timeline(runs[0])}
     parts = [_parts(name, run, timeline) for run, (name, timeline) in zip(runs, timelines.items(), strict=True)]
     counts = comparison._counts if comparison else run_tables.collective_counts({"collectives": runs[0].recording})
-    outcomes = ", then ".join(run.verdict.outcome for run in runs)
-    title = f"{_name(runs[0])}: {outcomes}"
-    body = render("report.html", "report", title, parts, counts.markup(), comparison._curves() if comparison else "")
+    counted = counts.markup() if any(_has_collectives(run.recording) for run in runs) else ""
+    title = f"{_name(runs[0])}: {', then '.join(title_of(run.verdict) for run in runs)}"
+    body = render("report.html", "report", title, parts, counted, comparison._curves() if comparison else "")
     return write_file(path, page(f"{title} - ranktrace", body).encode())
 
 
@@ -49,57 +49,35 @@ def _name(run: Diagnosis) -> str:
     return os.path.basename(script) or ("Flight Recorder dumps" if run.recording.from_dumps else "Run")
 
 
+def _has_collectives(recording: Recording) -> bool:
+    """Those of an attached job are only samples of where its ranks were."""
+    return _origin(recording) != "attach" and any(trace.recorded for trace in recording.attempt.traces.values())
+
+
+def _origin(recording: Recording) -> str:
+    if recording.from_dumps or recording.log:
+        return "dumps" if recording.from_dumps else "log"
+    return "attach" if any(launch.attachment for launch in recording.launches) else "run"
+
+
 def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
     recording, layout = run.recording, timeline._layout
     commands = dict.fromkeys(scrub_command(launch.command) for launch in recording.launches if launch.command)
     setting = run_tables.setting(recording)
     return {
         "name": name,
+        "source": os.path.basename(os.path.abspath(run.folder)),
+        "origin": _origin(recording),
         "verdict": verdict_markup(run.verdict),
         "markdown": run.verdict.to_markdown(),
         "timeline": timeline._markup(titled=False),
         "parted": stacks.at_divergence(layout),
-        "ended": stacks.at_end(layout),
+        "ended": stacks.at_end(layout, outside_cards(run, layout)),
         "about_training": any(each.kind in _PICTURED for each in (run.verdict.findings or run.verdict.hints)[:1]),
         "charts": [chart.markup() for chart in TrainingPictures(run).charts],
         "audit": [table.markup() for table in run_tables.audit(run.values)],
         "setting": setting.markup() if setting.rows else "",
         "commands": list(commands)[:MOST_NODES],
         "cwd": next((launch.cwd for launch in recording.launches if launch.cwd), ""),
-        "from_dumps": recording.from_dumps,
-        "outputs": _ends_of_logs(recording.log) if recording.log else _outputs(run.folder, layout),
+        "outputs": output_ends(run, layout),
     }
-
-
-def _outputs(folder: Path, layout: Layout) -> dict[str, str]:
-    """The end of what each lane's rank printed, and of what was printed before there were ranks."""
-    tails = {}
-    ranks = [lane.trace.rank for lane in layout.lanes] or [0]
-    for name, pattern in [*((f"rank {rank}", f"rank{rank}.log") for rank in ranks), ("launcher", "launch-*.log")]:
-        logs = sorted(filter(Path.is_file, folder.rglob(pattern)))
-        if tail := "\n".join(filter(None, map(_tail, logs[:MOST_NODES]))):
-            tails[name] = tail
-    return tails
-
-
-def _ends_of_logs(log: JobLog) -> dict[str, str]:
-    return {name: _last_lines(text, skipped=text.count("\n") > TAIL_LINES) for name, text in log.ends.items()}
-
-
-def _tail(log: Path) -> str:
-    try:
-        with log.open("rb") as file:
-            skipped = file.seek(max(log.stat().st_size - TAIL_BYTES, 0))
-            text = file.read(TAIL_BYTES).decode(errors="replace")
-    except OSError:
-        return ""
-    return _last_lines(text, bool(skipped))
-
-
-def _last_lines(text: str, skipped: bool) -> str:
-    # A progress bar redraws its line after a carriage return; a terminal shows only the last state.
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
-    if skipped and "\r" not in text.partition("\n")[0].rstrip("\r"):
-        del lines[0]  # Cut in the middle, it could hold half a path or a variable that scrubbing would not recognize.
-    lines = [line.rstrip() for line in scrub("\n".join(lines)).split("\n") if line.strip()]
-    return "\n".join(line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + "…" for line in lines[-TAIL_LINES:])

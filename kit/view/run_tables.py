@@ -70,7 +70,8 @@ def audit(values: Sequence[LoggedValue]) -> list[Table]:
     rows.sort(key=lambda row: row[0])
     headers = ["key", "logged each", "from", "values", "check", "last reported", "recomputed", "line"]
     caption = f"The first {MOST_ROWS} of {len(rows):,} keys" if len(rows) > MOST_ROWS else ""
-    tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption)] if rows else []
+    marked = range(sum(not is_right for is_right, _ in rows))
+    tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption, marked)] if rows else []
     if wrong_values := [value for value in values if value.wrong_on]:
         headers = ["key", "when", "wrong on", "reported", "recomputed", "each rank's input"]
         caption = "Wrong values"

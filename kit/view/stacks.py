@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from markupsafe import Markup
 
+from ..diagnose.endings import last_known_stack
 from ..format.frames import Frame, Stack
 from ..format.records import State
 from ..model.collective import UNPAIRED, Collective
@@ -44,6 +45,8 @@ class StackCard:
     stack: Stack = ()
     logged_at: Frame | None = None
     colour: str = "#888888"
+    stack_caption: str = "Stack"
+    failed: bool = False  # of a fault of its own, so its card comes first
 
     def frame_groups(self) -> list[FrameGroup]:
         groups = []
@@ -85,17 +88,20 @@ def at_divergence(layout: Layout) -> Markup:
     return _side_by_side(cards)
 
 
-def at_end(layout: Layout) -> Markup:
-    """Where each lane was when the run ended. Empty if it completed, or if that is where the ranks parted."""
+def at_end(layout: Layout, outside: Sequence[StackCard] = ()) -> Markup:
+    """Where each lane was when the run ended, unless it completed or that is where the ranks parted.
+
+    `outside` are the cards of processes that have no lane.
+    """
     if layout.completed or all(_ended_where_it_parted(lane) for lane in layout.lanes):
-        return Markup()
+        return _side_by_side(outside) if outside else Markup()
     cards = [_final_card(layout, lane.trace.rank) for lane in layout.lanes]
     for card, lane in zip(cards, layout.lanes, strict=True):
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
         workers = lane.trace.heartbeat.worker_stacks
         cards += [StackCard(list(lane.ranks), "a data loader worker", stack=each) for each in workers]
-    return _side_by_side(cards)
+    return _side_by_side([*outside, *cards])
 
 
 def _ended_where_it_parted(lane: Lane) -> bool:
@@ -148,7 +154,11 @@ def _card_without(layout: Layout, rank: int, chosen: Collective) -> StackCard:
 def _final_card(layout: Layout, rank: int) -> StackCard:
     final = layout.final_states.of(rank)
     if final.blocked_in is None:
-        return StackCard([rank], final.title, list(final.details), stack=final.stack)
+        card = StackCard([rank], final.title, list(final.details), stack=final.stack, failed=final.failed)
+        if not card.stack and not layout.completed:  # A process that is killed leaves none.
+            when, card.stack = last_known_stack(layout.attempt.traces[rank])
+            card.stack_caption = f"Stack {when}"
+        return card
     card = _collective_card(layout, final.blocked_in)
     purpose = final.blocked_in.purpose
     card.title = final.title if purpose.kind == "script" else f"{final.title}, {purpose.doing}"
@@ -162,9 +172,10 @@ def _side_by_side(cards: Iterable[StackCard]) -> Markup:
         if kept is not card:
             kept.ranks += card.ranks
     # The rarest are the likeliest to be at fault, so they are the last to be left out.
-    by_rarity = sorted(alike.values(), key=lambda card: len(card.ranks))
+    by_rarity = sorted(alike.values(), key=lambda card: (not card.failed, len(card.ranks)))
     shown = by_rarity if len(by_rarity) <= MOST_CARDS else [*by_rarity[: MOST_CARDS - 1], by_rarity[-1]]
     left_out = (
         [rank for card in by_rarity[MOST_CARDS - 1 : -1] for rank in card.ranks] if shown is not by_rarity else []
     )
-    return render("stacks.html", "cards", sorted(shown, key=lambda card: min(card.ranks)), left_out)
+    in_order = sorted(shown, key=lambda card: (not card.failed, min(card.ranks, default=-1)))
+    return render("stacks.html", "cards", in_order, left_out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,9 +13,15 @@ from .templates import cell_output, render
 
 
 class Table:
-    """A small table. Cells are shown as text, whatever they contain; None is blank and floats have six digits."""
+    """A small table. Cells are shown as text, whatever they contain; None is blank and floats have six digits.
 
-    def __init__(self, headers: Sequence[Any], rows: Iterable[Sequence[Any]], caption: str = "") -> None:
+    `marked` are the numbers of the rows to show in red.
+    """
+
+    def __init__(
+        self, headers: Sequence[Any], rows: Iterable[Sequence[Any]], caption: str = "", marked: Container[int] = ()
+    ) -> None:
+        self._marked = marked
         self.headers = list(headers)
         self.rows = [list(row) for row in rows]
         self.caption = caption
@@ -29,7 +35,7 @@ class Table:
 
     def markup(self) -> Markup:
         (headers, *rows), numeric = self._texts()
-        return render("table.html", "table", headers, rows, numeric, self.caption)
+        return render("table.html", "table", headers, rows, numeric, self.caption, self._marked)
 
     def _repr_html_(self) -> str:
         return cell_output(self.markup())

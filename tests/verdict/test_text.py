@@ -22,11 +22,27 @@ def test_every_place_of_a_finding_is_shown_once():
         assert "rerun with --fix" in text
 
 
-def test_a_run_that_completed_with_a_wrong_value_does_not_look_healthy():
-    verdict = epoch_end_hang().verdict
-    verdict.outcome = "completed"
+@pytest.mark.parametrize(
+    ("severity", "kind", "tone", "title"),
+    [
+        ("error", "crossed_keys", "bad", "wrong values"),
+        ("warning", "same_batches", "doubt", "ranks got the same batches"),
+        ("error", "a_new_kind", "bad", "ended with errors"),
+        ("warning", "crash", "doubt", "ended with warnings"),
+    ],
+)
+def test_a_run_that_completed_with_a_finding_does_not_look_healthy(severity, kind, tone, title):
+    verdict = Verdict("completed", [Finding(severity, kind, "a headline")])
 
-    assert 'rt-bad">completed, with errors' in verdict._repr_html_()
+    assert f'rt-{tone}">{title}<' in verdict._repr_html_()
+    assert verdict.to_markdown().startswith(f"### ranktrace verdict: {title}\n")
+    assert verdict.to_dict()["outcome"] == "completed"
+
+
+def test_a_hint_leaves_a_run_completed():
+    verdict = Verdict("completed", hints=[Finding("hint", "straggler", "a headline")])
+
+    assert 'rt-good">completed<' in verdict._repr_html_()
 
 
 def test_markdown_keeps_a_key_as_text():

@@ -3,17 +3,24 @@ import math
 import re
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import kit
+from kit.cli import cli
+from kit.diagnose.diagnosis import Diagnosis
 from kit.errors import RanktraceError
 from kit.model.recording import Recording
 from kit.verdict.verdict import Verdict
 from kit.view import curves
-from kit.view.comparison import Comparison
+from kit.view.comparison import Comparison, before_and_after
 from kit.view.report import write_report
+from tests.attach.test_samples import BARRIER, ITEM, rank, save
 from tests.view.builder import diagnosed, epoch_end_hang, healthy, long_hang, value
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def report(tmp_path, *runs):
@@ -80,6 +87,70 @@ def test_curves_line_up_by_step_and_mark_wrong_values():
     assert ([axes.get_title() for axes in figure.axes], left_out) == (["b", "a"], 0)
     drawn = [line.get_xydata().tolist() for line in figure.axes[0].lines]
     assert drawn == [[[2, 5]], [[2, 5]], [[1, 1], [2, 2]], []]
+
+
+def test_a_run_with_wrong_values_is_titled_so_and_its_keys_are_marked(tmp_path):
+    html = report(tmp_path, Diagnosis.of(FIXTURES / "format-1/crossed-keys"))
+
+    assert re.findall("<(?:title|h1)>[^:]*: (wrong values|completed)", html) == ["wrong values"] * 2
+    assert '<tr class="rt-marked">' in html
+
+
+@pytest.mark.parametrize("origin", ["log", "dumps", "attach"])
+def test_a_job_that_was_not_traced_has_no_command_to_reproduce_it(tmp_path, origin):
+    paths = {
+        "log": FIXTURES / "gloo-logs/spawn.out",
+        "dumps": FIXTURES / "flight-recorder/torch-2.14/batch_without_one_rank",
+        "attach": save(tmp_path / "attached", rank(0, BARRIER), rank(1, ITEM)),
+    }
+
+    html = report(tmp_path, Diagnosis.of(paths[origin]))
+
+    assert "reproduces" not in html and "Copy the command" not in html
+    assert "The command that started the job was not recorded" in html
+
+
+@pytest.mark.parametrize(
+    ("fixes", "starts", "order"),
+    [
+        ((True, False), (2, 1), [1, 0]),
+        ((True, False), (1, 2), [0, 1]),
+        ((False, True), (1, 2), [0, 1]),
+        ((False, False), (2, 1), [0, 1]),
+        ((True, True), (2, 1), [0, 1]),
+        ((True, False), (2, 0), [0, 1]),
+    ],
+)
+def test_start_times_order_a_pair_only_if_one_has_the_fix(fixes, starts, order):
+    runs = [healthy(steps=0), healthy(steps=0)]
+    for run, fix, started in zip(runs, fixes, starts, strict=True):
+        run.recording.launches[0].fix, run.recording.launches[0].started = fix, started
+
+    assert before_and_after(runs) == [runs[number] for number in order]
+
+
+def test_the_command_puts_the_fixed_run_after_the_one_that_it_cured(tmp_path):
+    folders = [FIXTURES / "format-2/epoch-end-fixed", FIXTURES / "format-1/epoch-end-deadlock"]
+
+    CliRunner().invoke(cli, ["report", *map(str, folders), "-o", str(tmp_path / "run-0.1")], catch_exceptions=False)
+
+    assert "<h1>epoch_end.py: deadlock, then completed</h1>" in (tmp_path / "run-0.1").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "name"),
+    [
+        *(("report", "no-run", name) for name in ("x.pdf", "x.PNG", "x.md", "x.json", "x.html.gz", "x.docx")),
+        ("report", "no-notebook.ipynb", "x.pdf"),
+        *(("export", "no-run", name) for name in ("x.html", "x.json.gz", "x.pftrace")),
+    ],
+)
+def test_a_name_that_promises_another_format_is_refused_before_anything_is_read(tmp_path, command, source, name):
+    with pytest.raises(RanktraceError, match=r"would hold \w+, not \w+: end its name in"):
+        CliRunner().invoke(cli, [command, source, "-o", str(tmp_path / name)], catch_exceptions=False)
+    with pytest.raises(RanktraceError, match="would hold HTML, not PDF"):
+        kit.Run(healthy(steps=0)).report(tmp_path / "x.pdf")
+    assert not any(tmp_path.iterdir())
 
 
 def test_bad_arguments_are_one_clear_line(tmp_path):

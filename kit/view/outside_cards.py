@@ -1,0 +1,52 @@
+"""Cards for the exceptions that no rank's trace holds: a parent's, a child's before it joined, or one in a log."""
+
+from __future__ import annotations
+
+from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.endings import describe_failure
+from ..diagnose.outside_ranks import has_users_line, outside_failures
+from ..format.launch import Outcome
+from ..model.collective import Failure
+from ..model.job_log import JobLog, Raised
+from ..verdict.verdict import Finding
+from .layout import Layout
+from .stacks import StackCard
+from .wording import one_line
+
+
+def outside_cards(run: Diagnosis, layout: Layout) -> list[StackCard]:
+    """At most one: the failure that the verdict blames, or one that may be why ranks wait for a missing one."""
+    crash = next((each for each in run.verdict.findings[:1] if each.kind == "crash"), None)
+    if run.recording.log:
+        return _from_log(run.recording.log, crash) if crash else []
+    failures = outside_failures(run.recording)
+    if crash:
+        on_lanes = [trace.exit.failure for trace in layout.attempt.traces.values()]
+        if any(each and _is_blamed(each, crash) for each in on_lanes):
+            return []
+        return [_card(each, crash.ranks) for each in failures if _is_blamed(each, crash)][:1]
+    if run.verdict.outcome == Outcome.COMPLETED or not layout.attempt.missing:
+        return []
+    return [_card(each, [] if each.rank is None else [each.rank]) for each in failures if has_users_line(each)][:1]
+
+
+def _is_blamed(failure: Failure, crash: Finding) -> bool:
+    return crash.headline.endswith(describe_failure(failure, None))
+
+
+def _card(failure: Failure, ranks: list[int]) -> StackCard:
+    title, _, message = describe_failure(failure, None).partition(": ")
+    when = "before it had joined a process group" if ranks else "in a process that was not one of the ranks"
+    return StackCard(ranks, one_line(title), [one_line(message), when], stack=failure.stack, failed=True)
+
+
+def _from_log(log: JobLog, crash: Finding) -> list[StackCard]:
+    cited = [(place.file, place.line) for place in crash.places[:1]]
+    return [
+        StackCard(list(crash.ranks), f"raised {each.name}", [one_line(each.message)], stack=each.stack, failed=True)
+        for attempt in reversed(log.attempts)
+        for each in attempt.all(Raised)
+        if f"raised {each.name.rpartition('.')[2]}" in crash.headline
+        and each.rank in (None, *crash.ranks)
+        and {(frame.file, frame.line) for frame in each.stack}.issuperset(cited)
+    ][:1]
