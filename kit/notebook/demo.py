@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from ..errors import RanktraceError
 from ..launch.processes import end_descendants
+from ..verdict.privacy import counting_secrets
 from ..view.files import write_file
 from ..view.page import page
 from .installation import notebooks_folder, own_kernel, require
@@ -40,7 +41,7 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
         print(f"[{number}/{len(plan)}] {notebook.name}", flush=True)
         started = time.monotonic()
         failure = _execute(notebook, out, given)
-        render_notebook(out / notebook.name, out / f"{notebook.stem}.html")
+        render_notebook(out / notebook.name, out / f"{notebook.stem}.html", _links(list(plan), notebook))
         print(f"      {'FAILED' if failure else 'passed'} in {time.monotonic() - started:.0f} s", flush=True)
         if failure:
             failures.append(f"{notebook.name} failed with {failure}")
@@ -50,19 +51,27 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
     return index
 
 
+@counting_secrets()
 def write_index(executed: Sequence[Path], index: Path) -> Path:
     """A page with each notebook's own summary, and a link to the rest of it."""
-    contents, sections = [], []
+    sections = []
     for number, path in enumerate(executed, 1):
         notebook = ExecutedNotebook(path)
         title = escape(notebook.title)
-        contents.append(f'<li><a href="#part-{number}">{title}</a></li>')
         sections.append(
             f'<section id="part-{number}"><h2>{title}</h2>{notebook.summary()}'
             f'<p><a href="{quote(path.stem)}.html">Read the whole notebook</a></p></section>'
         )
-    body = f"{styles()}<h1>{_TITLE}</h1>{_INTRODUCTION}<ol>{''.join(contents)}</ol>{''.join(sections)}"
+    body = f"{styles()}{_links(executed)}<h1>{_TITLE}</h1>{_INTRODUCTION}{''.join(sections)}"
     return write_file(index, page(_TITLE, body).encode())
+
+
+def _links(notebooks: Sequence[Path], current: Path | None = None) -> str:
+    """The way from any page of the demo to any other."""
+    pages = {"index": "Overview"} | {each.stem: each.stem.replace("_", " ") for each in notebooks}
+    here = {current.stem if current else "index": ' aria-current="page"'}
+    links = (f'<a href="{quote(stem)}.html"{here.get(stem, "")}>{escape(name)}</a>' for stem, name in pages.items())
+    return f'<nav aria-label="Pages of the demo">{"".join(links)}</nav>'
 
 
 def _chosen(names: Sequence[str]) -> list[Path]:

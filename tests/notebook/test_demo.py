@@ -53,3 +53,7 @@ def test_a_failed_notebook_shows_in_the_index_and_the_rest_still_run(tmp_path, m
     index = (tmp_path / "out/index.html").read_text()
     assert "AssertionError: no hang" in index
     assert ">42</pre>" in index
+    for name in ("index", "01_fails", "02_passes"):
+        page = (tmp_path / f"out/{name}.html").read_text()
+        assert all(f'href="{other}.html"' in page for other in ("index", "01_fails", "02_passes"))
+        assert f'href="{name}.html" aria-current' in page
