@@ -13,7 +13,7 @@ from ..format.records import State
 from ..model.collective import UNPAIRED, Collective
 from ..model.purposes import KINDS
 from ..model.trace import Trace
-from ..view import stacks, wording
+from ..view import numbering, stacks, wording
 from ..view.layout import Layout
 from ..view.templates import cell_output, render
 
@@ -61,7 +61,7 @@ class Explorer(widgets.VBox):
         return {**super()._repr_mimebundle_(**kwargs), "text/html": self._still(), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        return f"Explorer of {self._timeline.width:,} collectives. It needs a running notebook."
+        return "Explorer of the run's collectives. It needs a running notebook."
 
     def _still(self) -> str:
         if body := stacks.at_divergence(self._timeline):
@@ -132,8 +132,15 @@ class Explorer(widgets.VBox):
         paired = self._attempt.matches.counterparts(each)
         calls = dict.fromkeys(wording.call(one.site, one.signature) for one in [each, *paired])
         where = wording.step_label(each.moment)
-        number = f"rank {each.rank}: " if each.op in UNPAIRED else f"#{each.position:,} "
-        return wording.one_line(number + ": ".join(filter(None, [where, " | ".join(calls)])))
+        whose = f"rank {each.rank}" if each.op in UNPAIRED else ""
+        return wording.one_line(": ".join(filter(None, [whose, numbering.name(each), where, " | ".join(calls)])))
+
+    def _readout(self, place: int) -> str:
+        """The collective's own number, which is not its place in the list."""
+        each = self._collective(place)
+        name = wording.one_line(numbering.name(each, self._attempt.matches) or each.op)
+        is_filtered = any(control.value != _ALL for control in (self._rank, self._purpose, self._key))
+        return f"{name} (the filters keep {len(self._rows):,})" if is_filtered else name
 
     def _select(self, place: int | None) -> None:
         if self._updating or place is None:
@@ -150,7 +157,7 @@ class Explorer(widgets.VBox):
         finally:
             self._updating = False
         self._previous.disabled, self._next.disabled = place == 0, place >= total - 1
-        self._count.value = f"{place + 1:,} of {total:,}" if total else "No collective matches."
+        self._count.value = self._readout(place) if total else "No collective matches."
         self._stacks.value = cell_output(self._stacks_at(place)) if total else ""
 
 

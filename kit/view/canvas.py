@@ -14,7 +14,7 @@ from markupsafe import Markup
 from ..model.purposes import KINDS
 from .columns import find
 from .completion import Completion
-from .figure import AXIS_NAMES, KEY_TO_READING
+from .figure import KEY_TO_READING, TIME_AXIS_NAME
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane
 from .layout import Layout
 from .page import POLICY
@@ -24,19 +24,14 @@ from .windows import Window, at_end, in_seconds, that_matters
 
 # About 10 bytes each once packed, so that even a report of two runs stays under 10 MB.
 MOST_COLLECTIVES = 320_000
-# Toolbar, axis, overview, legend and status line, with room for some of them to wrap.
-_SURROUNDINGS = 210
+# The divergence's label, toolbar, axis, overview, legend and status line.
+_SURROUNDINGS = 280
 _TITLE = 26
-_LEAST_HEIGHT = 330
-
-
-def top(layout: Layout) -> int:
-    """The room above the lanes, for the label of the divergence."""
-    return 47 + 16 * len(layout.divergence.lines) if layout.divergence else 22
 
 
 def height(layout: Layout, title: str) -> int:
-    return max(top(layout) + layout.height + _SURROUNDINGS + (_TITLE if title else 0), _LEAST_HEIGHT)
+    """A guess, until the frame has laid itself out and says what it needs."""
+    return layout.height + _SURROUNDINGS + (_TITLE if title else 0)
 
 
 def document(layout: Layout, windows: list[Window], axis: str, whole: bool, theme: str | None, title: str) -> str:
@@ -51,13 +46,14 @@ def document(layout: Layout, windows: list[Window], axis: str, whole: bool, them
     header = {
         "axis": axis,
         "whole": whole,
-        "axisNames": AXIS_NAMES,
+        "axisNames": {"sequence": layout.axis.name, "time": TIME_AXIS_NAME},
         "theme": theme,
         "themes": {name: colours._asdict() for name, colours in THEMES.items()},
         "purposes": {name: {"fill": fill, "ink": ink, "label": KINDS[name]} for name, (fill, ink) in PURPOSES.items()},
-        "geometry": {"top": top(layout), "height": layout.height, "band": BAND_HEIGHT, "box": BOX_HEIGHT},
+        "geometry": {"height": layout.height, "band": BAND_HEIGHT, "box": BOX_HEIGHT},
         "bands": layout.bands,
-        "firstNumber": layout.first_number,
+        "counted": {"group": layout.axis.group, "last": layout.axis.last},
+        "shortForms": list(layout.short_forms.values()),
         "extent": {"sequence": layout.width, "time": layout.duration},
         "views": {name: {"sequence": view, "time": in_seconds(layout, view)} for name, view in views.items()},
         "divergence": layout.divergence and layout.divergence._asdict(),
@@ -96,6 +92,8 @@ def _lane(
     calls = lane.trace.calls[lane.rows[chosen]]
     arrays = {
         "column": lane.column[chosen],
+        "number": lane.number[chosen],
+        "counted": layout.axis.counts(lane)[chosen],
         "kind": lane.kind[chosen],
         "completion": lane.completion[chosen],
         "step": step,
@@ -110,6 +108,7 @@ def _lane(
     description = {
         "label": lane.label,
         "labelLines": lane.label_lines,
+        "ending": lane.ending,
         "rank": lane.trace.rank,
         "folded": len(lane.ranks),
         "count": len(chosen),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,12 +12,16 @@ from matplotlib.ticker import MaxNLocator
 
 from ..diagnose.audit import LoggedValue
 from .palette import PURPOSES, THEMES
-from .pixel_figure import PIXELS_PER_INCH, Picture, fitted
+from .pixel_figure import FONT, PIXELS_PER_INCH, POINTS_PER_PIXEL, Picture, fitting
 from .run_tables import series
+from .short_names import short_forms
 from .wording import one_line
 
-CURVES_A_FIGURE, MOST_CURVES = 24, 96
-WIDTH, _COLUMNS, _CELL_HEIGHT, _HEAD = 1080, 4, 190, 34
+# A figure is one narrow column, so that a page can set two side by side and a phone shows one at a legible size.
+CURVES_A_FIGURE, MOST_CURVES = 2, 96
+WIDTH, _CELL_HEIGHT, _HEAD, _LEFT, _RIGHT = 480, 250, 34, 70, 18
+_TITLE_SIZE, _TEXT_SIZE = 15, 13  # in pixels
+_POINTS = _TEXT_SIZE * POINTS_PER_PIXEL
 _THEME = THEMES["light"]
 # "Before" is the wider and paler, so that it still shows where "after" lies exactly on it.
 _STYLES = {
@@ -37,24 +40,26 @@ def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue]) -> tuple[l
     names = sorted({*runs["before"], *runs["after"]}, key=lambda name: (name not in wrong, name))
     shown = names[:MOST_CURVES]
     pages = [shown[first : first + CURVES_A_FIGURE] for first in range(0, len(shown), CURVES_A_FIGURE)]
-    return [_figure(page, runs, not wrong.isdisjoint(page)) for page in pages], len(names) - len(shown)
+    forms = short_forms(one_line(name) for name, _, _ in shown)
+    return [_figure(page, runs, forms, not wrong.isdisjoint(page)) for page in pages], len(names) - len(shown)
 
 
-def _figure(names: list[tuple[str, str, str]], runs: dict[str, Series], any_wrong: bool) -> Figure:
-    columns = min(max(len(names), 3), _COLUMNS)
-    height, cell = _HEAD + _CELL_HEIGHT * math.ceil(len(names) / columns), WIDTH / columns
+def _figure(
+    names: list[tuple[str, str, str]], runs: dict[str, Series], forms: dict[str, list[str]], any_wrong: bool
+) -> Figure:
+    height, room = _HEAD + _CELL_HEIGHT * len(names), WIDTH - _LEFT - _RIGHT
     figure = Picture(_THEME)
     figure.set_size_inches(WIDTH / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
-    for number, name in enumerate(names):
-        row, column = divmod(number, columns)
-        left, bottom = column * cell + 62, height - _HEAD - (row + 1) * _CELL_HEIGHT + 42
-        axes = figure.add_axes((left / WIDTH, bottom / height, (cell - 76) / WIDTH, (_CELL_HEIGHT - 74) / height))
-        title = fitted(one_line(name[0]), cell - 76, 11.5, bold=True)
-        axes.set_title(title, fontsize=8.6, fontweight="bold", color=_THEME.ink, parse_math=False, usetex=False, y=1.07)
+    for row, name in enumerate(names, 1):
+        bottom = height - _HEAD - row * _CELL_HEIGHT + 50
+        axes = figure.add_axes((_LEFT / WIDTH, bottom / height, room / WIDTH, (_CELL_HEIGHT - 92) / height))
+        title = fitting(forms[one_line(name[0])], room, _TITLE_SIZE, bold=True)
+        font = {"fontfamily": FONT, "fontsize": _TITLE_SIZE * POINTS_PER_PIXEL, "fontweight": "bold"}
+        axes.set_title(title, font, color=_THEME.ink, parse_math=False, usetex=False, y=1.09)
         _plot(axes, name, {label: run[name] for label, run in runs.items() if name in run})
     styles = {**_STYLES, **({"wrong value": _WRONG} if any_wrong else {})}
     handles = [Line2D([], [], label=label, **style) for label, style in styles.items()]  # type: ignore[arg-type]
-    figure.legend(handles=handles, loc="upper left", ncols=3, frameon=False, fontsize=9, labelcolor=_THEME.ink)
+    figure.legend(handles=handles, loc="upper left", ncols=3, frameon=False, fontsize=_POINTS, labelcolor=_THEME.ink)
     return figure
 
 
@@ -70,19 +75,20 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
         axes.plot(xs, ys, **{**_STYLES[label], **({"marker": ""} if len(values) > 40 else {})})  # type: ignore[arg-type]
         if len(places) == 1 and np.isfinite(ys[0]):
             shift, side = (-0.04, "right") if label == "before" else (0.04, "left")
-            axes.text(xs[0] + shift, ys[0], f"{ys[0]:.5g}", ha=side, va="center", fontsize=7.5, color=_THEME.ink)
+            axes.text(xs[0] + shift, ys[0], f"{ys[0]:.5g}", ha=side, va="center", fontsize=_POINTS, color=_THEME.ink)
         wrong = [bool(value.wrong_on) for value in values]
         axes.plot(xs[wrong], ys[wrong], **_WRONG)  # type: ignore[arg-type]
     absent = "".join(f"; none {label}" for label in _STYLES if label not in runs)
     unit = "epoch" if by_epoch else f"logged {level}"
-    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent})", fontsize=7.5, color=_THEME.faint, labelpad=2)
+    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent})", fontsize=_POINTS, color=_THEME.faint, labelpad=2)
     margin = max(0.4, 0.04 * (max(xs_of.values()) - min(xs_of.values())))
     axes.set_xlim(min(xs_of.values()) - margin, max(xs_of.values()) + margin)
     axes.margins(y=0.12)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(4))
-    axes.yaxis.get_offset_text().set(fontsize=7, color=_THEME.faint)
-    axes.tick_params(labelsize=7.5, length=2, colors=_THEME.faint)
+    axes.ticklabel_format(axis="y", scilimits=(-3, 5))
+    axes.yaxis.get_offset_text().set(fontsize=_POINTS, color=_THEME.faint)
+    axes.tick_params(labelsize=_POINTS, length=2, colors=_THEME.faint)
     axes.set_facecolor(_THEME.paper)
     for side, spine in axes.spines.items():
         spine.set(visible=side in ("left", "bottom"), color=_THEME.link)

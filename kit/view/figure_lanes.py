@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .completion import Completion
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane
 from .layout import Layout
 from .palette import PURPOSES
-from .pixel_figure import PixelPainter, fitted, text_width
+from .pixel_figure import PixelPainter, fitting, text_width
 from .windows import Window
 
 # More collectives than this in one lane of a window are summed up, not drawn one by one.
@@ -31,7 +32,7 @@ class Viewport:
     timed: bool
 
     def x(self, value: Any) -> Any:
-        low, high = self.window
+        low, high, _ = self.window
         return self.left + (value - low) / (high - low) * (self.right - self.left)
 
     def holds(self, value: float) -> bool:
@@ -41,6 +42,10 @@ class Viewport:
         if self.timed:
             return self.x(lane.start), np.maximum(self.x(lane.end), self.x(lane.start) + 1.5)
         return self.x(lane.column), self.x(lane.column + 1)
+
+    def inside(self, lane: Lane) -> np.ndarray:
+        lefts, rights = self.spans(lane)
+        return np.flatnonzero((rights > self.left + 0.01) & (lefts < self.right - 0.01))
 
     def anchors(self, lane: Lane) -> np.ndarray:
         """Where a collective's line meets its box."""
@@ -56,9 +61,11 @@ class LanePainter:
         self.thinned = False
 
     def draw(self, viewport: Viewport, lane: Lane) -> None:
-        lefts, rights = viewport.spans(lane)
-        inside = np.flatnonzero((rights > viewport.left + 0.01) & (lefts < viewport.right - 0.01))
+        inside, (lefts, rights) = viewport.inside(lane), viewport.spans(lane)
         lefts, rights = np.maximum(lefts, viewport.left), np.minimum(rights, viewport.right)
+        # Async collectives overlap in time. A label keeps to the part of its box that no later one covers.
+        clear = rights.copy()
+        clear[inside] = _uncovered(lefts[inside], rights[inside])
         y = self.top + lane.box_y
         self.painter.line([viewport.left, viewport.right], [y + BOX_HEIGHT / 2] * 2, self.theme.band, 2, zorder=1)
         self.seen.update(self.layout.kinds[kind].purpose for kind in np.unique(lane.kind[inside]))
@@ -68,10 +75,10 @@ class LanePainter:
             self._shares(viewport, lane, inside, lefts, y)
             self._links(viewport, lane, np.intersect1d(flagged, list(lane.marks.values())))
         else:
-            self._boxes(lane, inside, lefts, rights, y)
+            self._boxes(lane, inside, lefts, rights, clear, y)
             self._links(viewport, lane, inside)
         self._bands(lane, inside, lefts, rights)
-        self._faults(lane, flagged, lefts, rights, y)
+        self._faults(lane, flagged, lefts, rights, clear, y)
         for column in [] if viewport.timed else filter(viewport.holds, lane.absences):
             left, width = viewport.x(column) + 1, max(viewport.x(column + 1) - viewport.x(column) - 2, 5)
             style = {"edgecolor": self.theme.alarm, "linewidth": 1.2, "linestyle": (0, (3, 2))}
@@ -79,26 +86,29 @@ class LanePainter:
             for word, offset in (("never", 13), ("came", 27)) if width > 34 else ():
                 self.painter.text(left + width / 2, y + offset, word, 10.5, self.theme.alarm, ha="center")
 
-    def _boxes(self, lane: Lane, inside: np.ndarray, lefts: np.ndarray, rights: np.ndarray, y: float) -> None:
+    def _boxes(
+        self, lane: Lane, inside: np.ndarray, lefts: np.ndarray, rights: np.ndarray, clear: np.ndarray, y: float
+    ) -> None:
         """A bar for each run of collectives with one purpose, and under it a box for each op."""
         kinds, half = [self.layout.kinds[kind] for kind in lane.kind[inside]], BOX_HEIGHT / 2
         steps = lane.steps(inside)[0]
         # Boxes that are apart, in time or around another rank's collectives, do not share a bar.
         apart = np.cumsum(np.r_[0, np.abs(lefts[inside][1:] - rights[inside][:-1]) > 12])[: len(inside)]
         runs = [(k.purpose, k.name, k.hook, step, gap) for k, step, gap in zip(kinds, steps, apart, strict=True)]
-        for (purpose, name, *_), left, right in _runs(runs, lefts[inside], rights[inside]):
-            self._labelled(left, right, y, half, name, purpose, 11)
+        for (purpose, name, *_), *edges in _runs(runs, lefts[inside], rights[inside]):
+            self._labelled(edges, y, half, name, purpose, 11)
         for kind, at in zip(kinds, inside, strict=True):
             if lane.completion[at] == Completion.FINISHED:
-                self._labelled(lefts[at], rights[at], y + half + 1, half - 1, kind.op, kind.purpose, 10)
+                self._labelled([lefts[at], rights[at], clear[at]], y + half + 1, half - 1, kind.op, kind.purpose, 10)
 
-    def _labelled(self, left: float, right: float, y: float, height: float, text: str, kind: str, size: float) -> None:
-        fill, ink = PURPOSES[kind]
+    def _labelled(self, edges: list[float], y: float, height: float, text: str, purpose: str, size: float) -> None:
+        (left, right, clear), (fill, ink) = edges, PURPOSES[purpose]
         gap = 1 if right - left > 8 else 0.2
         self.painter.box(left + gap, y, right - left - 2 * gap, height, fill)
-        room = right - left - 5
+        room = clear - left - 5
         size = size if text_width(text, size) <= room else 9
-        self.painter.text((left + right) / 2, y + height / 2, fitted(text, room, size), size, ink, ha="center")
+        shown = fitting(self.layout.short_forms[text], room, size)
+        self.painter.text((left + clear) / 2, y + height / 2, shown, size, ink, ha="center")
 
     def _shares(self, viewport: Viewport, lane: Lane, inside: np.ndarray, lefts: np.ndarray, y: float) -> None:
         purposes = np.array([list(PURPOSES).index(kind.purpose) for kind in self.layout.kinds])[lane.kind[inside]]
@@ -129,17 +139,16 @@ class LanePainter:
             firsts = np.flatnonzero(np.r_[True, epochs[1:] != epochs[:-1]])
             names = [f"epoch {epoch}" if epoch >= 0 else "" for epoch in epochs[firsts]]
             lefts, rights = lefts[firsts], np.maximum.reduceat(rights, firsts)
-        rows = {
-            "step": (lane.step_y, [(name,) for name in names]),
-            "hook": (lane.hook_y, zip(hooks, names, strict=False)),
+        rows: dict[str, tuple[int, list[tuple], dict[str, list[str]]]] = {
+            "step": (lane.step_y, [(name,) for name in names], _short_steps(set(names))),
+            "hook": (lane.hook_y, list(zip(hooks, names, strict=False)), self.layout.short_forms),
         }
-        for y, runs in (rows[band] for band in self.layout.bands):
-            for (text, *_), left, right in _runs(list(runs), lefts, rights):
+        for y, runs, forms in (rows[band] for band in self.layout.bands):
+            for (text, *_), left, right, clear in _runs(runs, lefts, rights):
                 if text and right - left > 6:
-                    y0, room = self.top + y, right - left - 6
+                    y0, shown = self.top + y, fitting(forms[text], clear - left - 6, 10)
                     self.painter.box(left + 1, y0, right - left - 2, BAND_HEIGHT - 2, self.theme.band, zorder=2.2)
-                    shown = text if text_width(text, 10) <= room else fitted(text.split(", ")[-1], room, 10)
-                    self.painter.text((left + right) / 2, y0 + 7.5, shown, 10, self.theme.faint, ha="center")
+                    self.painter.text((left + clear) / 2, y0 + 7.5, shown, 10, self.theme.faint, ha="center")
 
     def _links(self, viewport: Viewport, lane: Lane, chosen: np.ndarray) -> None:
         chosen = chosen[lane.partner[chosen] >= 0] if len(chosen) else np.zeros(0, np.int64)
@@ -164,7 +173,9 @@ class LanePainter:
         theme = self.theme
         self.painter.line([x], [y], theme.alarm, marker="X", markersize=11, markeredgecolor=theme.paper, zorder=6)
 
-    def _faults(self, lane: Lane, flagged: np.ndarray, lefts: np.ndarray, rights: np.ndarray, y: float) -> None:
+    def _faults(
+        self, lane: Lane, flagged: np.ndarray, lefts: np.ndarray, rights: np.ndarray, clear: np.ndarray, y: float
+    ) -> None:
         # An NCCL rank can run thousands of collectives ahead. One of each sort for each few pixels draws them all.
         _, firsts = np.unique((lefts[flagged] // 4).astype(np.int64) * len(Completion) + lane.completion[flagged], True)
         for at in flagged[firsts]:
@@ -178,10 +189,10 @@ class LanePainter:
                 continue
             self.seen.add(Completion(completion).words)
             self.hatch(left, top, width, height, completion)
-            if text := fitted(kind.op, width - 3, 9.5):
-                room = text_width(text, 9.5) + 3
-                self.painter.box(left + (width - room) / 2, top + 3.5, room, height - 7, self.theme.paper, zorder=9)
-                self.painter.text(left + width / 2, top + height / 2, text, 9.5, self.theme.ink, ha="center", zorder=10)
+            if text := fitting(self.layout.short_forms[kind.op], clear[at] - lefts[at] - 5, 9.5):
+                middle, room = (lefts[at] + clear[at]) / 2, text_width(text, 9.5) + 3
+                self.painter.box(middle - room / 2, top + 3.5, room, height - 7, self.theme.paper, zorder=9)
+                self.painter.text(middle, top + height / 2, text, 9.5, self.theme.ink, ha="center", zorder=10)
 
     def hatch(self, x: float, y: float, width: float, height: float, completion: int) -> None:
         style = {"edgecolor": self.theme.alarm, "linewidth": 1.2, "zorder": 5}
@@ -189,10 +200,24 @@ class LanePainter:
         self.painter.box(x, y, width, height, fill, hatch=hatch, **style)
 
 
-def _runs(keys: Sequence[tuple], lefts: np.ndarray, rights: np.ndarray) -> Iterator[tuple[tuple, float, float]]:
-    """Each series of equal keys, with its extent."""
-    at = 0
-    for key, members in groupby(keys):
-        count = len(list(members))
-        yield key, float(lefts[at : at + count].min()), float(rights[at : at + count].max())
-        at += count
+def _runs(keys: Sequence[tuple], lefts: np.ndarray, rights: np.ndarray) -> Iterator[tuple[tuple, float, float, float]]:
+    """Each series of equal keys, with its left, its right, and the right of its uncovered part."""
+    firsts = [at for at in range(len(keys)) if not at or keys[at] != keys[at - 1]]
+    if firsts:
+        lefts, rights = np.minimum.reduceat(lefts, firsts), np.maximum.reduceat(rights, firsts)
+        yield from zip((keys[at] for at in firsts), lefts, rights, _uncovered(lefts, rights), strict=True)
+
+
+def _uncovered(lefts: np.ndarray, rights: np.ndarray) -> np.ndarray:
+    """Each box's right, or the left of a later box if that comes first."""
+    return np.minimum(rights, np.r_[np.minimum.accumulate(lefts[:0:-1])[::-1], np.inf])
+
+
+def _short_steps(labels: set[str]) -> dict[str, list[str]]:
+    """ "epoch 1, step 2" is "step 2" if no other in view is, and else "e1 s2"."""
+    tails = Counter(label.rpartition(", ")[2] for label in labels)
+    forms = {}
+    for label in labels:
+        tail, initials = label.rpartition(", ")[2], re.sub(r"(e)poch (?=\d)|(s)tep (?=\d)|,", r"\1\2", label)
+        forms[label] = [label, tail, initials] if tails[tail] == 1 else [label, initials]
+    return forms

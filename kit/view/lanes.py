@@ -12,7 +12,7 @@ from ..format.moment import Moment
 from ..model.collective import Collective, Signature, Site
 from ..model.trace import Trace
 from ..verdict.verdict import Role, name_ranks
-from . import wording
+from . import numbering, wording
 from .final_states import FinalState
 
 # Rows of a lane, in pixels. The boxes take two rows: the purpose, and under it the op.
@@ -30,6 +30,7 @@ class CollectiveKind(NamedTuple):
     request: str
     line: str
     source: str
+    numbered: str  # "collective {}"
 
     @classmethod
     def of(cls, site: Site, signature: Signature) -> CollectiveKind:
@@ -44,6 +45,7 @@ class CollectiveKind(NamedTuple):
             wording.request(signature),
             f"logged at {where}" if site.logged_at else where,
             line.source if line else "",
+            numbering.pattern(signature),
         )
         return cls(*map(wording.one_line, texts))
 
@@ -57,6 +59,7 @@ class Lane:
     final: FinalState
     rows: np.ndarray  # of trace.calls
     kind: np.ndarray  # into Layout.kinds
+    number: np.ndarray  # as findings count, or 0
     completion: np.ndarray
     match: np.ndarray  # its id in the table of matches, or a negative number of its own
     start: np.ndarray  # seconds from the first collective
@@ -81,6 +84,11 @@ class Lane:
         """The label, for a narrow margin."""
         lines = textwrap.wrap(self.label, 9, break_on_hyphens=False)
         return lines if len(lines) <= 3 else [f"{len(self.ranks):,}", "ranks", f"from {self.ranks[0]}"]
+
+    @property
+    def ending(self) -> str:
+        """How its ranks ended, as one line."""
+        return f"{self.label}: " + ", ".join([self.final.title, *self.final.details])
 
     def collective(self, at: int) -> Collective:
         return self.trace.collective(self.rows[at])

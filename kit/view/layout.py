@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ from ..model.matches import UNMATCHED
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
 from ..verdict.verdict import Finding, Role, Verdict, name_ranks
-from . import columns, folding, links, wording
+from . import columns, folding, links, numbering, wording
 from .completion import Completion, completion_of
 from .final_states import FinalStates
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, LANE_GAP, CollectiveKind, Lane
+from .short_names import short_forms
 
 UNFOLDED_RANKS = 4
 MAX_FOLDED_LANES = 8
@@ -59,7 +61,7 @@ class Layout:
         self.divergence = self._callout()
         links.link(self.lanes, self.kinds, self.divergence.column if self.divergence else None)
         self.width = max((int(lane.column[-1]) + 1 for lane in self.lanes if len(lane.column)), default=0)
-        self.first_number = self._first_number()
+        self.axis = numbering.Axis(self.lanes)
         self.bands = self._bands()
         self.height = self._stack_lanes()
         self._note_gaps(recording)
@@ -103,6 +105,7 @@ class Layout:
             final=self.final_states.of(trace.rank),
             rows=rows,
             kind=numbers[kind],
+            number=numbering.numbers(trace.signatures, calls),
             completion=completion,
             match=np.where(ids == UNMATCHED, -1 - (trace.rank << 32 | rows), ids),
             start=start,
@@ -176,13 +179,10 @@ class Layout:
         title = "the ranks part here" if role == "parted" else "the wait begins here"
         return Callout(column, time, title + "".join(f", over '{key}'" for key in unnamed), lines)
 
-    def _first_number(self) -> int:
-        """The number of column 0. Findings count a group's collectives from 1, after its creation, and so does this."""
-        for lane in self.lanes:
-            if len(lane.rows) and (first := lane.collective(0)).op not in UNPAIRED:
-                number = 0 if first.op == "new_group" else 1
-                return max((first.position or number) - int(lane.column[0]), 0)
-        return 1
+    @cached_property
+    def short_forms(self) -> dict[str, list[str]]:
+        """What a box or a grey row may be labelled with in place of each name, op and hook, longest first."""
+        return short_forms(text for kind in self.kinds for text in (kind.name, kind.op, kind.hook))
 
     def _bands(self) -> list[str]:
         """The grey rows that have something to show. A plain DDP loop has steps, but no stage and no hook."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import warnings
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -35,7 +36,9 @@ class Picture(Figure):
 
 def image_bytes(figure: Figure, extension: str, scale: float = 2) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings(), rc_context({"savefig.bbox": None, "savefig.transparent": False}):
+    # Hinting would make text wider than it was measured.
+    settings: Any = {"savefig.bbox": None, "savefig.transparent": False, "text.hinting": "no_hinting"}
+    with warnings.catch_warnings(), rc_context(settings):
         # A key may be in any script. The font draws a box for what it lacks, which needs no warning.
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
         figure.savefig(buffer, format=extension, dpi=PIXELS_PER_INCH * scale, facecolor=figure.get_facecolor())
@@ -61,26 +64,23 @@ def text_width(text: str, size: float, bold: bool = False) -> float:
     return size * sum(_advance(character, bold) for character in text)
 
 
-def fitted(text: str, room: float, size: float, bold: bool = False) -> str:
-    """`text`, shortened in the middle to fit: keys tend to differ at their end. Empty if too little would be left."""
-    if text_width(text, size, bold) <= room:
-        return text
-    if "/" in text and text_width(last := "…/" + text.rpartition("/")[2], size, bold) <= room:
-        return last
-    for kept in range(min(len(text) - 1, int(room / size * 3)), 6, -1):
-        short = text[: kept // 2] + "…" + text[kept // 2 - kept :]
-        if text_width(short, size, bold) <= room:
-            return short
-    return ""
+def fitting(forms: Iterable[str], room: float, size: float, bold: bool = False) -> str:
+    """The first form of a name that fits, or nothing."""
+    return next((form for form in forms if text_width(form, size, bold) <= room), "")
 
 
 def wrapped(text: str, room: float, size: float, bold: bool = False) -> list[str]:
+    """Breaks between words, and within a word only if it is longer than a line."""
     lines: list[str] = []
     for word in text.split():
         if lines and text_width(f"{lines[-1]} {word}", size, bold) <= room:
             lines[-1] += f" {word}"
-        else:
-            lines.append(fitted(word, room, size, bold))
+            continue
+        lines.append("")
+        for character in word:
+            if text_width(lines[-1] + character, size, bold) > room:
+                lines.append("")
+            lines[-1] += character
     return lines
 
 
@@ -104,6 +104,15 @@ class PixelPainter:
             font = FontProperties(family=FONT, size=size * POINTS_PER_PIXEL, weight="bold" if bold else "normal")
             style = {"zorder": 8, "parse_math": False, "usetex": False, **style}
             self.axes.text(x, y + 0.36 * size, text, color=colour, fontproperties=font, **style)
+
+    def paragraph(
+        self, x: float, y: float, text: str, room: float, size: float, colour: str, bold: bool = False
+    ) -> float:
+        """Wrapped text. Returns the `y` of the line after it."""
+        for line in wrapped(text, room, size, bold):
+            self.text(x, y, line, size, colour, bold)
+            y += round(1.4 * size)
+        return y
 
     def box(self, x: float, y: float, width: float, height: float, fill: str = "none", **style: Any) -> None:
         style = {"edgecolor": "none", "linewidth": 0, "zorder": 3, **style}

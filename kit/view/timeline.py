@@ -34,7 +34,7 @@ class Timeline:
     around: show the part about a key (`"train_loss"`), a training step (`{"epoch": 0, "step": 2}`), the end of an
             epoch (`{"epoch": 0}`), or the moment at which another run went wrong (that run).
     fold:   whether ranks that behave alike share a lane. By default they do when there are more than four.
-    theme:  "light" or "dark". By default the figure is light and the canvas follows the page.
+    theme:  "light" or "dark". By default a saved figure is light, and a page or a notebook shows its own theme.
     title:  replaces the verdict's headline.
     """
 
@@ -49,7 +49,7 @@ class Timeline:
         theme: str | None = None,
         title: str | None = None,
     ) -> None:
-        if axis not in figure.AXIS_NAMES:
+        if axis not in ("sequence", "time"):
             raise RanktraceError(f"axis must be 'sequence' or 'time', not {axis!r}")
         if theme is not None and theme not in THEMES:
             raise RanktraceError(f"theme must be 'light' or 'dark', not {theme!r}")
@@ -68,12 +68,14 @@ class Timeline:
     @cached_property
     def figure(self) -> Figure:
         """The matplotlib figure. pyplot does not know of it."""
-        windows = self._windows
+        return self._draw(self._windows, self._title, figure.WIDTH)
+
+    def _draw(self, windows: list[Window], title: str, width: int) -> Figure:
         if self._axis == "time":
             windows = [in_seconds(self._layout, window) for window in windows]
             if len(windows) > 1 and windows[0].high >= windows[1].low:
                 windows = [Window(windows[0].low, windows[1].high)]
-        return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], self._title)
+        return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], title, width)
 
     @counting_secrets()
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -91,12 +93,14 @@ class Timeline:
             return render("timeline.html", "empty", self._title if titled else "")
         title = self._title if titled else ""
         document = canvas.document(layout, self._windows, self._axis, self._whole, self._theme, title)
+        still = self._draw(figure.for_page(self._windows), title, figure.PAGE_WIDTH)
         frame = Markup.escape(document), canvas.height(layout, title)
-        return render("timeline.html", "output", *frame, Markup(data_uri(self.figure)), figure.WIDTH, self._title)
+        image = Markup(data_uri(still)), figure.PAGE_WIDTH
+        return render("timeline.html", "output", *frame, *image, self._title, self._theme is None)
 
     def _repr_html_(self) -> str:
         return cell_output(self._markup())
 
     def __repr__(self) -> str:
-        lanes = [f"  {lane.label}: {len(lane.rows):,} collectives, {lane.final.title}" for lane in self._layout.lanes]
+        lanes = [f"  {lane.ending}" for lane in self._layout.lanes]
         return "\n".join([f"Timeline. {self._title}", *lanes])

@@ -20,10 +20,18 @@ SHOWN, MOST_SHOWN, LEAD_IN = 12, 18, 4
 
 
 class Window(NamedTuple):
-    """From `low` to `high`, in columns or in seconds."""
+    """From `low` to `high`, in columns or in seconds. `focus` is the column to keep where there is room for fewer."""
 
     low: float
     high: float
+    focus: float | None = None
+
+    def narrowed(self, columns: int) -> Window:
+        """assets/timeline-controls.js does the same for the canvas."""
+        if self.focus is None or self.high - self.low <= columns:
+            return self
+        low = max(min(self.focus - min(columns // 2, LEAD_IN), self.high - columns), self.low)
+        return Window(low, low + columns, self.focus)
 
 
 def whole_run(layout: Layout) -> list[Window]:
@@ -45,8 +53,8 @@ def that_matters(layout: Layout) -> list[Window]:
     high = min(last + 3, layout.width)
     if high - first + LEAD_IN <= MOST_SHOWN:
         low = max(min(first - LEAD_IN, max(high, min(first + SHOWN // 2, layout.width)) - SHOWN), 0)
-        return [Window(low, max(high, min(low + SHOWN, layout.width)))]
-    return [Window(max(first - LEAD_IN, 0), first + 4), Window(last - 3, high)]
+        return [Window(low, max(high, min(low + SHOWN, layout.width)), first)]
+    return [Window(max(first - LEAD_IN, 0), first + 4, first), Window(last - 3, high, last)]
 
 
 def _blocked(lane: Lane) -> list[int]:
@@ -73,7 +81,7 @@ def about(layout: Layout, target: Any) -> list[Window]:
         wanted = ", ".join(f"{name} {value}" for name, value in target.items())
         raise RanktraceError(f"around: this run has no collective in {wanted} ({_how_it_counts(layout)})")
     if "step" not in target:
-        return _centred(layout, int(columns.max()) - SHOWN // 2 + 3)
+        return _centred(layout, int(columns.max()) - SHOWN // 2 + 3, int(columns.max()))
     return _covering(layout, columns)
 
 
@@ -101,16 +109,16 @@ def in_seconds(layout: Layout, window: Window) -> Window:
     return Window(low - 0.02 * span, max(min(high + margin * span, layout.duration), low + span))
 
 
-def _centred(layout: Layout, column: int) -> list[Window]:
+def _centred(layout: Layout, column: int, focus: int | None = None) -> list[Window]:
     low = max(min(column - SHOWN // 2, layout.width - SHOWN), 0)
-    return [Window(low, max(min(low + SHOWN, layout.width), 1))]
+    return [Window(low, max(min(low + SHOWN, layout.width), 1), column if focus is None else focus)]
 
 
 def _covering(layout: Layout, columns: np.ndarray) -> list[Window]:
     first, last = int(columns.min()), int(columns.max())
     if last - first + 3 <= SHOWN:
-        return _centred(layout, (first + last + 1) // 2)
-    return [Window(max(first - 1, 0), min(last + 2, first + MOST_SHOWN, layout.width))]
+        return _centred(layout, (first + last + 1) // 2, first)
+    return [Window(max(first - 1, 0), min(last + 2, first + MOST_SHOWN, layout.width), first)]
 
 
 def _column_of_key(layout: Layout, key: str) -> int | None:

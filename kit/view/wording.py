@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..format.frames import Frame
 from ..format.moment import Moment, Phase, Stage
-from ..model.collective import Collective, Signature, Site
+from ..model.collective import Collective, Communicator, Signature, Site
 from ..verdict.privacy import scrub
 from ..verdict.verdict import name_ranks
 
@@ -103,9 +103,11 @@ def request(signature: Signature) -> str:
         parts.append(_peer(signature))
     elif signature.communicator.ranks:
         parts.append(f"among {name_ranks(signature.communicator.ranks)}")
-    if signature.communicator.name not in _DEFAULT_GROUP_NAMES:
-        parts.append(f"in group {signature.communicator.name:.12}")
-    return ", ".join(filter(None, parts))
+    return ", ".join(filter(None, [*parts, in_group(signature.communicator)]))
+
+
+def in_group(communicator: Communicator) -> str:
+    return "" if communicator.name in _DEFAULT_GROUP_NAMES else f"in group {communicator.name:.12}"
 
 
 def step_label(moment: Moment) -> str:

@@ -33,7 +33,7 @@ def test_a_run_without_collectives_can_be_explored():
 def test_it_opens_on_the_divergence_with_library_frames_folded():
     widget = explore(epoch_end_hang(world=5, steps=2))
 
-    assert place(widget) == "7 of 8"
+    assert place(widget) == "collective 7 of 8"
     for html in (stacks(widget), widget._repr_mimebundle_()["text/html"]):
         assert "rank 0: barrier, reducing &#39;train_loss&#39;" in html
         assert "ranks 1-4: barrier, computing MeanSquaredError" in html
@@ -52,20 +52,20 @@ def test_stepping_filtering_and_jumping_back():
 
     control(widget, "Purpose").value = "gradients"
     control(widget, "Previous").click()
-    assert place(widget) == "3 of 4"
+    assert place(widget) == "collective 9 of 14 (the filters keep 4)"
     assert "step 3" in stacks(widget)
 
     control(widget, "Purpose").label = "all"
     control(widget, "Key").value = "train_loss"
-    assert place(widget) == "1 of 2"
+    assert place(widget) == "collective 13 of 14 (the filters keep 2)"
     control(widget, "Rank").value = 1
     assert (place(widget), stacks(widget)) == ("No collective matches.", "")
 
     control(widget, "Jump to the divergence").click()
-    assert (place(widget), control(widget, "Key").label) == ("13 of 14", "all")
+    assert (place(widget), control(widget, "Key").label) == ("collective 13 of 14", "all")
 
     widget.children[2].value = 10
-    assert place(widget) == "11 of 14"
+    assert place(widget) == "collective 11 of 14"
 
 
 def test_a_message_is_shown_beside_its_other_end_or_the_rank_that_never_came():

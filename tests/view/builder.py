@@ -46,9 +46,10 @@ def diagnosed(recording, verdict, values=(), folder=Path("no-such-folder")):
 
 
 class Job:
-    """Issues collectives on some ranks of a world, a millisecond apart."""
+    """Issues collectives on some ranks of a world, a millisecond apart. The probe counts positions from 1."""
 
-    def __init__(self, world):
+    def __init__(self, world, counts_from=0):
+        self.counts_from = counts_from
         self.world = Communicator("0", tuple(range(world)), "gloo")
         process = {"python": "3.11.7", "torch": "2.13.0", "lightning": "2.6.6", "device": "cpu"}
         self.traces = {rank: Trace(Process(rank, world, **process)) for rank in range(world)}
@@ -75,7 +76,7 @@ class Job:
                     "end": start + int(took * MILLISECOND) if finished else 0,
                     "state": state,
                     "elements": elements,
-                    "position": self.positions[channel],
+                    "position": self.positions[channel] + (0 if route else self.counts_from),
                     "site": _interned(trace.sites, site),
                     "signature": _interned(
                         trace.signatures, Signature(op, group, "float32", ((elements,),), **signature)
@@ -126,7 +127,7 @@ def healthy(world=2, steps=8, **fields):
 
 def epoch_end_hang(world=2, steps=8, key="train_loss", odd=0, source=None, **fields):
     """One rank reduces a key while the others compute a metric: the barriers pair up, and the next two never do."""
-    job, others = Job(world), [rank for rank in range(world) if rank != odd]
+    job, others = Job(world, counts_from=1), [rank for rank in range(world) if rank != odd]
     job.train(steps)
     job.step(steps, done=True)
     reading = logged(key, "on_train_epoch_end", source)
@@ -153,7 +154,7 @@ def long_hang(world, collectives):
     random = np.random.default_rng(0)
     for trace in run.recording.attempt.traces.values():
         calls = trace.calls = trace.calls[rows]
-        calls["position"] = np.arange(len(rows))
+        calls["position"] = np.arange(len(rows)) + 1
         calls["step"] = np.minimum(np.arange(len(rows)) // 3 + 1, steps)
         calls["start"] = START + np.arange(len(rows)) * MILLISECOND + random.integers(0, 300_000, len(rows))
         calls["end"][:-1] = calls["start"][:-1] + random.integers(50_000, 600_000, len(rows) - 1)

@@ -55,4 +55,5 @@ def test_every_view_copes(seed, tmp_path):
     widget = explore(run)
     for place in range(widget._slider.max):
         widget._slider.value = place + 1
-        assert widget._count.value.startswith((f"{place + 1} of", "No collective"))
+        assert widget._count.value
+        assert widget._list.value in (place, None)

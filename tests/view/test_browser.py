@@ -1,12 +1,15 @@
+import io
 import re
 
 import pytest
+from matplotlib.image import imread
 from playwright.sync_api import expect
 
 from kit.view import canvas
 from kit.view.report import write_report
 from kit.view.timeline import Timeline
-from tests.view.builder import epoch_end_hang, long_hang
+from tests.view.builder import epoch_end_hang, healthy, long_hang, value
+from tests.view.test_labels import LONG_KEYS, crowded_run, overlap
 
 
 class Canvas:
@@ -26,6 +29,22 @@ class Canvas:
     def view(self):
         self.frame.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         return [float(self.frame.locator("#lanes").get_attribute(f"data-{end}")) for end in ("low", "high")]
+
+    def texts(self):
+        """Each text that one drawing puts on the lanes, with its left, top, right and bottom."""
+        return self.frame.evaluate(
+            """() => {
+                const pen = controls.painter.pen, found = [];
+                pen.fillText = (text, x, y) => {
+                    const size = pen.measureText(text);
+                    found.push([text, [x - size.actualBoundingBoxLeft, y - size.actualBoundingBoxAscent,
+                                       x + size.actualBoundingBoxRight, y + size.actualBoundingBoxDescent]]);
+                };
+                controls.draw();
+                delete pen.fillText;
+                return found;
+            }"""
+        )
 
     def press(self, name):
         self.frame.get_by_role("button", name=name).click()
@@ -51,8 +70,10 @@ def test_a_report_zooms_pans_and_explains_the_fault_offline(page, tmp_path):
     expect(page.locator(".rt-timeline img")).to_be_hidden()
 
     x, y = timeline.point_at(0, "parted")
+    page.keyboard.down("Control")
     page.mouse.wheel(0, -300)
-    expect(timeline.status).not_to_contain_text("24 of")
+    page.keyboard.up("Control")
+    expect(timeline.status).not_to_contain_text("81 to 92")
     zoomed_low, zoomed_high = timeline.view()
     assert low < zoomed_low < 90 < zoomed_high <= high
 
@@ -118,6 +139,119 @@ def test_a_narrow_frame_shows_fewer_columns_and_keeps_the_fault(page, tmp_path):
 
     page.set_viewport_size({"width": 700, "height": 700})
 
-    expect(timeline.status).not_to_contain_text("24 of")
+    expect(timeline.status).not_to_contain_text("81 to 92")
     low, high = timeline.view()
-    assert 84 < low < 90 < high
+    assert 80 < low < 90 < high
+
+
+def scrolls_past(page, top):
+    page.wait_for_function("(top) => scrollY > top + 50", arg=top)
+
+
+def test_the_wheel_scrolls_the_page_and_leaves_the_timeline_alone(page, tmp_path):
+    page.set_viewport_size({"width": 1280, "height": 500})
+    timeline = Canvas(page, write_report([epoch_end_hang(steps=30)], tmp_path / "report.html"))
+    timeline.frame.locator("#lanes").click()
+    view, top = timeline.view(), page.evaluate("scrollY")
+
+    timeline.point_at(0, "parted")
+    page.mouse.wheel(0, 100)
+
+    scrolls_past(page, top)
+    assert timeline.view() == view
+
+
+def test_the_keys_reach_every_collective_s_details(page, tmp_path):
+    timeline = Canvas(page, write_report([epoch_end_hang(steps=30)], tmp_path / "report.html"))
+    timeline.frame.get_by_role("button", name="Zoom in").focus()
+
+    for key, call, number in [
+        ("Tab", "rank 0: barrier, reducing 'train_loss'", 91),
+        ("ArrowRight", "rank 0: all_reduce, reducing 'train_loss'", 92),
+        ("ArrowDown", "rank 1: all_gather, computing MeanSquaredError", 92),
+        ("Home", "rank 1: barrier, reducing 'loss'", 1),
+        ("+", "rank 1: barrier, reducing 'loss'", 1),
+    ]:
+        page.keyboard.press(key)
+        expect(timeline.tip.locator(".head")).to_have_text(call)
+        expect(timeline.tip).to_contain_text(f"collective {number},")
+        expect(timeline.tip).to_be_in_viewport()
+    expect(timeline.status).to_contain_text("Collectives 1 to 9 of 92")
+
+    page.keyboard.press("Escape")
+    expect(timeline.tip).to_be_hidden()
+    page.keyboard.press("Tab")
+    expect(timeline.frame.locator("#lanes")).not_to_be_focused()
+    assert timeline.trouble == []
+
+
+def test_on_a_phone_it_is_whole_and_a_finger_scrolls_pans_and_taps(page, tmp_path):
+    phone = page.context.browser.new_page(viewport={"width": 390, "height": 700}, has_touch=True, is_mobile=True)
+    timeline = Canvas(phone, write_report([epoch_end_hang(steps=30)], tmp_path / "report.html"))
+    devtools = phone.context.new_cdp_session(phone)
+
+    def swipe(right, down):
+        x, y = timeline.point_at(0, "parted")
+        for step in range(9):
+            point = {"x": x + right * step / 8, "y": y + down * step / 8}
+            devtools.send(
+                "Input.dispatchTouchEvent", {"type": "touchMove" if step else "touchStart", "touchPoints": [point]}
+            )
+        devtools.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    timeline.frame.wait_for_function("innerHeight === document.documentElement.offsetHeight")
+    assert timeline.frame.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    shown = {text for text, _ in timeline.texts()}
+    assert {"train_loss", "MeanSquaredError", "barrier", "all_gather", "the ranks part here", "91"} <= shown
+    expect(timeline.frame.locator("#ends")).to_contain_text("rank 1: stuck in all_gather, computing MeanSquaredError")
+
+    phone.touchscreen.tap(*timeline.point_at(1, "blocked"))
+    expect(timeline.tip).to_contain_text("collective 92,")
+
+    view, top = timeline.view(), phone.evaluate("scrollY")
+    swipe(70, 0)
+    assert timeline.view()[0] < view[0]
+    view = timeline.view()
+    swipe(0, -120)
+    scrolls_past(phone, top)
+    assert timeline.view() == view
+
+
+def test_the_canvas_s_labels_are_distinct_apart_and_whole(page, tmp_path):
+    timeline = Canvas(page, Timeline(crowded_run()).save(tmp_path / "timeline.html"))
+
+    for width in (1400, 390):
+        page.set_viewport_size({"width": width, "height": 1000})
+        timeline.frame.wait_for_function("(most) => controls.painter.width < most", arg=width)
+        for axis in ("Time", "Sequence"):
+            timeline.press(axis)
+            texts, room = timeline.texts(), timeline.frame.evaluate("controls.painter.width")
+            assert overlap(texts) is None
+            assert all(left >= -1 and top >= 0 and right <= room for _, (left, top, right, _) in texts)
+        assert LONG_KEYS[-1] in "".join(text for text, _ in texts)
+        short = [text for text, _ in texts if "…" in text]
+        assert len(set(short)) >= 3
+    assert timeline.trouble == []
+
+
+def test_figures_are_dark_on_a_dark_screen_and_light_and_legible_on_paper(page, tmp_path):
+    runs = [epoch_end_hang(values=[value("loss", 1, 2.0)]), healthy(values=[value("loss", 1, 3.0)])]
+    page.emulate_media(color_scheme="dark")
+    page.goto(write_report(runs, tmp_path / "report.html").as_uri())
+    curves, still = (page.locator(f"{each} img").first for each in (".rt-curves", ".rt-timeline"))
+
+    def lightness(image):
+        return imread(io.BytesIO(image.screenshot()))[..., :3].mean()
+
+    assert lightness(curves) < 0.2
+    page.evaluate("document.body.dataset.jpThemeLight = 'true'")
+    assert lightness(curves) > 0.8
+    page.evaluate("delete document.body.dataset.jpThemeLight")
+
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 718, "height": 1000})  # A4, less a centimetre on each side
+    expect(page.locator("iframe").first).to_be_hidden()
+    assert lightness(curves) > 0.8 and lightness(still) > 0.8
+    box = still.bounding_box()
+    assert box["width"] > 0.9 * int(still.get_attribute("width"))
+    assert box["x"] + box["width"] <= 718

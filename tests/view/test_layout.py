@@ -92,17 +92,6 @@ def test_completion_follows_the_state_where_a_dump_has_no_end_times():
     ]
 
 
-def test_the_axis_counts_as_findings_do():
-    job = Job(2)
-    job.issue("new_group", Site(), group=job.world)
-    job.train(1)
-    wrapped = healthy()
-    for trace in wrapped.recording.attempt.traces.values():
-        trace.calls, trace.dropped_calls = trace.calls[10:], 10
-
-    assert [lay_out(run).first_number for run in (job.run(), healthy(), wrapped)] == [0, 1, 10]
-
-
 def test_a_mark_that_the_trace_no_longer_holds_is_ignored():
     run = healthy()
     run.verdict.findings.append(finding(marks=[Mark(0, 999, "parted"), Mark(1, -5, "parted"), Mark(7, 0, "parted")]))

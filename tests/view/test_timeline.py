@@ -8,7 +8,10 @@ from kit.format.records import State
 from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import Verdict
+from kit.view.figure import for_page
+from kit.view.layout import Layout
 from kit.view.timeline import Timeline
+from kit.view.windows import about, that_matters, whole_run
 from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
 
 
@@ -135,3 +138,14 @@ def test_the_views_need_neither_torch_nor_jupyter_nor_pyplot():
 
     assert "kit.view.figure" in loaded
     assert not {"torch", "IPython", "ipywidgets", "matplotlib.pyplot"} & set(loaded)
+
+
+def test_a_page_s_figure_has_fewer_columns_and_keeps_the_one_asked_for():
+    job = Job(2)
+    job.issue("all_reduce", logged("first"))
+    job.train(9)
+    layout = Layout(job.run())
+
+    assert [window[:2] for window in for_page(about(layout, "first"))] == [(0, 10)]
+    assert [window[:2] for window in for_page(that_matters(layout))] == [(18, 28)]
+    assert for_page(whole_run(layout)) == whole_run(layout)

@@ -1,83 +1,135 @@
-// Zoom, pan and hover. Whatever came from the run reaches the page through textContent only.
+// Zoom and pan. Whatever came from the run reaches the page through textContent only.
 
 const NARROWEST_BOX = 64,
-  WIDEST_BOX = 130;
+  WIDEST_BOX = 130,
+  LEAD_IN = 4,
+  LEAST_DRAG = 4;
 
 const element = (id) => document.getElementById(id);
-const count = (number) => number.toLocaleString("en");
 
 function append(parent, tag, className, text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
 }
 
-function duration(seconds) {
-  if (seconds >= 1) return `${seconds.toFixed(2)} s`;
-  return seconds >= 1e-3 ? `${(seconds * 1e3).toFixed(2)} ms` : `${Math.round(seconds * 1e6)} µs`;
-}
+// The page hands over a port, through which the frame asks for the height that it needs.
+let heightPort;
+const tellHeight = () => heightPort?.postMessage(document.documentElement.offsetHeight);
+addEventListener("message", (event) => {
+  if (event.source !== parent || !event.ports.length) return;
+  heightPort = event.ports[0];
+  document.documentElement.style.overflow = "hidden"; // A scroll bar of its own would take the wheel from the page.
+  tellHeight();
+});
 
 class Controls {
   constructor(run) {
     this.run = run;
-    this.highlighted = [];
+    this.details = new Details(this);
     this.darkness = matchMedia("(prefers-color-scheme: dark)");
     element("divergence").hidden = !run.divergence;
     this.legend();
+    for (const { ending, final } of run.lanes) append(element("ends"), "div", final.alarming ? "alarm" : "", ending);
+    this.measure();
     this.listen();
     this.goTo(run.whole ? "whole" : "opening", run.axis);
   }
 
+  measure() {
+    this.margins = marginsFor(this.run, element("lanes").clientWidth);
+    element("ends").className = this.margins.endsBeside ? "unseen" : "";
+  }
+
+  get middle() {
+    return (this.view.low + this.view.high) / 2;
+  }
+  get span() {
+    return this.view.high - this.view.low;
+  }
+
   listen() {
-    const lanes = element("lanes"),
-      overview = element("overview");
-    const middle = () => (this.view.low + this.view.high) / 2,
-      span = () => this.view.high - this.view.low;
+    const lanes = element("lanes");
     for (const axis of ["sequence", "time"]) element(axis).onclick = () => this.switchTo(axis);
     for (const name of ["divergence", "end", "whole"]) element(name).onclick = () => this.goTo(name);
-    element("zoom-in").onclick = () => this.zoom(0.5, this.focusOr(middle()));
-    element("zoom-out").onclick = () => this.zoom(2, middle());
+    element("zoom-in").onclick = () => this.zoom(0.5, this.focusOr(this.middle));
+    element("zoom-out").onclick = () => this.zoom(2, this.middle);
     lanes.ondblclick = (event) => this.zoom(0.4, this.painter.value(event.offsetX));
     lanes.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    lanes.onpointerdown = overview.onpointerdown = (event) => {
-      event.target.setPointerCapture(event.pointerId);
-      this.grabbed = this.painter.value(event.offsetX);
-      if (event.target === overview) overview.onpointermove(event);
-    };
-    lanes.onlostpointercapture = overview.onlostpointercapture = () => (this.grabbed = undefined);
-    lanes.onpointermove = (event) => {
-      if (this.grabbed === undefined) return this.hover(event);
-      this.show(this.grabbed - (event.offsetX - LEFT) / this.painter.scale, span());
-    };
-    overview.onpointermove = (event) => {
-      if (this.grabbed !== undefined) this.show(this.overview.value(event.offsetX) - span() / 2, span());
-    };
-    lanes.onpointerleave = () => this.highlight([]);
+    this.listenToPointer(lanes, element("overview"));
     lanes.onkeydown = (event) => {
-      const key = { a: "ArrowLeft", d: "ArrowRight", w: "ArrowUp", s: "ArrowDown" }[event.key] || event.key;
-      const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[key],
-        zoom = { ArrowUp: 0.7, ArrowDown: 1 / 0.7 }[key];
-      if (event.ctrlKey || event.metaKey || event.altKey || !(pan || zoom)) return;
-      event.preventDefault();
-      if (pan) this.show(this.view.low + pan * span(), span());
-      else this.zoom(zoom, middle());
+      if (!event.ctrlKey && !event.metaKey && !event.altKey && this.press(event.key)) event.preventDefault();
     };
+    lanes.onfocus = () => lanes.matches(":focus-visible") && this.details.press("Enter");
+    lanes.onblur = () => this.details.hide();
     this.darkness.onchange = () => this.draw();
     // A notebook may start the frame before it has a width, and then no resize event follows.
-    new ResizeObserver(() => (this.named ? this.goTo(this.named) : this.draw())).observe(element("toolbar"));
+    new ResizeObserver(() => this.resize()).observe(element("toolbar"));
     // Chromium may never paint a canvas that was drawn while its frame was below the fold.
     new IntersectionObserver(() => this.redraw()).observe(document.body);
   }
 
+  resize() {
+    document.body.style.minHeight = "";
+    this.measure();
+    if (this.named) this.goTo(this.named);
+    else this.draw();
+  }
+
+  // A finger that scrolls the page also presses and moves a little, so only a sideways move is a drag.
+  listenToPointer(lanes, overview) {
+    let pressed = null,
+      dragged = false;
+    const isDragging = (event) => pressed && (dragged ||= Math.abs(event.offsetX - pressed.x) > LEAST_DRAG);
+    const centre = (event) => this.show(this.overview.value(event.offsetX) - this.span / 2, this.span);
+    lanes.onpointerdown = overview.onpointerdown = (event) => {
+      event.target.setPointerCapture(event.pointerId);
+      [pressed, dragged] = [{ x: event.offsetX, low: this.view.low }, false];
+    };
+    lanes.onlostpointercapture = overview.onlostpointercapture = () => (pressed = null);
+    lanes.onpointermove = (event) => {
+      if (isDragging(event)) this.show(pressed.low - (event.offsetX - pressed.x) / this.painter.scale, this.span);
+      else if (!pressed) this.details.pointAt(event, false);
+    };
+    lanes.onclick = (event) => dragged || this.details.pointAt(event, true);
+    lanes.onpointerleave = (event) => event.pointerType === "touch" || this.details.hide();
+    overview.onpointermove = (event) => isDragging(event) && centre(event);
+    overview.onclick = centre;
+  }
+
+  // The wheel scrolls the page. With Ctrl or Cmd it zooms, and a pinch on a touchpad arrives as that.
   wheel(event) {
-    const { low, high } = this.view,
-      pixels = event.deltaMode ? 30 : 1;
-    // Over the margins, or with nothing left to zoom out of, the wheel scrolls the page as usual.
-    if (event.offsetX < LEFT || event.offsetX > this.painter.right) return;
-    if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
-      this.show(low + (event.deltaX * pixels) / this.painter.scale, high - low);
-    } else if (event.deltaY < 0 || high - low < 0.999 * this.run.extent[this.view.axis]) {
-      this.zoom(Math.exp(event.deltaY * pixels * (event.ctrlKey ? 0.01 : 0.002)), this.painter.value(event.offsetX));
+    const [x, y] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode ? 30 : 1));
+    if (event.ctrlKey || event.metaKey) {
+      this.zoom(Math.exp(0.01 * Math.min(Math.max(y, -40), 40)), this.painter.value(event.offsetX));
+    } else if (event.shiftKey || Math.abs(x) > 2 * Math.abs(y)) {
+      this.show(this.view.low + (x || y) / this.painter.scale, this.span);
     } else return;
     event.preventDefault();
+  }
+
+  // Returns whether the key had a use.
+  press(key) {
+    const pan = { a: -0.2, d: 0.2 }[key],
+      zoom = { "+": 0.7, "=": 0.7, w: 0.7, "-": 1 / 0.7, s: 1 / 0.7 }[key],
+      [n, i] = this.details.highlighted[0] ?? [];
+    if (pan) this.show(this.view.low + pan * this.span, this.span);
+    else if (zoom && n === undefined) this.zoom(zoom, this.middle);
+    else if (zoom) {
+      this.zoom(zoom, this.painter.value(this.painter.anchor(this.run.lanes[n], i)));
+      this.details.choose(n, i);
+    } else if (key === "Escape" && !this.details.tip.hidden) this.details.hide();
+    else return this.details.press(key);
+    return true;
+  }
+
+  // Pans as little as will bring a collective into view or, in time, its start.
+  reveal(lane, i) {
+    const { axis, low, high } = this.view,
+      [start, end] = lane.spans[axis].map((values) => values[i]);
+    if (axis === "time") {
+      if (end <= low || start >= high) this.show(start - this.span / 2, this.span);
+    } else if (start < low) this.show(start, this.span);
+    else if (end > high) this.show(end - this.span, this.span);
+    this.draw();
   }
 
   // Zooming in by button keeps the divergence in view, if it is in view.
@@ -98,31 +150,25 @@ class Controls {
     low = Math.max(Math.min(low, this.run.extent[axis] - span), 0);
     this.view = { axis, low, high: low + span };
     this.named = null;
-    this.highlight([]);
+    this.details.hide();
     this.redraw();
   }
 
   goTo(name, axis = this.view.axis) {
-    let [low, high] = name === "whole" ? [0, this.run.extent[axis]] : this.run.views[name][axis];
-    if (axis === "sequence" && name !== "whole") [low, high] = this.legible(low, high);
+    let [low, high, focus] = name === "whole" ? [0, this.run.extent[axis], null] : this.run.views[name][axis];
+    if (focus !== null) [low, high] = this.legible(low, high, focus);
+    this.details.hide();
     this.view = { axis, low, high };
     this.named = name;
     this.draw();
   }
 
-  // As many of these columns as have room for their labels, the divergence among them.
-  legible(low, high) {
-    const room = plotRight(element("lanes").clientWidth) - LEFT,
-      most = Math.max(Math.floor(room / NARROWEST_BOX), 4);
+  // As many of these columns as have room for their labels, `focus` among them.
+  legible(low, high, focus) {
+    const room = this.margins.right - this.margins.left,
+      most = Math.max(Math.floor(room / NARROWEST_BOX), 3);
     if (high - low <= most) return [low, Math.max(high, low + room / WIDEST_BOX)];
-    const point = this.run.divergence?.column,
-      holdsPoint = point >= low && point < high;
-    const wanted = holdsPoint
-      ? point - 2
-      : high === this.run.extent.sequence
-        ? high
-        : Math.floor((low + high - most) / 2);
-    const from = Math.max(Math.min(wanted, high - most), low);
+    const from = Math.max(Math.min(focus - Math.min(most >> 1, LEAD_IN), high - most), low);
     return [from, from + most];
   }
 
@@ -152,25 +198,32 @@ class Controls {
   }
 
   draw() {
-    const { run, view } = this,
-      { top, height } = run.geometry;
+    const { run, view, margins } = this;
     const theme = run.themes[run.theme || (this.darkness.matches ? "dark" : "light")];
     for (const [name, colour] of Object.entries(theme)) document.body.style.setProperty(`--${name}`, colour);
-    this.painter = new Painter(element("lanes"), top + height + AXIS_HEIGHT, run, view, theme);
-    this.painter.drawLanes(this.highlighted);
+    this.painter = new Painter(element("lanes"), margins.top + run.geometry.height + AXIS_HEIGHT, run, margins, view, theme);
+    this.painter.drawLanes(this.details.highlighted);
     const whole = { axis: view.axis, low: 0, high: run.extent[view.axis] };
-    this.overview = new Painter(element("overview"), OVERVIEW_HEIGHT, run, whole, theme);
+    this.overview = new Painter(element("overview"), OVERVIEW_HEIGHT, run, margins, whole, theme);
     this.overview.drawOverview(view);
     for (const axis of ["sequence", "time"]) element(axis).setAttribute("aria-pressed", axis === view.axis);
-    const total = run.lanes.reduce((sum, lane) => sum + lane.count, 0);
-    element("status").textContent = [
-      `${count(this.painter.inView)} of ${count(total)} collectives in view.`,
-      this.painter.thinned ? "Thinned: each sliver shows the share of each purpose. Faults are always drawn." : "",
+    element("status").textContent = this.status();
+    Object.assign(element("lanes").dataset, view);
+    tellHeight();
+  }
+
+  status() {
+    const { run, painter } = this,
+      [lowest, highest] = numbersInView(painter),
+      group = run.counted.group && ` ${run.counted.group}`;
+    const range = lowest < highest ? `Collectives ${count(lowest)} to ${count(highest)}` : `Collective ${count(lowest)}`;
+    return [
+      lowest <= highest ? `${range} of ${count(run.counted.last)}${group} in view.` : "No numbered collective in view.",
+      painter.thinned ? "Thinned: each sliver shows the share of each purpose. Faults are always drawn." : "",
       ...run.notes,
     ]
       .filter(Boolean)
       .join(" ");
-    Object.assign(element("lanes").dataset, view);
   }
 
   legend() {
@@ -187,93 +240,6 @@ class Controls {
     if (any("clash", 1)) entry("clash", "paired, but not the same");
     if (any("completion", UNFINISHED)) entry("unfinished", "never finished");
     if (any("completion", FAILED)) entry("failed", "ended in an error");
-  }
-
-  // The collective under x. A fault wins however narrow it is; then the last to start, which is drawn on top.
-  pick(lane, x) {
-    const { painter } = this,
-      under = ([left, right]) => left - 1 <= x && x <= right + 1;
-    const narrow = lane.flagged.find((i) => {
-      const [left, right] = painter.faultEdges(lane, i);
-      return under([left, right]) && right - left <= LEAST_FAULT_WIDTH + 0.01;
-    });
-    if (narrow !== undefined) return narrow;
-    const inside = painter.visible(lane),
-      [lows, highs] = lane.spans[this.view.axis],
-      value = painter.value(x);
-    const near = (slack) => inside.findLast((i) => lows[i] - slack <= value && value < highs[i] + slack);
-    return near(0) ?? near(2 / painter.scale);
-  }
-
-  hover(event) {
-    const { run, painter } = this,
-      x = event.offsetX,
-      y = event.offsetY - painter.top,
-      tip = element("tip");
-    const n = run.lanes.findIndex(
-      ({ y: rows }) =>
-        y >= Math.min(rows.step, rows.box) && y <= Math.max(rows.box + painter.box, rows.step + painter.band),
-    );
-    if (n < 0) return this.highlight([]);
-    const lane = run.lanes[n],
-      margin = x < LEFT || x > painter.right,
-      i = margin ? undefined : this.pick(lane, x);
-    let lines = [];
-    if (i !== undefined) {
-      const others = counterparts(run, n, i);
-      this.highlight([[n, i], ...others]);
-      lines = this.details(lane, i, others);
-    } else {
-      this.highlight([]);
-      if (margin)
-        lines = [["head", `${lane.label}: ${lane.final.title}`], ...lane.final.details.map((text) => ["", text])];
-      else if (!painter.timed && lane.absences.includes(Math.floor(painter.value(x)))) {
-        lines = [
-          ["alarm", `${lane.label} never issued this collective`],
-          ["", `In the end: ${lane.final.title}`],
-        ];
-      }
-    }
-    tip.replaceChildren();
-    for (const [className, text] of lines) if (text) append(tip, "div", className, text);
-    tip.hidden = !lines.length;
-    const fits = event.clientX + 20 + tip.offsetWidth <= innerWidth;
-    tip.style.left = Math.max(fits ? event.clientX + 16 : event.clientX - 16 - tip.offsetWidth, 2) + "px";
-    tip.style.top = Math.max(Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 4), 2) + "px";
-  }
-
-  details(lane, i, others) {
-    const { run } = this,
-      kind = run.kinds[lane.kind[i]],
-      took = lane.tookMicros[i],
-      completion = lane.completion[i];
-    const timing = completion === UNFINISHED || took < 0 ? "" : `, took ${duration(took / 1e6)}`;
-    const whose = lane.folded > 1 ? ` on rank ${lane.rank}, one of ${count(lane.folded)} alike` : "";
-    const elements = lane.elements[i] > 1 ? `${count(lane.elements[i])} elements` : "";
-    const pairs = others.slice(0, 4).map(([n, j]) => {
-      const other = run.kinds[run.lanes[n].kind[j]];
-      return ["", `Paired with ${run.lanes[n].label}: ${other.call}`];
-    });
-    return [
-      ["head", `${lane.label}: ${kind.call}`],
-      ["alarm", lane.marks.parted === i ? "The ranks part here." : ""],
-      ["alarm", ["", "It never finished.", "It ended in an error."][completion]],
-      ["", [kind.hook, lane.steps[lane.step[i]]].filter(Boolean).join(", ")],
-      ["code", kind.line && `${kind.line}  ${kind.source}`],
-      ...pairs,
-      ["faint", [elements, kind.request].filter(Boolean).join(", ")],
-      [
-        "faint",
-        `Collective ${count(lane.column[i] + run.firstNumber)}${whose}, at ${lane.spans.time[0][i].toFixed(4)} s${timing}`,
-      ],
-    ];
-  }
-
-  highlight(collectives) {
-    if (!collectives.length) element("tip").hidden = true;
-    if (String(collectives) === String(this.highlighted)) return;
-    this.highlighted = collectives;
-    this.redraw();
   }
 }
 

@@ -14,6 +14,7 @@ async function unpack(base64) {
   const run = JSON.parse(new TextDecoder().decode(bytes.subarray(4, offset)));
   const purposes = Object.keys(run.purposes);
   run.purposeOf = run.kinds.map((kind) => purposes.indexOf(kind.purpose));
+  run.shortForms = new Map(run.shortForms.map((forms) => [forms[0], forms]));
   for (const lane of run.lanes) {
     for (const name of lane.arrays) {
       lane[name] = sumDeltas(bytes, offset, lane.count);

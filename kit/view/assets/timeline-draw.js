@@ -1,37 +1,30 @@
 // Draws the lanes. figure.py draws the same picture with matplotlib.
 
-const LEFT = 84,
-  SLIVER = 3,
+const SLIVER = 3,
   LEAST_FAULT_WIDTH = 7,
   AXIS_HEIGHT = 42,
   OVERVIEW_HEIGHT = 22;
 
-const plotRight = (width) => Math.max(width - (width < 640 ? 130 : 190), LEFT + 40);
-
 class Painter {
   // `view` is {axis, low, high}; the painter lasts for one frame.
-  constructor(canvas, height, run, view, theme) {
+  constructor(canvas, height, run, margins, view, theme) {
     const ratio = window.devicePixelRatio || 1;
-    this.width = canvas.clientWidth;
+    Object.assign(this, { run, view, theme, ...run.geometry, ...margins });
     canvas.style.height = height + "px";
     canvas.width = Math.round(this.width * ratio);
     canvas.height = Math.round(height * ratio);
     this.pen = canvas.getContext("2d");
     this.pen.scale(ratio, ratio);
     this.pen.textBaseline = "middle";
-    Object.assign(this, { run, view, theme, ...run.geometry });
-    this.right = plotRight(this.width);
-    this.scale = (this.right - LEFT) / (view.high - view.low);
+    this.scale = (this.right - this.left) / (view.high - view.low);
     this.timed = view.axis === "time";
-    this.inView = 0;
-    this.thinned = false;
   }
 
   x(value) {
-    return LEFT + (value - this.view.low) * this.scale;
+    return this.left + (value - this.view.low) * this.scale;
   }
   value(x) {
-    return this.view.low + (x - LEFT) / this.scale;
+    return this.view.low + (x - this.left) / this.scale;
   }
 
   // A collective's left and right edges, cut to the plot.
@@ -39,16 +32,16 @@ class Painter {
     const [lows, highs] = lane.spans[this.view.axis];
     const left = this.x(lows[i]),
       right = Math.max(this.x(highs[i]), left + least);
-    return [Math.max(left, LEFT - 3), Math.min(right, this.right + 3)];
+    return [Math.max(left, this.left - 3), Math.min(right, this.right + 3)];
   }
 
   // A fault is widened until it can be seen. Out of view, its right edge is left of its left.
   faultEdges(lane, i) {
     const [left, right] = this.edges(lane, i, 0);
-    if (right < LEFT + 0.01 && left < LEFT - 0.01) return [0, -1];
+    if (right < this.left + 0.01 && left < this.left - 0.01) return [0, -1];
     if (left > this.right - 0.01 && right > this.right + 0.01) return [0, -1];
     if (right - left >= LEAST_FAULT_WIDTH) return [left, right];
-    const from = Math.min(Math.max((left + right - LEAST_FAULT_WIDTH) / 2, LEFT), this.right - LEAST_FAULT_WIDTH);
+    const from = Math.min(Math.max((left + right - LEAST_FAULT_WIDTH) / 2, this.left), this.right - LEAST_FAULT_WIDTH);
     return [from, from + LEAST_FAULT_WIDTH];
   }
 
@@ -84,39 +77,34 @@ class Painter {
     this.pen.stroke();
   }
 
-  measure(text, size, bold) {
-    const font = `${bold ? "600 " : ""}${size}px system-ui, sans-serif`;
-    if (font !== this.font) this.pen.font = this.font = font;
-    return this.pen.measureText(text).width;
+  text(text, x, y, { size = 11, colour = this.theme.ink, align = "left", bold = false } = {}) {
+    if (!text) return;
+    Object.assign(this.pen, { font: font(size, bold), fillStyle: colour, textAlign: align });
+    this.pen.fillText(text, x, y);
   }
 
-  // Text that does not fit its room is shortened in the middle, since keys tend to differ at their end.
-  text(text, x, y, { size = 11, colour = this.theme.ink, align = "left", bold = false, room = Infinity } = {}) {
-    if (!text || room < 18) return;
-    if (this.measure(text, size, bold) > room && size <= 11 && align === "center") size = 10;
-    let shown = this.measure(text, size, bold) > room ? text.replace(/.*\//, "…/") : text;
-    for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); this.measure(shown, size, bold) > room; kept--) {
-      if (kept < 7) return;
-      shown = text.slice(0, kept >> 1) + "…" + text.slice((kept >> 1) - kept);
-    }
-    Object.assign(this.pen, { fillStyle: colour, textAlign: align });
-    this.pen.fillText(shown, x, y);
+  // The first form of a name that fits between `left` and `right`.
+  label(forms, left, right, y, size, colour) {
+    const room = right - left - 5;
+    if (room < 12) return;
+    if (textWidth(forms[0], size) > room) size = 10;
+    this.text(fitting(forms, room, size), (left + right) / 2, y, { size, colour, align: "center" });
   }
 
   drawLanes(highlighted) {
     const { pen, run, theme } = this,
       shown = run.lanes.map((lane) => this.visible(lane));
-    const crowded = shown.map((inside) => inside.length > (this.right - LEFT) / SLIVER);
-    this.inView = shown.reduce((sum, inside) => sum + inside.length, 0);
+    const crowded = shown.map((inside) => inside.length > (this.right - this.left) / SLIVER);
+    this.shown = shown;
     this.thinned = crowded.includes(true);
     this.margins();
-    this.ticks();
+    drawAxis(this);
     pen.save();
     pen.beginPath();
-    pen.rect(LEFT, 0, this.right - LEFT, this.top + this.height + 6);
+    pen.rect(this.left, 0, this.right - this.left, this.top + this.height + 6);
     pen.clip();
     run.lanes.forEach((lane, n) => {
-      this.fill(LEFT, this.top + lane.y.box + this.box / 2 - 1, this.right - LEFT, 2, theme.band);
+      this.fill(this.left, this.top + lane.y.box + this.box / 2 - 1, this.right - this.left, 2, theme.band);
       this.links(n, crowded[n] ? Object.values(lane.marks) : shown[n], false);
       this.bands(lane, shown[n]);
     });
@@ -127,18 +115,18 @@ class Painter {
     });
     run.lanes.forEach((lane, n) => {
       this.links(n, crowded[n] ? Object.values(lane.marks) : shown[n], true);
-      this.faults(lane);
+      this.faults(lane, shown[n]);
     });
     for (const [n, i] of highlighted) {
       const [left, right] = this.edges(run.lanes[n], i, 3);
-      this.outline(left, this.top + run.lanes[n].y.box - 1, right - left, this.box + 2, theme.ink, 2);
+      this.outline(left, this.top + run.lanes[n].y.box + this.box / 2, right - left, this.box / 2 + 1, theme.ink, 3);
     }
     pen.restore();
-    this.font = null;
     this.divergenceLabel();
   }
 
-  // Calls draw(first, left, right) for each series of collectives that same() holds together.
+  // Calls draw(first, left, right, clear) for each series of collectives that same() holds together. Async
+  // collectives overlap in time, so a label keeps to the left of `clear`, where the next series begins.
   runs(lane, inside, same, draw) {
     const [lows, highs] = lane.spans[this.view.axis];
     for (let from = 0, to; from < inside.length; from = to) {
@@ -146,21 +134,10 @@ class Painter {
       for (to = from + 1; to < inside.length && same(inside[to - 1], inside[to]); to++) {
         high = Math.max(high, highs[inside[to]]);
       }
-      const left = Math.max(this.x(lows[inside[from]]), LEFT);
-      draw(inside[from], left, Math.min(Math.max(this.x(high), left + 1.5), this.right));
+      const left = Math.max(this.x(lows[inside[from]]), this.left),
+        right = Math.min(Math.max(this.x(high), left + 1.5), this.right);
+      draw(inside[from], left, right, to < inside.length ? Math.min(right, this.x(lows[inside[to]])) : right);
     }
-  }
-
-  labelled(left, right, y, height, text, purpose, size) {
-    const { fill, ink } = this.run.purposes[purpose],
-      gap = right - left > 8 ? 1 : 0.2;
-    this.fill(left + gap, y, right - left - 2 * gap, height, fill);
-    this.text(text, (left + right) / 2, y + height / 2 + 0.5, {
-      size,
-      colour: ink,
-      align: "center",
-      room: right - left - 5,
-    });
   }
 
   boxes(lane, inside) {
@@ -172,22 +149,26 @@ class Painter {
       ["purpose", "name", "hook"].every((field) => kindOf(i)[field] === kindOf(j)[field]) &&
       lane.step[i] === lane.step[j] &&
       Math.abs(lows[j] - highs[i]) * this.scale <= 12;
-    this.runs(lane, inside, same, (i, left, right) =>
-      this.labelled(left, right, y, half, kindOf(i).name, kindOf(i).purpose, 11),
-    );
-    for (const i of inside)
-      this.labelled(...this.edges(lane, i), y + half + 1, half - 1, kindOf(i).op, kindOf(i).purpose, 10.5);
+    const labelled = (field, top, height, size) => (i, left, right, clear) => {
+      const { fill, ink } = this.run.purposes[kindOf(i).purpose],
+        gap = right - left > 8 ? 1 : 0.2;
+      this.fill(left + gap, top, right - left - 2 * gap, height, fill);
+      if (field === "op" && lane.completion[i] !== FINISHED) return; // faults() labels it
+      this.label(this.run.shortForms.get(kindOf(i)[field]), left, clear, top + height / 2 + 0.5, size, ink);
+    };
+    this.runs(lane, inside, same, labelled("name", y, half, 11));
+    this.runs(lane, inside, () => false, labelled("op", y + half + 1, half - 1, 10.5));
   }
 
   // Where there are more collectives than pixels, each sliver shows the share of each purpose.
   shares(parts, y, height) {
     const fills = Object.values(this.run.purposes).map((purpose) => purpose.fill);
-    const slivers = Math.ceil((this.right - LEFT) / SLIVER),
+    const slivers = Math.ceil((this.right - this.left) / SLIVER),
       counts = new Uint32Array(slivers * fills.length);
     for (const [lane, inside] of parts) {
       const lows = lane.spans[this.view.axis][0];
       for (const i of inside) {
-        const sliver = Math.min(Math.max(Math.floor((this.x(lows[i]) - LEFT) / SLIVER), 0), slivers - 1);
+        const sliver = Math.min(Math.max(Math.floor((this.x(lows[i]) - this.left) / SLIVER), 0), slivers - 1);
         counts[sliver * fills.length + this.run.purposeOf[lane.kind[i]]]++;
       }
     }
@@ -196,7 +177,7 @@ class Painter {
       const total = own.reduce((sum, count) => sum + count, 0);
       let top = y;
       own.forEach((count, purpose) => {
-        if (count) this.fill(LEFT + sliver * SLIVER, top, SLIVER, (height * count) / total, fills[purpose]);
+        if (count) this.fill(this.left + sliver * SLIVER, top, SLIVER, (height * count) / total, fills[purpose]);
         top += (height * count) / total;
       });
     }
@@ -206,7 +187,7 @@ class Painter {
     if (!inside.length) return;
     const stepOf = (i) => lane.steps[lane.step[i]],
       hookOf = (i) => this.run.kinds[lane.kind[i]].hook;
-    const tooMany = lane.step[inside.at(-1)] - lane.step[inside[0]] > (this.right - LEFT) / 12;
+    const tooMany = lane.step[inside.at(-1)] - lane.step[inside[0]] > (this.right - this.left) / 12;
     const rows = {
       step: tooMany
         ? [(i, j) => lane.epoch[i] === lane.epoch[j], (i) => (lane.epoch[i] < 0 ? "" : `epoch ${lane.epoch[i]}`)]
@@ -216,13 +197,15 @@ class Painter {
     for (const band of this.run.bands) {
       const [same, label] = rows[band],
         y = this.top + lane.y[band];
-      this.runs(lane, inside, same, (i, left, right) => {
-        if (right - left <= 6 || !label(i)) return;
-        const room = right - left - 6,
-          text = this.measure(label(i), 10.5) <= room ? label(i) : label(i).split(", ").at(-1);
-        this.fill(left + 1, y, right - left - 2, this.band - 2, this.theme.band);
-        this.text(text, (left + right) / 2, y + 8, { size: 10.5, colour: this.theme.faint, align: "center", room });
+      const boxes = [];
+      this.runs(lane, inside, same, (i, ...edges) => {
+        if (edges[1] - edges[0] > 6 && label(i)) boxes.push([label(i), ...edges]);
       });
+      const forms = band === "step" ? shortSteps(boxes.map(([text]) => text)) : this.run.shortForms;
+      for (const [text, left, right, clear] of boxes) {
+        this.fill(left + 1, y, right - left - 2, this.band - 2, this.theme.band);
+        this.label(forms.get(text), left, clear, y + 8, 10.5, this.theme.faint);
+      }
     }
   }
 
@@ -262,7 +245,7 @@ class Painter {
     }
   }
 
-  faults(lane) {
+  faults(lane, inside) {
     const { alarm, paper } = this.theme,
       y = this.top + lane.y.box,
       drawn = new Set();
@@ -276,17 +259,19 @@ class Painter {
         width = right - left - 2,
         narrow = width < LEAST_FAULT_WIDTH;
       const top = narrow ? y : y + this.box / 2 + 1,
-        height = y + this.box - top,
-        middle = (left + right) / 2;
+        height = y + this.box - top;
       if (completion !== FINISHED || narrow) {
         this.fill(left + 1, top, width, height, [this.run.purposes[kind.purpose].fill, paper, alarm][completion]);
       }
       if (completion === UNFINISHED) this.hatch(left + 1, top, width, height);
       this.outline(left + 1, top, width, height, alarm, 2);
-      const room = this.measure(kind.op, 10) + 4;
-      if (completion === FINISHED || room > width) continue;
-      this.fill(middle - room / 2, top + 3, room, height - 6, paper);
-      this.text(kind.op, middle, top + height / 2 + 0.5, { size: 10, align: "center" });
+      if (completion === FINISHED) continue;
+      const clear = i < inside.at(-1) ? Math.min(right, this.edges(lane, i + 1)[0]) : right,
+        op = fitting(this.run.shortForms.get(kind.op), clear - left - 6, 10),
+        middle = (left + clear) / 2;
+      if (!op) continue;
+      this.fill(middle - textWidth(op, 10) / 2 - 2, top + 3, textWidth(op, 10) + 4, height - 6, paper);
+      this.text(op, middle, top + height / 2 + 0.5, { size: 10, align: "center" });
     }
     for (const column of this.timed ? [] : lane.absences) {
       const left = this.x(column) + 1,
@@ -316,72 +301,51 @@ class Painter {
       { alarm, paper } = this.theme;
     if (!point) return;
     const middle = this.divergenceX(),
-      before = middle < LEFT - 1,
+      before = middle < this.left - 1,
       after = middle > this.right + 1;
     const away = point.title.replace(" here", before ? " earlier" : " later");
-    const title = before ? `← ${away}` : after ? `${away} →` : point.title;
-    const widest = Math.max(this.measure(title, 13, true), ...point.lines.map((line) => this.measure(line, 12)));
-    const room = Math.min(widest + 1, this.width - 26),
-      width = room + 20,
-      height = 25 + 16 * point.lines.length;
+    const lines = calloutLines(point, before ? `← ${away}` : after ? `${away} →` : point.title, this.width);
+    const width = 20 + Math.max(...lines.map(({ text, bold }) => textWidth(text, 12, bold))),
+      height = 10 + 16 * lines.length,
+      y = this.top - 18 - height;
     const x = Math.min(Math.max(middle - width / 2, 2), this.width - width - 2);
-    this.fill(x, 4, width, height, paper);
-    this.outline(x, 4, width, height, alarm, 1.5);
-    this.text(title, x + 10, 17, { size: 13, colour: alarm, bold: true, room });
-    point.lines.forEach((line, n) => this.text(line, x + 10, 34 + 16 * n, { size: 12, room }));
+    this.fill(x, y, width, height, paper);
+    this.outline(x, y, width, height, alarm, 1.5);
+    lines.forEach(({ text, bold }, n) =>
+      this.text(text, x + 10, y + 13.5 + 16 * n, { size: 12, bold, colour: bold ? alarm : this.theme.ink }),
+    );
     if (before || after) return;
-    this.line(middle, 4 + height, middle, this.top - 4, alarm, 2);
+    this.line(middle, y + height, middle, this.top - 4, alarm, 2);
     for (const side of [-5, 5]) this.line(middle + side, this.top - 10, middle, this.top - 4, alarm, 2);
   }
 
   margins() {
     const { run, theme } = this,
-      x = this.right + 12,
-      room = this.width - x;
-    this.text("how each rank ended", x, this.top + this.height + 34.5, { room, colour: theme.faint });
+      x = this.right + 12;
+    if (this.endsBeside) this.text(ENDS_HEADING, x, this.top + this.height + 34.5, { colour: theme.faint });
     for (const lane of run.lanes) {
       const y = this.top + lane.y.box + this.box / 2,
         { title, details, alarming } = lane.final;
       const lines = lane.labelLines;
-      lines.forEach((line, n) =>
-        this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12.5, bold: true, room: LEFT - 4 }),
-      );
+      lines.forEach((line, n) => this.text(line, 0, y + 15 * (n - (lines.length - 1) / 2), { size: 12, bold: true }));
       for (const band of run.bands) {
-        this.text(band, LEFT - 6, this.top + lane.y[band] + 8, { size: 10, colour: theme.faint, align: "right" });
+        this.text(band, this.left - 6, this.top + lane.y[band] + 8, { size: 10, colour: theme.faint, align: "right" });
       }
+      if (!this.endsBeside) continue;
       const top = y - 7 * details.length;
-      this.text(title, x, top, { size: 12, colour: alarming ? theme.alarm : theme.ink, bold: alarming, room });
-      details.forEach((detail, n) => this.text(detail, x, top + 14 * (n + 1), { room }));
+      this.text(title, x, top, { size: 12, colour: alarming ? theme.alarm : theme.ink, bold: alarming });
+      details.forEach((detail, n) => this.text(detail, x, top + 14 * (n + 1)));
     }
-  }
-
-  ticks() {
-    const { low, high } = this.view,
-      { faint, link } = this.theme,
-      y = this.top + this.height + 8.5;
-    const rough = (this.timed || high + this.run.firstNumber > 9999 ? 90 : 44) / this.scale,
-      power = 10 ** Math.floor(Math.log10(rough));
-    const step = Math.max([1, 2, 5, 10].find((factor) => factor * power >= rough) * power, this.timed ? 0 : 1);
-    const digits = Math.max(0, -Math.floor(Math.log10(step) + 1e-6)),
-      shift = this.timed ? 0 : this.run.firstNumber - 0.5;
-    this.line(LEFT, y, this.right, y, link, 1);
-    for (let n = Math.max(Math.ceil((low + shift) / step), 0); n * step - shift <= high; n++) {
-      const x = this.x(n * step - shift),
-        label = (n * step).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
-      this.line(x, y, x, y + 4, link, 1);
-      this.text(label, x, y + 12, { size: 10.5, colour: faint, align: "center" });
-    }
-    this.text(this.run.axisNames[this.view.axis], (LEFT + this.right) / 2, y + 26, { colour: faint, align: "center" });
   }
 
   // The whole run in one strip, with a frame about the window that is shown above.
   drawOverview(shown) {
     const { run, theme } = this;
-    this.text("whole run", LEFT - 6, 11, { size: 10, colour: theme.faint, align: "right" });
-    this.fill(LEFT, 4, this.right - LEFT, 14, theme.band);
+    this.text("whole run", this.left - 6, 11, { size: 10, colour: theme.faint, align: "right" });
+    this.fill(this.left, 4, this.right - this.left, 14, theme.band);
     this.pen.globalAlpha = 0.75;
     const parts = run.lanes.map((lane) => [lane, this.visible(lane)]);
-    if (run.extent.sequence > (this.right - LEFT) / SLIVER) this.shares(parts, 4, 14);
+    if (run.extent.sequence > (this.right - this.left) / SLIVER) this.shares(parts, 4, 14);
     else {
       parts.forEach(([lane, inside], n) => {
         for (const i of inside) {
@@ -392,7 +356,7 @@ class Painter {
       });
     }
     this.pen.globalAlpha = 1;
-    const left = Math.max(this.x(shown.low), LEFT),
+    const left = Math.max(this.x(shown.low), this.left),
       right = Math.min(this.x(shown.high), this.right);
     this.outline(left - 1, 2, Math.max(right - left, 2) + 2, 18, theme.ink, 1.5);
     if (run.divergence) this.fill(this.divergenceX() - 1.5, 0, 3, OVERVIEW_HEIGHT, theme.alarm);

@@ -1,0 +1,122 @@
+"""No label is cut, runs into another, or reads like another name's."""
+
+import random
+from itertools import combinations
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from matplotlib.backends.backend_agg import RendererAgg
+
+import kit
+from kit.format.records import State
+from kit.lab.pictures import pictures
+from kit.model.collective import Failure
+from kit.view import curves, figure
+from kit.view.layout import Layout
+from kit.view.palette import THEMES
+from kit.view.pixel_figure import image_bytes
+from kit.view.short_names import short_forms
+from kit.view.training.chart import PHONE_WIDTH
+from kit.view.windows import in_seconds, that_matters
+from tests.view.builder import Job, finding, logged, value
+
+LONG_KEYS = [
+    f"grad_norm/model.layers.{layer}.self_attn.{part}_proj.weight" for layer in (1, 2, 10, 11) for part in "qkv"
+]
+FAILURE = "the labels of this batch do not have the shape that the loss expects"
+
+
+def crowded_run():
+    """Long keys that differ only in the middle, in collectives that overlap in time, and a long error."""
+    job = Job(2, counts_from=1)
+    for number, key in enumerate(LONG_KEYS[:-2]):
+        job.step(1, epoch=number)
+        job.issue("all_reduce", logged(key), took=2.5)
+    parted = job.issue("all_reduce", logged(LONG_KEYS[-2]), [0], state=State.OUTSTANDING)
+    parted |= job.issue("all_reduce", logged(LONG_KEYS[-1]), [1], state=State.OUTSTANDING)
+    job.issue("all_gather", logged(LONG_KEYS[0]), [0], state=State.WAITING)
+    job.traces[1].exit.failure = Failure("ValueError", FAILURE)
+    return job.run(finding(parted), "crashed")
+
+
+def overlap(texts):
+    """The first two texts whose boxes meet."""
+    for (first, a), (second, b) in combinations(texts, 2):
+        if min(a[2], b[2]) > max(a[0], b[0]) + 1 and min(a[3], b[3]) > max(a[1], b[1]) + 1:
+            return first, second
+    return None
+
+
+def legible_texts(picture):
+    """A figure's texts, after checking that none is off its edge or on another."""
+    texts = []
+
+    def record(renderer, *args, mtext, **kwargs):
+        texts.append((mtext.get_text(), mtext.get_window_extent(renderer).extents))
+
+    with patch.object(RendererAgg, "draw_text", record):
+        image_bytes(picture, "png", scale=1)
+    assert [text for text, box in texts if min(box) < 0 or box[2] > picture.bbox.x1 or box[3] > picture.bbox.y1] == []
+    assert overlap(texts) is None
+    return [text for text, _ in texts]
+
+
+def test_no_short_form_stands_for_two_names():
+    choose = random.Random(0)
+    words = ["train", "val", "loss", "acc", "1", "10", "Head", "x" * 30, "\u635f\u5931", "…"]
+    names = {
+        "",
+        "/",
+        *(
+            "".join(choose.choice(words) + choose.choice(["", *"_./"]) for _ in range(choose.randint(1, 6)))
+            for _ in range(500)
+        ),
+    }
+
+    forms = short_forms(names)
+
+    every = [form for own in forms.values() for form in own]
+    assert len(every) == len(set(every)) > 2 * len(names)
+    assert all(own[0] == name and own == sorted(own, key=len, reverse=True) for name, own in forms.items())
+
+
+def test_a_short_form_keeps_what_tells_the_name_apart():
+    forms = short_forms([*LONG_KEYS, "train_loss_step", "train_acc_step"])
+
+    assert "…10…k…" in forms["grad_norm/model.layers.10.self_attn.k_proj.weight"]
+    assert "…acc…" in forms["train_acc_step"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "width"), [("sequence", figure.WIDTH), ("time", figure.WIDTH), ("sequence", figure.PAGE_WIDTH)]
+)
+def test_the_timeline_s_figure_cuts_no_key_or_error(axis, width):
+    layout = Layout(crowded_run())
+    windows = [in_seconds(layout, each) if axis == "time" else each for each in that_matters(layout)]
+
+    shown = legible_texts(figure.draw(layout, windows, axis, THEMES["light"], "a title " * 30, width))
+
+    assert FAILURE in " ".join(shown)
+    assert f"rank 1 is reducing '{LONG_KEYS[-1]}'" in shown
+    if axis == "sequence":
+        assert len({text for text in shown if "…" in text and "duce" not in text}) >= 12
+        assert "step 1" not in shown
+
+
+def test_curves_of_like_keys_have_unlike_titles():
+    values = [value(key, step, -123456.7 * step) for key in LONG_KEYS[5::3] for step in (1, 2)]
+
+    figures, _ = curves.draw(values, values)
+
+    titles = [axes.get_title() for each in figures for axes in each.axes]
+    assert len(set(filter(None, titles))) == 3
+    assert "before" in legible_texts(figures[0])
+
+
+def test_the_training_pictures_fit_a_phone():
+    run = kit.load(Path(__file__).parents[1] / "fixtures/format-2/drift-and-hints")
+
+    drift, batches, step_times = (legible_texts(chart.draw(PHONE_WIDTH)) for chart in pictures(run).charts)
+
+    assert "net.weight" in drift and "12" in batches and "waiting" in step_times
