@@ -255,3 +255,12 @@ def test_figures_are_dark_on_a_dark_screen_and_light_and_legible_on_paper(page, 
     box = still.bounding_box()
     assert box["width"] > 0.9 * int(still.get_attribute("width"))
     assert box["x"] + box["width"] <= 718
+
+
+def test_the_canvas_follows_a_dark_notebook_on_a_light_system(page, tmp_path):
+    path = tmp_path / "notebook.html"
+    path.write_text(f'<body data-jp-theme-light="false">{Timeline(healthy())._repr_html_()}', encoding="utf-8")
+
+    timeline = Canvas(page, path)
+
+    expect(timeline.frame.locator("body")).to_have_css("background-color", "rgb(20, 23, 27)")

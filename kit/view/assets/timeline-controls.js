@@ -11,12 +11,17 @@ function append(parent, tag, className, text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
 }
 
-// The page hands over a port, through which the frame asks for the height that it needs.
-let heightPort;
-const tellHeight = () => heightPort?.postMessage(document.documentElement.offsetHeight);
+// The page hands over a port, through which the frame asks for the height that it needs. Each answer is the page's
+// colour scheme, since a notebook's theme need not be the system's.
+let pagePort, pageScheme, controls;
+const tellHeight = () => pagePort?.postMessage(document.documentElement.offsetHeight);
 addEventListener("message", (event) => {
   if (event.source !== parent || !event.ports.length) return;
-  heightPort = event.ports[0];
+  pagePort = event.ports[0];
+  pagePort.onmessage = ({ data }) => {
+    if (data !== pageScheme) controls?.redraw();
+    pageScheme = data;
+  };
   document.documentElement.style.overflow = "hidden"; // A scroll bar of its own would take the wheel from the page.
   tellHeight();
 });
@@ -199,7 +204,7 @@ class Controls {
 
   draw() {
     const { run, view, margins } = this;
-    const theme = run.themes[run.theme || (this.darkness.matches ? "dark" : "light")];
+    const theme = run.themes[run.theme || pageScheme] ?? run.themes[this.darkness.matches ? "dark" : "light"];
     for (const [name, colour] of Object.entries(theme)) document.body.style.setProperty(`--${name}`, colour);
     this.painter = new Painter(element("lanes"), margins.top + run.geometry.height + AXIS_HEIGHT, run, margins, view, theme);
     this.painter.drawLanes(this.details.highlighted);
@@ -243,7 +248,6 @@ class Controls {
   }
 }
 
-let controls;
 unpack(element("data").textContent).then(
   (run) => (controls = new Controls(run)),
   (error) => (element("status").textContent = `This browser cannot draw the timeline: ${error}`),
