@@ -68,6 +68,7 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
     places = _places(list(runs.values()))
     by_epoch = level == "epoch" and len({epoch for _, epoch, _ in places}) == len(places)
     xs_of = {place: max(place[1], 0) if by_epoch else number for number, place in enumerate(places, 1)}
+    note = ""
     for label, values in runs.items():
         xs, ys = np.array([xs_of[place] for place in _own_places(values)]), np.array([each.value for each in values])
         # Beyond this, matplotlib's own arithmetic on the limits overflows.
@@ -76,11 +77,16 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
         if len(places) == 1 and np.isfinite(ys[0]):
             shift, side = (-0.04, "right") if label == "before" else (0.04, "left")
             axes.text(xs[0] + shift, ys[0], f"{ys[0]:.5g}", ha=side, va="center", fontsize=_POINTS, color=_THEME.ink)
-        wrong = [bool(value.wrong_on) for value in values]
+        wrong = np.array([bool(value.wrong_on) for value in values])
         axes.plot(xs[wrong], ys[wrong], **_WRONG)  # type: ignore[arg-type]
+        if (off_scale := np.isnan(ys)).any():
+            for style, chosen in ((_STYLES[label], off_scale), (_WRONG, off_scale & wrong)):
+                at_top = {**style, "linestyle": "none", "transform": axes.get_xaxis_transform(), "clip_on": False}
+                axes.plot(xs[chosen], np.ones(chosen.sum()), **at_top)  # type: ignore[arg-type]
+            note = "; inf and NaN at the top"
     absent = "".join(f"; none {label}" for label in _STYLES if label not in runs)
     unit = "epoch" if by_epoch else f"logged {level}"
-    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent})", fontsize=_POINTS, color=_THEME.faint, labelpad=2)
+    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent}{note})", fontsize=_POINTS, color=_THEME.faint, labelpad=2)
     margin = max(0.4, 0.04 * (max(xs_of.values()) - min(xs_of.values())))
     axes.set_xlim(min(xs_of.values()) - margin, max(xs_of.values()) + margin)
     axes.margins(y=0.12)

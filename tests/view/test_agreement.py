@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import pytest
-from tests.sources.test_perfetto import export, flows
 
 from kit.diagnose.diagnosis import Diagnosis
 from kit.diagnose.evidence import Evidence
@@ -12,6 +11,7 @@ from kit.format.launch import Outcome
 from kit.view import stacks
 from kit.view.layout import Layout
 from tests.synthetic import Op, Simulation, world
+from tests.view.test_perfetto import export, flows
 
 A, B = world(2, "0", "nccl"), world(2, "1", "nccl")
 A_ON_CPU = world(2, "0", "gloo")

@@ -120,3 +120,11 @@ def test_the_training_pictures_fit_a_phone():
     drift, batches, step_times = (legible_texts(chart.draw(PHONE_WIDTH)) for chart in pictures(run).charts)
 
     assert "net.weight" in drift and "12" in batches and "waiting" in step_times
+
+
+def test_a_curve_crosses_a_wrong_value_that_has_no_place_on_its_scale():
+    (picture,), _ = curves.draw([value("loss", 1, 2.0), value("loss", 2, float("inf"), expected=3.0)], [])
+
+    crosses = [line.get_xydata().tolist() for line in picture.axes[0].lines if line.get_marker() == "x"]
+    assert [[2, 1]] in crosses
+    assert any("inf and NaN at the top" in text for text in legible_texts(picture))
