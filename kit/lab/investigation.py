@@ -57,7 +57,7 @@ def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
 
 def audit(run: Run) -> list[Table]:
     """Each key's values beside the recomputed ones, and then any that are wrong."""
-    return run_tables.audit(run.values) or [Table([], [], "This run holds no logged values.")]
+    return run_tables.audit(run.values) or [Table([], [["This run holds no logged values."]])]
 
 
 def write_findings(run: Run, fixed: Run | None, out: Path) -> Path:

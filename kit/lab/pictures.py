@@ -14,4 +14,4 @@ def pictures(run: Run) -> TrainingPictures:
 
 
 def all_pictures(run: Run) -> list[Chart | Table]:
-    return [*pictures(run).charts] or [Table([], [], "This run holds too few steps of a DDP module to compare.")]
+    return [*pictures(run).charts] or [Table([], [["This run holds too few steps of a DDP module to compare."]])]

@@ -41,4 +41,4 @@ def provenance(run: Run) -> Table:
         scrub_command(launch.command) for launch in run._diagnosis.recording.launches if launch.command
     )
     rows = [*run_tables.setting(run._diagnosis.recording).rows, *(["command", command] for command in commands)]
-    return Table([], rows, "" if rows else "None of these was recorded.")
+    return Table([], rows or [["None of these was recorded."]])

@@ -61,7 +61,7 @@ def displayed(name: str, stop: threading.Event, no_ranks: str = "Waiting for the
 
     end_run_all_on_error()
     request = kernel.get_parent().get("header", {})
-    _refuse_if_stopped_since(request, name)
+    _refuse_if_stopped_since(request)
 
     def stop_at(click: Header) -> None:
         _stopped_at[request.get("session", "")] = click.get("date")
@@ -82,11 +82,11 @@ def displayed(name: str, stop: threading.Event, no_ranks: str = "Waiting for the
             _print_all(panel.messages)
 
 
-def _refuse_if_stopped_since(request: Header, name: str) -> None:
+def _refuse_if_stopped_since(request: Header) -> None:
     """Stop also ends what was asked for before it: the rest of Run All, or of a loop, starts no job."""
     asked, stopped = request.get("date"), _stopped_at.get(request.get("session", ""))
     if asked and stopped and asked <= stopped:
-        raise RanktraceError(f"Stop was pressed, so {name} was not started: run this cell again to start it")
+        raise RanktraceError("Stop was pressed, so this job was not started: run the cell again to start it")
 
 
 def _print_all(messages: list[str]) -> None:

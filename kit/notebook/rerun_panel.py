@@ -11,7 +11,7 @@ from .widgets import with_stand_in
 
 
 class RerunPanel:
-    """`rerun` gets `ranks` and each switch by name, and `describe` gives what to show of its result."""
+    """`rerun` gets `ranks` and each switch by name, and `describe` gives the HTML views of its result."""
 
     def __init__(
         self, rerun: Callable[..., Any], describe: Callable[[Any], list[Any]], ranks: int, switches: Mapping[str, bool]
@@ -33,10 +33,10 @@ class RerunPanel:
                 for name, value in switches.items()
             },
         }
-        self._result = ipywidgets.Output()
+        self._progress, self._result = ipywidgets.Output(), ipywidgets.Output()
         self._row = ipywidgets.HBox(layout={"flex_flow": "row wrap"})
         self._renew_button()
-        self.widget = ipywidgets.VBox([self._row, self._result])
+        self.widget = ipywidgets.VBox([self._row])
         self.widget.add_class("ranktrace-panel")
 
     def _renew_button(self) -> None:
@@ -48,22 +48,28 @@ class RerunPanel:
         self._row.children = [*self.controls.values(), self.button]
 
     def _run(self, button: Any) -> None:
-        from IPython.display import display
-
         if button.disabled:
             return
         button.disabled = True
-        self._result.clear_output()
-        with self._result:
+        self._progress.clear_output()
+        self.widget.children = [self._row, self._progress]
+        with self._progress:  # Any other error stays on show in it.
             try:
-                result = self._rerun(**{name: control.value for name, control in self.controls.items()})
-                display(*self._describe(result))
-            except RanktraceError as error:
-                print(scrub(str(error)))
-            except KeyboardInterrupt:
-                pass  # the ranks have ended, and there is no later cell to stop
+                # Set here and not captured by the page, which may have been reloaded meanwhile.
+                self._result.outputs = self._outputs_of_a_run()
+                self.widget.children = [self._row, self._result]
             finally:
                 self._renew_button()
+
+    def _outputs_of_a_run(self) -> list[dict[str, Any]]:
+        try:
+            result = self._rerun(**{name: control.value for name, control in self.controls.items()})
+            shown = [{"text/html": each._repr_html_()} for each in self._describe(result)]
+        except RanktraceError as error:
+            shown = [{"text/plain": scrub(str(error))}]
+        except KeyboardInterrupt:  # There is no later cell to stop.
+            shown = [{"text/plain": "Interrupted. The ranks have ended."}]
+        return [{"output_type": "display_data", "data": data, "metadata": {}} for data in shown]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The controls where there is a kernel, and a sentence about them where there is none."""

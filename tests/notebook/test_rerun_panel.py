@@ -1,12 +1,19 @@
 from kit.errors import RanktraceError
 from kit.notebook.rerun_panel import RerunPanel
+from kit.view.table import Table
 
 
 def panel_with(rerun):
-    return RerunPanel(rerun, lambda run: [f"about {run}"], ranks=6, switches={"sync_dist": True, "fix": False})
+    return RerunPanel(
+        rerun, lambda run: [Table([], [[f"about {run}"]])], ranks=6, switches={"sync_dist": True, "fix": False}
+    )
 
 
-def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen(capsys):
+def result_of(panel):
+    return str(panel.widget.children[-1].outputs)
+
+
+def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen():
     calls = []
     panel = panel_with(lambda **chosen: calls.append(chosen) or "the run")
     panel.controls["fix"].value = True
@@ -15,7 +22,7 @@ def test_nothing_runs_until_the_button_is_pressed_and_then_with_what_was_chosen(
     panel.button.click()
 
     assert calls == [{"ranks": 6, "sync_dist": True, "fix": True}]
-    assert "about the run" in capsys.readouterr().out
+    assert "about the run" in result_of(panel)
 
 
 def test_a_double_click_starts_one_run_and_a_later_click_another():
@@ -31,7 +38,7 @@ def test_a_double_click_starts_one_run_and_a_later_click_another():
     assert len(calls) == 2
 
 
-def test_a_run_that_cannot_start_says_why_and_can_be_tried_again(capsys):
+def test_a_run_that_cannot_start_says_why_and_can_be_tried_again():
     def refuse(**chosen):
         raise RanktraceError("there is no GPU")
 
@@ -39,7 +46,7 @@ def test_a_run_that_cannot_start_says_why_and_can_be_tried_again(capsys):
 
     panel.button.click()
 
-    assert "there is no GPU" in capsys.readouterr().out
+    assert "there is no GPU" in result_of(panel)
     assert not panel.button.disabled
 
 

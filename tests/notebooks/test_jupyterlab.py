@@ -80,7 +80,7 @@ def test_stop_ends_the_ranks_and_no_later_cell_starts_a_job(page, lab):
     wait_for_no_rank(lab)
     expect(page.locator(".rt-outcome").first).to_have_text("interrupted", **PATIENT)
     expect(live).to_have_count(0)
-    expect(page.get_by_text("Stop was pressed, so stall was not started")).to_be_in_viewport(**PATIENT)
+    expect(page.get_by_text("Stop was pressed, so this job was not started")).to_be_in_viewport(**PATIENT)
     expect(page.locator(".jp-Notebook")).to_contain_text("No rerun: the run was stopped.")
     assert sorted(path.name for path in (lab.folder / "stop").iterdir()) == ["report.html", "traced"]
     stacks = page.locator(".jp-Cell", has_text="run.explore()")
@@ -110,6 +110,7 @@ def test_a_mistake_ends_run_all_and_a_saved_notebook_reopens_whole(page, lab):
     link = page.get_by_role("link", name="saved/report.html")
     expect(link).to_have_attribute("href", re.compile("/files/saved/report.html"), **PATIENT)
     wait_for_the_cells(page)
+    expect(page.locator(".rt-outcome").first).to_be_in_viewport()
     page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
     page.evaluate(f"{KERNEL}.restart()")
 

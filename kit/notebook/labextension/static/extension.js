@@ -20,6 +20,19 @@
   const cellOf = (panel, message) =>
     codeCells(panel).find((cell) => cell.outputArea.future?.msg.header.msg_id === message.parent_header.msg_id);
 
+  function isOnScreen(panel, node) {
+    const box = node.getBoundingClientRect();
+    const view = panel.content.node.getBoundingClientRect();
+    return box.width > 0 && box.top >= view.top && box.bottom <= view.bottom;
+  }
+
+  /** Scrolls to a cell's output. `scrollToCell` would also move the cursor into its source. */
+  async function reveal(panel, cell) {
+    if (!cell || isOnScreen(panel, cell.outputArea.node)) return;
+    await panel.content.scrollToItem(panel.content.widgets.indexOf(cell), "start");
+    cell.outputArea.node.scrollIntoView({ block: "nearest" });
+  }
+
   /** The live panel in short, at the foot of the notebook, for as long as the panel itself is not on screen. */
   class StatusBar {
     constructor(panel) {
@@ -39,7 +52,7 @@
       if (status.running) {
         this.hasCell = this.stopButtons().length > 0;
         this.offer("Stop", "jp-mod-warn", () => this.stop(status, buttonId));
-        this.node.hidden = this.stopButtons().some((button) => this.isOnScreen(button));
+        this.node.hidden = this.stopButtons().some((button) => isOnScreen(this.panel, button));
       } else {
         this.offer("Close", "jp-mod-reject", () => this.hide());
         this.node.hidden = this.hasCell || !status.text;
@@ -53,17 +66,13 @@
     offer(label, tone, onclick) {
       // Replacing the label while the mouse is down would lose the click.
       if (this.button.textContent !== label) this.button.textContent = label;
-      Object.assign(this.button, { className: `jp-mod-styled ${tone}`, onclick: (click) => click.detail > 1 || onclick() });
+      this.button.className = `jp-mod-styled ${tone}`;
+      // The second click of a double click on Stop could land on Close.
+      this.button.onclick = (click) => click.detail > 1 || onclick();
     }
 
     stopButtons() {
       return codeCells(this.panel).flatMap((cell) => [...cell.node.querySelectorAll(".ranktrace-live button")]);
-    }
-
-    isOnScreen(button) {
-      const box = button.getBoundingClientRect();
-      const view = this.panel.content.node.getBoundingClientRect();
-      return box.height > 0 && box.top >= view.top && box.bottom <= view.bottom;
     }
 
     /** Sends what a click on the panel's own button sends. */
@@ -83,21 +92,20 @@
     }
   }
 
-  /** Shows the progress of jobs, and scrolls to an error and to the first job that Run All starts. */
+  /** Shows the progress of jobs, and scrolls to an error and to the first job or verdict of a Run All. */
   function followJobs(panel) {
     const bar = new StatusBar(panel);
     let hasScrolled = false;
-    const scrollTo = (cell) => cell && panel.content.scrollToCell(cell, "start");
 
     panel.sessionContext.iopubMessage.connect((_, message) => {
       const status = message.header.msg_type === "comm_msg" && message.content.data?.content?.ranktrace;
-      if (status) {
-        bar.show(status, message.content.comm_id);
-        if (!hasScrolled) scrollTo(cellOf(panel, message));
+      if (status) bar.show(status, message.content.comm_id);
+      if (status || message.content.data?.["text/html"]?.includes('class="rt-verdict"')) {
+        if (!hasScrolled) reveal(panel, cellOf(panel, message));
         hasScrolled = true;
       } else if (message.header.msg_type === "error") {
         const usesKit = codeCells(panel).some((cell) => USES_KIT.test(cell.model.sharedModel.getSource()));
-        if (usesKit) scrollTo(cellOf(panel, message));
+        if (usesKit) reveal(panel, cellOf(panel, message));
       }
     });
     const listen = () =>
