@@ -24,6 +24,7 @@ def open_lab(extra_args: Sequence[str]) -> int:
     os.chdir(folder)
     # In this process, so that Ctrl-C and signals reach the server, which ends its kernels.
     with own_kernel() as private:
+        # pip installs it too, but an editable install would keep an old copy.
         shutil.copytree(_EXTENSION, private / "labextensions" / "ranktrace")
         try:
             LabApp.launch_instance(argv=list(extra_args))

@@ -28,7 +28,9 @@ def scripts(tmp_path_factory):
         # The .pth files of a folder that is added this way are not read, so the editable checkout stays out.
         packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
         (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
-        (home / "share").symlink_to(Path(sys.prefix, "share"))
+        assert (home / "share/jupyter/labextensions/ranktrace/static/extension.js").is_file()
+        for kind in ("lab", "nbconvert"):
+            (home / "share/jupyter" / kind).symlink_to(Path(sys.prefix, "share/jupyter", kind))
         assert str(packages) in family.run(home / "bin/python", "-c", "import kit; print(kit.__file__)").stdout
         return home / "bin"
 
