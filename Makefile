@@ -48,7 +48,7 @@ $(TRANSFORMERS)/installed:
 test-slurm: $(VENV)/installed
 	tests/slurm/with_cluster.sh $(BIN)/pytest tests/slurm
 
-# torch's real NCCL process group on the stand-in GPU. Needs g++, and 6 GB for a CUDA build of torch.
+# torch's real NCCL process group on a stand-in for CUDA. Needs g++, and 6 GB for a CUDA build of torch.
 NCCL_TORCH ?= 2.14.1
 CUDA_VENV := .venv-cuda-$(NCCL_TORCH)
 STANDIN_PYTHON ?= $(CUDA_VENV)/standin/python

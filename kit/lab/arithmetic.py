@@ -74,6 +74,8 @@ class CheckedValue:
     def right(self) -> bool:
         if self.logged is None or self.recomputed is None:
             return False
+        if math.isnan(self.recomputed):
+            return math.isnan(self.logged)
         return math.isclose(self.logged, self.recomputed, rel_tol=1e-5, abs_tol=1e-6)
 
 

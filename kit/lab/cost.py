@@ -16,12 +16,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from markupsafe import Markup
+
 from ..errors import RanktraceError
 from ..launch.processes import end_descendants
 from ..launch.progress import Progress
 from ..notebook.live import displayed
 from ..notebook.rerun_panel import RerunPanel
 from ..view.table import Table
+from ..view.templates import cell_output, render
 from .experiment import scenario_path
 
 # Colours from Okabe and Ito's palette: the hue says who logs, and the dashes say that nothing is synced.
@@ -86,8 +89,8 @@ class Cost:
         axes.legend(frameon=False, handlelength=3.5)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=150)
-        source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
-        return HTML(f'<img src="{source}" width="760" style="max-width:100%" alt="Step time against keys logged">')
+        source = Markup("data:image/png;base64," + base64.b64encode(image.getvalue()).decode())
+        return HTML(cell_output(render("figures.html", "plot", source, 760, "Step time against keys logged")))
 
 
 def measure(settings: SimpleNamespace) -> Cost:

@@ -15,6 +15,7 @@ from ..model.purposes import KINDS
 from ..model.trace import Trace
 from ..view import numbering, stacks, wording
 from ..view.layout import Layout
+from ..view.outside_cards import outside_cards
 from ..view.templates import cell_output, render
 
 # The list shows this many collectives on each side of the selected one: a run can have far too many to send.
@@ -26,6 +27,7 @@ class Explorer(widgets.VBox):
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._timeline = Layout(diagnosis)
         self._attempt = self._timeline.attempt
+        self._failed_outside = outside_cards(diagnosis, self._timeline)
         self._ranks = self._rows = np.zeros(0, np.int64)  # of the collectives that pass the filters
         self._updating = False
         sites = [site for trace in self._attempt.traces.values() for site in trace.sites]
@@ -66,7 +68,7 @@ class Explorer(widgets.VBox):
     def _still(self) -> str:
         if body := stacks.at_divergence(self._timeline):
             caption = "Each rank's stack where the ranks part"
-        elif body := stacks.at_end(self._timeline):
+        elif body := stacks.at_end(self._timeline, self._failed_outside):
             caption = "Where each rank was in the end"
         elif len(self._rows):
             caption, body = "Each rank's stack at one collective", self._stacks_at(self._slider.value - 1)

@@ -15,7 +15,7 @@ from ..model.collective import POINT_TO_POINT, UNPAIRED
 from ..model.matches import UNMATCHED
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
-from ..verdict.verdict import Finding, Role, Verdict, name_ranks
+from ..verdict.verdict import Finding, Role, Verdict, name_ranks, title_of
 from . import columns, folding, links, numbering, wording
 from .completion import Completion, completion_of
 from .final_states import FinalStates
@@ -46,7 +46,7 @@ class Layout:
         self.completed = verdict.outcome == "completed" and self.attempt is recording.attempt
         self.final_states = FinalStates(recording, self.attempt, self.finding, self.completed)
         self.title = wording.one_line(
-            self.finding.headline if self.finding else f"{verdict.outcome}: {verdict.summary}".removesuffix(": ")
+            self.finding.headline if self.finding else f"{title_of(verdict)}: {verdict.summary}".removesuffix(": ")
         )
         self.notes: list[str] = []
         self._kinds: dict[CollectiveKind, int] = {}

@@ -25,7 +25,7 @@ def collective_counts(recordings: dict[str, Recording]) -> Table:
     """A column for each recording. Where its ranks issued different numbers, a cell gives the range."""
     columns = [_counts(recording) for recording in recordings.values()]
     rows = []
-    for number, name in enumerate([*KINDS.values(), "all"]):
+    for number, name in enumerate([*KINDS.values(), "making a group (not numbered)", "all"]):
         ranges = [(int(counts[:, number].min()), int(counts[:, number].max())) for counts in columns]
         if name == "all" or any(most for _, most in ranges):
             rows.append([name, *(least if least == most else f"{least:,} to {most:,}" for least, most in ranges)])
@@ -35,14 +35,16 @@ def collective_counts(recordings: dict[str, Recording]) -> Table:
 
 
 def _counts(recording: Recording) -> np.ndarray:
-    """A row for each rank: its collectives of each purpose, then their sum."""
+    """A row for each rank: its collectives of each purpose, the groups that it made, then their sum."""
     traces = list(recording.attempt.traces.values())
-    counts = np.zeros((max(len(traces), 1), len(KINDS) + 1), np.int64)
+    counts = np.zeros((max(len(traces), 1), len(KINDS) + 2), np.int64)
     order = {kind: number for number, kind in enumerate(KINDS)}
     for row, trace in zip(counts, traces, strict=False):
-        sites = trace.calls["site"][trace.calls["state"] != State.WITHDRAWN]
-        kinds = np.array([order[site.purpose.kind] for site in trace.sites], np.int64)
-        row[:] = [*np.bincount(kinds[sites], minlength=len(KINDS)), len(sites)]
+        issued = trace.calls["state"] != State.WITHDRAWN
+        kinds = np.array([order[site.purpose.kind] for site in trace.sites], np.int64)[trace.calls["site"]]
+        makes_group = np.array([each.op == "new_group" for each in trace.signatures], bool)
+        kinds[makes_group[trace.calls["signature"]]] = len(KINDS)
+        row[:] = [*np.bincount(kinds[issued], minlength=len(KINDS) + 1), issued.sum()]
     return counts
 
 

@@ -19,6 +19,14 @@ def test_only_the_mean_over_all_rows_is_right(logged, right):
     assert errors_on_two_ranks({"error": logged, "epoch": 0, "step": 0}).all_right == right
 
 
+@pytest.mark.parametrize(("logged", "right"), [(math.nan, True), (1.0, False)])
+def test_the_mean_of_a_nan_is_nan(logged, right):
+    inputs = [{"key": "error", "forecast": math.nan, "measured": 1}]
+    record = {"inputs": inputs, "logged": [{"error": logged, "epoch": 0, "step": 0}]}
+
+    assert check_records([record], absolute_errors).all_right == right
+
+
 def test_a_dropped_value_and_an_invented_one_are_both_wrong():
     check = errors_on_two_ranks({"other": 4.0, "epoch": 0, "step": 0})
 

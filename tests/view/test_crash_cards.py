@@ -37,6 +37,7 @@ def test_the_first_card_is_of_the_process_that_failed(tmp_path, fault, who, what
     assert first.strip().startswith(f"{who}: {what}") and line in first
     assert others and not any(what in card for card in others)
     assert printed in output
+    assert what in run.explore()._repr_mimebundle_()["text/html"]
 
 
 def test_a_log_gives_the_card_its_traceback(tmp_path):

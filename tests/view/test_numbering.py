@@ -6,6 +6,7 @@ import kit
 from kit.format.records import State
 from kit.model.collective import Communicator, Site
 from kit.notebook.explorer import explore
+from kit.view.run_tables import collective_counts
 from kit.view.timeline import Timeline
 from tests.view.builder import GRADIENTS, Job, finding, logged, own
 
@@ -30,6 +31,7 @@ def test_the_creation_of_the_group_is_not_counted():
 
     assert "at the 25th" in str(run.verdict)
     assert explorer._count.value == "collective 25 of 26"
+    assert collective_counts({"run": run._recording}).rows[-2:] == [["making a group (not numbered)", 1], ["all", 27]]
     assert explorer._list.label.startswith("collective 25: ")
     assert ticks(run.timeline())[25] == x_of(run.timeline(), "barrier")
 
