@@ -55,7 +55,7 @@ def failure_finding(ranks: list[int], failure: Failure | None, status: int | Non
     where = failure.where if failure else ""
     places = distinct(stack_places(failure.stack, ranks, "failed here")) if failure else []
     detail = library_call(failure.stack) if failure else ""
-    advice = "mend this error first; the logs in the run folder have the whole output"
+    advice = "mend this error first; the rank's log has its whole output"
     if status == -signal.SIGKILL and not failure:
         advice = "something outside the job killed it: look for the out-of-memory killer or the scheduler's limits"
     elif status == -signal.SIGTERM and not failure:
