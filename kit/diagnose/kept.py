@@ -17,12 +17,15 @@ from .rules.replica_drift import replica_drifts
 from .rules.stall import values_known_until
 
 
-def lasting_findings(recording: Recording) -> list[Finding]:
-    """The findings of a live run that no later event can take back."""
+def lasting_findings(recording: Recording, said: list[Finding]) -> list[Finding]:
+    """The findings of a live run that no later event can take back. `said` were reported earlier in the run."""
     findings = []
     for number, attempt in enumerate(recording.attempts):
         # Leave out the newest records: other ranks may not have caught up with them.
         found = silent_findings(_live_evidence(recording, attempt), values_known_until(attempt) - 1)
+        # An audit that comes late confirms a drift, but no longer sees how it began.
+        if _has_lost_weights(recording) and (first := _first_drift(said)):
+            found = [first if each.kind == first.kind else each for each in found]
         findings += [replace(finding, marks=[], attempt=number) for finding in found]
     return findings
 
@@ -36,6 +39,14 @@ def _live_evidence(recording: Recording, attempt: Attempt) -> Evidence:
     return replace(Evidence.about(recording, attempt), is_live=True)
 
 
+def _first_drift(findings: list[Finding]) -> Finding | None:
+    return next((each for each in findings if each.kind == "replica_drift"), None)
+
+
+def _has_lost_weights(recording: Recording) -> bool:
+    return any(trace.fingerprints.dropped_weights for trace in recording.traces)
+
+
 def saved_finding(fields: dict[str, Any]) -> Finding:
     try:
         return msgspec.convert(fields, Finding)
@@ -45,9 +56,9 @@ def saved_finding(fields: dict[str, Any]) -> Finding:
 
 def with_kept_findings(recording: Recording, findings: list[Finding]) -> list[Finding]:
     kept = [saved_finding(each) for launch in recording.launches for each in launch.kept_findings]
-    drift = next((each for each in kept if each.kind == "replica_drift"), None)
+    drift = _first_drift(kept)
     # Only the kept one knows how a drift began, once the rings have turned. Until then, the whole run knows better.
-    if drift and any(trace.fingerprints.dropped_weights for trace in recording.traces):
+    if drift and _has_lost_weights(recording):
         findings = [each for each in findings if each.kind != drift.kind]
     elif drift:
         kept.remove(drift)

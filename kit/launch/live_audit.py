@@ -47,7 +47,7 @@ class LiveAudit:
         third = min(self._capacity, MOST_VALUES // ranks) // 3
         if any(count - self._audited.get(name, 0) >= third for name, count in counts.items()):
             self._audited, self._is_lasting = counts, True
-            self._running = self._thread.submit(lambda: lasting_findings(self._reader.read()))
+            self._running = self._thread.submit(lambda: lasting_findings(self._reader.read(), self._said))
 
     @property
     def pause(self) -> float:

@@ -115,7 +115,7 @@ def test_a_block_ends_the_processes_that_it_started_and_no_other():
 def test_a_slow_audit_does_not_hold_up_the_verdict(tmp_path, monkeypatch):
     audits = []
 
-    def audit_until_the_job_is_gone(recording):
+    def audit_until_the_job_is_gone(recording, said):
         audits.append(len(jobs.survivors(tmp_path)))
         jobs.wait_until(lambda: not jobs.survivors(tmp_path), "the watcher has ended the job")
         audits.append(0)

@@ -532,7 +532,7 @@ def test_every_view_opens_a_log(tmp_path):
 
     assert "rank 3 raised KeyError: &lt;script&gt;" in page and "\x1b" not in page + repr(run)
     assert "no timeline" in run.timeline()._repr_html_()
-    assert "no collectives" in run.explore()._repr_mimebundle_()["text/html"]
+    assert "train.py:41" in run.explore()._repr_mimebundle_()["text/html"]
     assert "no logged values" in repr(audit(run)) and "None of these" in repr(provenance(run))
     assert "KeyError" in run.output()
 

@@ -3,6 +3,8 @@
 import json
 import re
 
+import kit
+from kit.diagnose.kept import lasting_findings
 from kit.format.training import CHECK_PERIOD
 from tests import jobs
 
@@ -42,3 +44,8 @@ def test_drift_is_said_in_the_run_and_its_start_outlives_the_cap(tmp_path):
     assert [re.findall(r"at step \d+", each["headline"]) for each in verdict["findings"]] == [["at step 70"]]
     rings = [*tmp_path.glob("run/trace/*.steps"), *tmp_path.glob("run/trace/*.weights")]
     assert len(rings) == 4 and all(path.stat().st_size <= 128 + cap * 64 for path in rings)
+
+    run = kit.load(tmp_path / "run")
+    (alone,), (told,) = (lasting_findings(run._recording, said) for said in ([], run.verdict.findings))
+    assert "where the records start" in alone.headline
+    assert "at step 70" in told.headline, "an audit that comes too late to see the start keeps what was said"
