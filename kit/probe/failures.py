@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType, ModuleType
@@ -20,22 +19,13 @@ from ..format.entries import CLEAN_UP_COLLECTIVES, FailureEntry
 from ..format.moment import Moment
 from ..format.settings import rank_from_environment
 from . import stacks, threads
+from .blame import came_from_peer
 from .patching import Function, wrap
 from .recorder import OpenTrace, Recorder
 
 # Facts are kept on the exception itself, as plain data: its id may be used again, and it may be pickled.
-_FROM_PEER, _FIRST_SEEN = "_ranktrace_from_peer", "_ranktrace_first_seen"
+_FIRST_SEEN = "_ranktrace_first_seen"
 _PROGRAM_ROOTS = ("<module>", "_run_module_as_main")
-
-
-def is_device_fault(error: BaseException) -> bool:
-    """An assert or an illegal access in a kernel. Whichever call comes next reports it, a collective's too."""
-    return type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
-
-
-def blame_peer(error: BaseException) -> None:
-    """Mark the error as a collective's, so that it is not taken for the cause of a crash."""
-    error.__dict__[_FROM_PEER] = True
 
 
 class Failures:
@@ -161,7 +151,8 @@ class Failures:
         failure = stacks.describe(error, callers)
         if error.__dict__.get(_FIRST_SEEN, [None])[0] != os.getpid():
             hook, moment = recorder.labels.current_hook(), tuple(map(int, recorder.moment))
-            error.__dict__[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, self._came_from_peer(error)
+            from_peer = came_from_peer(error, recorder.trace.in_flight if recorder.trace else None)
+            error.__dict__[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, from_peer
             for callback in self.on_error:
                 if recorder.trace:
                     callback(error, recorder.trace)
@@ -176,25 +167,6 @@ class Failures:
             failure = replace(failure, rank=rank_from_environment(), host=socket.gethostname(), pid=os.getpid())
             append_end(recorder.settings.folder, recorder.settings.launch, failure)
         self._reported = fatal
-
-    def _came_from_peer(self, error: BaseException) -> bool:
-        chain: list[BaseException] = []
-        link: BaseException | None = error
-        while link is not None and not any(link is each for each in chain):
-            chain.append(link)
-            link = link.__cause__ or link.__context__
-        errors = [each for each in chain if isinstance(each, RuntimeError)]
-        if errors and is_device_fault(errors[-1]):
-            return False
-        if _FROM_PEER in chain[-1].__dict__:
-            return True
-        trace = self._recorder.trace
-        if trace and errors and trace.in_flight.open:
-            time.sleep(0.05)  # Gloo wakes DDP with a failure just before it marks the op as over.
-            trace.in_flight.poll_all()
-        # Gloo's errors have no type of their own.
-        unexplained = bool(trace and trace.in_flight.unexplained_failure)
-        return any(unexplained or "gloo/transport" in str(each) for each in errors)
 
     def _write(self, failure: FailureEntry) -> None:
         trace = self._recorder.trace

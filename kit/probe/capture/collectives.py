@@ -10,7 +10,7 @@ import torch
 
 from ...format.entries import FactsEntry, SignatureEntry
 from ...format.records import NO_CONTEXT
-from ..failures import blame_peer, is_device_fault
+from ..blame import blame_peer, is_device_fault
 from ..in_flight import CONNECTING, FAILED, JOINS_BATCH, OUTSTANDING, TIMED, WAITING, WITHDRAWN, Call
 from ..recorder import OpenTrace, Recorder
 from ..sites import KnownSite

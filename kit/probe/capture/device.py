@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..failures import is_device_fault
+from ..blame import is_device_fault
 from ..in_flight import Question
 from ..patching import Function, wrap
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...format.entries import Context, ContextKind
-from ..failures import blame_peer, is_device_fault
+from ..blame import blame_peer, is_device_fault
 from ..in_flight import FAILED, TIMED, WAITING, Call, Question
 from ..recorder import OpenTrace, Recorder
 from ..sites import is_in_autograd

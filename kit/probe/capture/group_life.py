@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from ...format.entries import CommunicatorEntry, CreationEntry, DestroyedEntry
-from ..failures import Failures, blame_peer, is_device_fault
+from ..blame import blame_peer, is_device_fault
+from ..failures import Failures
 from ..heartbeat import HeartbeatThread
 from ..in_flight import DONE, FAILED, WITHDRAWN, Call
 from ..patching import Function, wrap, wrap_if_present

@@ -14,8 +14,8 @@ import torch
 
 from ...format.frames import Frame
 from .. import stacks
+from ..blame import is_device_fault
 from ..capture import torch_internals
-from ..failures import is_device_fault
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import OpenTrace, Recorder
 from . import internals, lines

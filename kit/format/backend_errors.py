@@ -1,0 +1,45 @@
+"""What the text of an error of the device or of NCCL says. The probe and the readers of traces and logs share it."""
+
+from __future__ import annotations
+
+import re
+
+DEVICE_ERROR = r"(?:CUDA|HIP) error"
+# torch names NCCL's result, and then quotes the last warning that NCCL printed, which is the cause.
+_LAST_ERROR = re.compile(r"\bLast error:\s*(?!Exception raised from)(\S.*)")
+_LOCAL_RESULT = re.compile(
+    r"\bnccl(UnhandledCudaError|SystemError|InternalError|InvalidArgument|InvalidUsage)\b"
+    r"|\b(unhandled (cuda|system) error|internal error|invalid (argument|usage))\b.*, NCCL version"
+)
+# NCCL also reports a lost peer as a failure of a system call, or of one of its own checks.
+_LOST_PEER = re.compile(
+    r"connection (closed|refused|reset|timed out|abort)|closed by remote|remote peer|broken pipe|no route to host"
+    r"|got completion (from|with)|socket recv failed",
+    re.IGNORECASE,
+)
+_LONGEST_CAUSE = 400
+
+
+def is_device_error(message: str) -> bool:
+    return re.search(DEVICE_ERROR, message) is not None
+
+
+def nccl_cause(message: str) -> str:
+    found = _LAST_ERROR.search(message)
+    return found[1].strip()[:_LONGEST_CAUSE] if found else ""
+
+
+def is_local_nccl_error(message: str) -> bool:
+    """Whether NCCL failed for a reason on this rank, such as a lack of GPU memory or of room in /dev/shm."""
+    # An older NCCL gives no cause, and torch then says whether the result can mean that a peer has gone.
+    return bool(_LOCAL_RESULT.search(message)) and not _LOST_PEER.search(nccl_cause(message) or message)
+
+
+def shortened(message: str, most: int) -> str:
+    """The start of a message, and NCCL's result and cause wherever they stand."""
+    start, cause = message[:most], nccl_cause(message)
+    if nccl_cause(start) == cause:
+        return start
+    result = _LOCAL_RESULT.search(message)
+    end = f"\n{result[0] if result else '...'}\nLast error:\n{cause}"
+    return _LAST_ERROR.split(start)[0][: max(most - len(end), 0)] + end
