@@ -30,6 +30,8 @@ class CallFlag(IntFlag):
     TIMED = 1  # the wait has a timeout that the script chose
     JOINS_BATCH = 2  # launched together with its thread's previous collective, in no order
     CONNECTING = 4  # the waiter waits only for the peers to issue it, as in a communicator's first operation
+    IN_CALL = 8  # the waiter is inside NCCL's call, which may be connecting or may only be slow
+    DEVICE_IDLE = 16  # and no earlier work on its stream can be what holds that call up
 
 
 # A context is a host thread or a device stream: the id of an entry of the table.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from ..format import entries
+from ..format import backend_errors, entries
 from ..format.entries import End
 from ..format.records import State
 from ..model.collective import Failure, Site
@@ -57,7 +58,7 @@ def _apply(trace: Trace, end: End) -> None:
             known.killed_at = known.killed_at or end.time
         case entries.FailureEntry():  # Its probe had given up on the trace by then.
             choose_failure(trace, [*filter(None, [known.failure]), failure_from(end)])
-        case entries.FatalEntry() if known.failure and known.failure.message.startswith("CUDA error"):
+        case entries.FatalEntry() if known.failure and re.match(backend_errors.DEVICE_ERROR, known.failure.message):
             known.failure = replace(known.failure, fatal=True)  # The probe met it first, and the watchdog then did.
         case entries.FatalEntry() if not (known.failure and known.failure.fatal):
             known.failure = Failure("signal", end.message, end.stack, heartbeat.time)
