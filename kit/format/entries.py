@@ -112,6 +112,7 @@ class FailureEntry:
     rank: int | None = None
     host: str = ""
     pid: int = 0
+    is_unworded: bool = False  # only the user's code can word it, so `message` has just its plain arguments
 
 
 @dataclass(frozen=True)

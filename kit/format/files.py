@@ -23,6 +23,7 @@ TABLE_SUFFIX = ".table"
 WHERE_SUFFIX = ".where"
 FAULTHANDLER_SUFFIX = ".faulthandler"
 ENDS_SUFFIX = ".ends"
+STRUCTURE_SUFFIX = ".structure"
 
 RING_CAPACITY = 262_144
 TABLE_LIMIT = 20_000
@@ -33,6 +34,11 @@ LOG_LIMIT = 16 << 20
 def trace_name(launch: str, host: str, pid: int, number: int = 0) -> str:
     """`number` counts the worlds that one process has joined."""
     return f"{launch}-{zlib.crc32(host.encode()):08x}-{pid}-{number}"
+
+
+def dump_file(stem: str) -> str:
+    """Where faulthandler writes. `stem` is the path of any of the process's traces."""
+    return stem.rpartition("-")[0] + FAULTHANDLER_SUFFIX
 
 
 def replace_json(path: str, data: Any) -> None:

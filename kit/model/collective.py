@@ -62,6 +62,7 @@ class Failure:
     rank: int | None = None
     where: str = ""
     exits: bool = False  # the script went on to call sys.exit with a status other than 0
+    is_unworded: bool = False  # its own message is only in the job's output, if anywhere
 
     @property
     def is_exception(self) -> bool:

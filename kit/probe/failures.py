@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import signal
 import socket
@@ -13,15 +12,17 @@ from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any
 
-from ..format import files
 from ..format.ends import append_end, record_exit, record_kill
 from ..format.entries import CLEAN_UP_COLLECTIVES, FailureEntry
+from ..format.frames import Stack
 from ..format.moment import Moment
 from ..format.settings import rank_from_environment
-from . import stacks, threads
+from . import inert, stacks, threads
 from .blame import came_from_peer
+from .exceptions import describe
 from .patching import Function, wrap
 from .recorder import OpenTrace, Recorder
+from .sampling import Sampler
 
 # Facts are kept on the exception itself, as plain data: its id may be used again, and it may be pickled.
 _FIRST_SEEN = "_ranktrace_first_seen"
@@ -29,9 +30,8 @@ _PROGRAM_ROOTS = ("<module>", "_run_module_as_main")
 
 
 class Failures:
-    def __init__(self, recorder: Recorder, catch_up: Callable[[OpenTrace], None]) -> None:
-        self._recorder, self._catch_up = recorder, catch_up
-        self._dump_file: int | None = None
+    def __init__(self, recorder: Recorder, sampler: Sampler, catch_up: Callable[[OpenTrace], None]) -> None:
+        self._recorder, self._sampler, self._catch_up = recorder, sampler, catch_up
         self.on_error: list[Callable[[BaseException, OpenTrace], None]] = []  # once for each, with its traceback
         self.record = recorder.guarded(self._record)
         self.forget()
@@ -58,7 +58,7 @@ class Failures:
         @wrap(os, "_exit")
         def _exit_now(leave: Function, status: int) -> None:
             try:
-                if self._recorder.has_traced and isinstance(status, int):
+                if self._recorder.has_traced and type(status) is int:
                     note_sudden_exit(status & 0xFF, stacks.outside_probe(sys._getframe()))
             finally:
                 leave(status)
@@ -78,14 +78,15 @@ class Failures:
 
     def _note_exit_call(self, status: Any, callers: FrameType) -> None:
         """torch's spawn, and many a script, turn an exception into a status, and multiprocessing passes that on."""
-        if status and (cause := sys.exc_info()[1]):
+        fails, cause = _is_failing(status), sys.exc_info()[1]
+        if fails and cause is not None:
             self._record(cause, exits=True)
         elif self._recorder.trace and not self._reported:
             earlier = self._recent_failure()
-            if earlier and (earlier.kind != "SystemExit" or earlier.exits) == bool(status):
-                self._write(replace(earlier, exits=bool(status)))
+            if earlier and (earlier.kind != "SystemExit" or earlier.exits) == fails:
+                self._write(replace(earlier, exits=fails))
             else:
-                self._record(SystemExit(status), callers=callers, exits=bool(status))
+                self._record(SystemExit(status), callers=callers, exits=fails)
 
     def _note_sudden_exit(self, status: int, caller: FrameType | None) -> None:
         """os._exit runs no exit handler, and a shell that collects the status tells nobody."""
@@ -108,18 +109,19 @@ class Failures:
         """The probe's own question to the device met it. NCCL's watchdog may abort the rank before the script does."""
         if not self._has_device_fault:
             self._has_device_fault = True
-            self.record(error, callers=threads.other_threads_frames().get(threads.main_ident(), sys._getframe()))
+            self.record(error, callers=stacks.stack_from(self._sampler.take().stack(threads.main_ident())))
 
     def note_unwinding(self, error: BaseException) -> None:
         """An exception is on its way out of a loop, and no hook has seen it yet."""
-        if not isinstance(error, SystemExit):
+        if not inert.is_a(error, SystemExit):
             self._record(error)
         elif not self._recent_failure():  # It was raised without sys.exit.
-            self._record(SystemExit(error.code).with_traceback(error.__traceback__), exits=bool(error.code))
+            status = inert.attribute(error, "code")
+            self._record(SystemExit(status).with_traceback(error.__traceback__), exits=_is_failing(status))
 
     def _note_kill(self, kill: Function, pid: int, number: int) -> None:
         """Launchers end the other ranks once one has failed, and those deaths are not the cause."""
-        if number in (signal.SIGTERM, signal.SIGKILL):
+        if type(pid) is int and type(number) in (int, signal.Signals) and number in (signal.SIGTERM, signal.SIGKILL):
             settings = self._recorder.settings
             record_kill(settings.folder, settings.launch, pid)
         kill(pid, number)
@@ -143,20 +145,21 @@ class Failures:
             self.record(error, fatal=True)
 
     def _record(
-        self, error: BaseException, fatal: bool = False, callers: FrameType | None = None, exits: bool = False
+        self, error: BaseException, fatal: bool = False, callers: FrameType | Stack | None = None, exits: bool = False
     ) -> None:
         recorder = self._recorder
         if self._reported:
             return
-        failure = stacks.describe(error, callers)
-        if error.__dict__.get(_FIRST_SEEN, [None])[0] != os.getpid():
+        failure = describe(error, callers if isinstance(callers, tuple) else stacks.stack_of(stacks.outward(callers)))
+        marks = inert.attributes(error)
+        if marks.get(_FIRST_SEEN, [None])[0] != os.getpid():
             hook, moment = recorder.labels.current_hook(), tuple(map(int, recorder.moment))
             from_peer = came_from_peer(error, recorder.trace.in_flight if recorder.trace else None)
-            error.__dict__[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, from_peer
+            marks[_FIRST_SEEN] = os.getpid(), failure.time, hook, moment, from_peer
             for callback in self.on_error:
                 if recorder.trace:
                     callback(error, recorder.trace)
-        _, first_seen, hook, moment, from_peer = error.__dict__[_FIRST_SEEN]
+        _, first_seen, hook, moment, from_peer = marks[_FIRST_SEEN]
         failure = replace(
             failure, time=first_seen, hook=hook, moment=Moment(*moment), from_peer=from_peer, fatal=fatal, exits=exits
         )
@@ -173,15 +176,10 @@ class Failures:
         if trace and (failure.fatal or not trace.table.is_full(FailureEntry)):
             trace.table.add(failure)
 
-    def arm_faulthandler(self, trace: OpenTrace) -> None:
-        """Dumps stacks without the interpreter's lock: on a fatal signal, and when the launcher asks."""
-        previous = self._dump_file
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._dump_file = os.open(trace.stem + files.FAULTHANDLER_SUFFIX, flags, 0o666)
-        if previous is not None or not faulthandler.is_enabled():
-            faulthandler.enable(self._dump_file)
-        # A process that has no handler for SIGURG ignores it, so the launcher can send it to any worker.
-        faulthandler.register(signal.SIGURG, self._dump_file, all_threads=False)
+
+def _is_failing(status: Any) -> bool:
+    """As the interpreter reads the argument of sys.exit."""
+    return int.__bool__(status) if inert.is_a(status, int) else status is not None
 
 
 def _is_program_root(frame: FrameType) -> bool:

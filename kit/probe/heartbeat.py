@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import shutil
-import threading
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from types import FrameType
+from typing import TYPE_CHECKING
 
 from ..format import files
 from ..format.entries import SiteEntry, Whereabouts
@@ -16,26 +17,31 @@ from ..format.frames import Stack
 from ..format.records import DeviceWait, RankFlag
 from ..format.settings import ProbeMessage
 from . import stacks, threads
+from .collector import CollectorRoom
 from .in_flight import WAITING
 from .recorder import OpenTrace, Recorder
+from .sampling import Sampler, ThreadSample
+
+if TYPE_CHECKING:
+    from .capture.main_thread import MainThreadWaits
 
 # Each beat takes the interpreter from the script, so they are close together only while a verdict may be near.
-_PERIOD_S, _ALERT_PERIOD_S, _ALERT_FOR_S = 0.06, 0.03, 1.0
-_QUIET_S = 0.03
+PERIOD_S, ALERT_PERIOD_S, _ALERT_FOR_S = 0.06, 0.03, 1.0
+QUIET_S = 0.03
 _WAKE_PERIOD_S = 0.25
-_FLUSH_AFTER_S, _LONGEST_USUAL_S = 5.0, 30.0
+_LONGEST_USUAL_S = 30.0
 _EXIT_PAUSE_S = 0.05
 _DISK_RESERVE = 16 << 20
-
-# Given the main thread's frame while the rank is quiet, and None once it has moved.
-MainThreadSampler = Callable[[OpenTrace, "FrameType | None"], DeviceWait]
+_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class HeartbeatThread:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._thread: threading.Thread | None = None
-        self.sample_main_thread: MainThreadSampler = lambda trace, frame: DeviceWait.NONE
+    """`threading` does not know of it, so a script that counts or joins its threads does not find it."""
+
+    def __init__(self, recorder: Recorder, sampler: Sampler) -> None:
+        self._recorder, self._sampler = recorder, sampler
+        self._running_in = 0  # A forked child has no thread.
+        self.main_thread: MainThreadWaits | None = None
         self.may_wait_unseen = False  # for a collective that has no record, as on torch 1
         self.chores: list[Callable[[], None]] = []
 
@@ -44,18 +50,21 @@ class HeartbeatThread:
         self._was_blocked = False
         self._woke_at = self._checked_disk_at = self._alert_until = 0.0
         self._hooks: dict[str, int] = {}
-        self._whereabouts = _WhereaboutsFile(trace)
-        if not (self._thread and self._thread.is_alive()):
-            self._until_stopped = threading.Lock()  # Far cheaper to wait for than an Event.
+        self._whereabouts = _WhereaboutsFile(trace, self._sampler)
+        if self._running_in != os.getpid():
+            # Locks are far cheaper to wait for than Events.
+            self._until_stopped, self._until_ended = _thread.allocate_lock(), _thread.allocate_lock()
             self._until_stopped.acquire()
-            self._thread = threading.Thread(target=self._run, name="ranktrace", daemon=True)
-            self._thread.start()
+            self._until_ended.acquire()
+            _thread.start_new_thread(self._run, (CollectorRoom(),))
+            self._running_in = os.getpid()
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""
-        if self._thread and self._thread.is_alive():
+        if self._running_in == os.getpid():
+            self._running_in = 0
             self._until_stopped.release()
-            self._thread.join(2)
+            self._until_ended.acquire(timeout=2)
         if trace := self._recorder.trace:
             self.catch_up(trace)
             # The device may hold the process up from here on, and those records stay open.
@@ -74,15 +83,23 @@ class HeartbeatThread:
         for chore in self.chores:
             chore()
 
-    def _run(self) -> None:
+    def _run(self, room: CollectorRoom) -> None:
         recorder = self._recorder
         beat = recorder.guarded(self._beat)
-        while not recorder.broken:
-            period = _ALERT_PERIOD_S if time.monotonic() < self._alert_until else _PERIOD_S
-            if self._until_stopped.acquire(timeout=period):
-                return
-            if recorder.trace:
-                beat(recorder.trace)
+        try:
+            # A signal that came here would interrupt none of the script's waits.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULT_SIGNALS)
+            while not recorder.broken:
+                if self._until_stopped.acquire(timeout=ALERT_PERIOD_S if self._is_alert() else PERIOD_S):
+                    return
+                if trace := recorder.trace:
+                    with room:
+                        beat(trace)
+        finally:
+            self._until_ended.release()
+
+    def _is_alert(self) -> bool:
+        return time.monotonic() < self._alert_until
 
     def _beat(self, trace: OpenTrace) -> None:
         for chore in self.chores:
@@ -93,10 +110,11 @@ class HeartbeatThread:
             if count != self._count:
                 self._count, self._was_blocked, self._alert_until = count, False, 0.0
                 self._whereabouts.moved(in_flight.latest_site, now)
-                self.sample_main_thread(trace, None)
-                is_quiet = time.time_ns() - in_flight.latest_start > _QUIET_S * 1e9
+                if self.main_thread:
+                    self.main_thread.moved(trace)
+                is_quiet = time.time_ns() - in_flight.latest_start > QUIET_S * 1e9
                 if is_quiet and in_flight.open:  # A wait in C++ takes a second look to see.
-                    self._alert_until = now + _PERIOD_S
+                    self._alert_until = now + PERIOD_S
             else:
                 is_quiet = True
             flags, device_wait = 0, DeviceWait.NONE
@@ -131,28 +149,37 @@ class HeartbeatThread:
         return self._hooks[hook]
 
     def _look_at_threads(self, trace: OpenTrace) -> tuple[int, DeviceWait]:
-        frames = threads.other_threads_frames()
-        device_wait = self.sample_main_thread(trace, frames.get(threads.main_ident()))
+        samples: list[ThreadSample] = []
+
+        def look() -> ThreadSample:
+            samples[:] = samples or [self._sampler.take()]
+            return samples[0]
+
+        device_wait = self.main_thread.sample(trace, look) if self.main_thread else DeviceWait.NONE
         awaited = [call for call in trace.in_flight.calls() if call.state == WAITING]
         if not awaited and device_wait < DeviceWait.STREAM:
             return 0, device_wait
         waiting = {ident for call in awaited for ident in call.waiting_threads}
         if device_wait:
             waiting.add(threads.main_ident())
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        others = any(
-            threads.may_issue_collective(names.get(ident, ""), frame)
-            for ident, frame in frames.items()
-            if ident not in waiting
-        )
+        others = threads.main_ident() not in waiting or _may_others_issue(look(), waiting)
         return RankFlag.BLOCKED | RankFlag.OTHER_THREADS if others else RankFlag.BLOCKED, device_wait
+
+
+def _may_others_issue(sample: ThreadSample, waiting: set[int]) -> bool:
+    names = {ident: thread.name for ident, thread in threads.python_threads().items()}
+    return not sample.is_whole or any(
+        not sample.shows_start_of(ident) or threads.may_issue_collective(names.get(ident, ""), sample.stack(ident))
+        for ident in sample.others
+        if ident not in waiting
+    )
 
 
 class _WhereaboutsFile:
     """Saves where a quiet rank is. A pause that is usual after its site belongs to a healthy step, and costs no I/O."""
 
-    def __init__(self, trace: OpenTrace) -> None:
-        self._trace = trace
+    def __init__(self, trace: OpenTrace, sampler: Sampler) -> None:
+        self._trace, self._sampler = trace, sampler
         self._longest_pauses: dict[int, float] = {}
         self._site = -1
         self._moved_at = self._saved_at = time.monotonic()
@@ -166,15 +193,13 @@ class _WhereaboutsFile:
     def save_if_due(self, now: float, count: int, is_blocked: bool) -> None:
         pause = now - self._moved_at
         usual = min(2 * self._longest_pauses.get(self._site, 0.0), _LONGEST_USUAL_S)
-        if pause < max(usual, _QUIET_S if is_blocked else 1.0) or now - self._saved_at < 1:
+        if pause < max(usual, QUIET_S if is_blocked else 1.0) or now - self._saved_at < 1:
             return
         self._saved_at = now
-        stack = stacks.stack_of(stacks.outward(threads.other_threads_frames().get(threads.main_ident())))
+        stack = stacks.stack_from(self._sampler.take().stack(threads.main_ident()))
         if stack != self._stack:
             self._stack = stack
             last = self._saved
             earlier = (last.earlier_count, last.earlier_stack) if last.count == count else (last.count, last.stack)
             self._saved = Whereabouts(count, stack, *earlier)
             files.replace_json(self._trace.stem + files.WHERE_SUFFIX, asdict(self._saved))
-        if pause > _FLUSH_AFTER_S:  # Other nodes see a mapped file on a shared disk only once it is flushed.
-            self._trace.writer.calls.memory.flush()

@@ -14,6 +14,8 @@ from .failures import Failures
 from .heartbeat import HeartbeatThread
 from .patching import ImportHooks
 from .recorder import Recorder
+from .sampling import Sampler
+from .stack_requests import StackRequests
 
 if TYPE_CHECKING:
     from .adapters.loops import Loops
@@ -26,17 +28,20 @@ class Probe:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._recorder = Recorder(settings)
-        self._heartbeat = HeartbeatThread(self._recorder)
-        self._failures = Failures(self._recorder, self._heartbeat.catch_up)
+        self._sampler = Sampler()
+        self._heartbeat = HeartbeatThread(self._recorder, self._sampler)
+        self._failures = Failures(self._recorder, self._sampler, self._heartbeat.catch_up)
 
     def install(self) -> None:
         recorder = self._recorder
+        stack_requests = StackRequests(recorder)
         if (rank := rank_from_environment()) is not None:
             self._settings.route_output(rank)
-        recorder.on_open += [self._heartbeat.start, self._failures.arm_faulthandler]
+        recorder.on_open += [self._heartbeat.start, stack_requests.arm]
         self._failures.install()
         os.register_at_fork(after_in_child=recorder.forget)
         os.register_at_fork(after_in_child=self._failures.forget)
+        os.register_at_fork(after_in_child=self._sampler.forget)
         # Registered first, so they run last: the script's own exit handlers may still issue collectives.
         atexit.register(recorder.guarded(self._heartbeat.stop))
         atexit.register(recorder.end_training, is_exit=True)
@@ -60,6 +65,7 @@ class Probe:
             "lightning_fabric": self._override_hardware,
         }
         ImportHooks({name: recorder.guarded(hook) for name, hook in hooks.items()}).install()
+        ImportHooks({"multiprocessing.process": recorder.guarded(stack_requests.watch_workers)}).install()
         if self._settings.device == "cpu":
             from .adapters.frameworks_on_cpu import FrameworksOnCpu
 

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -22,13 +22,34 @@ def wrap(owner: Any, name: str) -> Callable[[Function], None]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        setattr(owner, name, wrapper)
-        # A package that was imported before the probe has its own copy of a name that it takes from a submodule.
-        package = sys.modules.get(owner.__package__ or "") if isinstance(owner, ModuleType) else None
-        if package and vars(package).get(name) is original:
-            setattr(package, name, wrapper)
+        if not isinstance(owner, ModuleType):
+            setattr(owner, name, wrapper)
+            return
+        stand_in = _Builtin(wrapper) if isinstance(original, BuiltinFunctionType) else wrapper
+        setattr(owner, name, stand_in)
+        # pickle looks a function up where it was defined. A package that is already imported has a copy of its own.
+        for module in map(sys.modules.get, (original.__module__ or "", owner.__package__ or "")):
+            if module and vars(module).get(name) is original:
+                setattr(module, name, stand_in)
 
     return replace
+
+
+class _Builtin(functools.partial):
+    """Like the built-in function that it replaces, it pickles by name, and does not become a method in a class."""
+
+    def __init__(self, wrapper: Function) -> None:
+        functools.update_wrapper(self, wrapper)
+        self.__wrapped__ = vars(wrapper)["__wrapped__"]
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self
+
+    def __reduce__(self) -> Any:
+        return vars(self)["__name__"]
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
 
 def wrap_if_present(owner: Any, name: str) -> Callable[[Function], None]:

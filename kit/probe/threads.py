@@ -7,20 +7,20 @@ import threading
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import stacks
+from ..format.stack_text import CodeLine
+from . import inert, stacks
 
-# The packages whose threads never run the script's code, by the module in which the thread starts.
+# The packages and modules whose threads never run the script's code, by where the thread starts.
 _HARMLESS = (
-    f"{__name__.partition('.')[0]}.probe.",
-    *(f"{package}.backend." for package in ("kit", "_ranktrace")),
-    *("tqdm.", "rich.", "tensorboard.", "tensorboardX.", "wandb.", "sentry_sdk.", "mlflow."),
-    *("debugpy.", "pydevd.", "_pydevd_bundle.", "_pydev_bundle."),
-    *("torch.utils.data.", "torch._inductor.compile_worker.", "torch.distributed.elastic."),
-    *("lightning.fabric.strategies.launchers.", "lightning_fabric.strategies.launchers."),
-    *("multiprocessing.queues.", "multiprocessing.resource_sharer."),
+    *("kit.backend", "_ranktrace.backend"),
+    *("tqdm", "rich", "tensorboard", "tensorboardX", "wandb", "sentry_sdk", "mlflow"),
+    *("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle"),
+    *("torch.utils.data", "torch._inductor.compile_worker", "torch.distributed.elastic"),
+    *("lightning.fabric.strategies.launchers", "lightning_fabric.strategies.launchers"),
+    *("multiprocessing.queues", "multiprocessing.resource_sharer"),
 )
 _HARMLESS_NAMES = ("fsspecIO",)
-_POOLS = ("concurrent.futures.thread.", "multiprocessing.pool.")
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 
 class Issuer(NamedTuple):
@@ -28,6 +28,12 @@ class Issuer(NamedTuple):
 
     context: int
     idents: tuple[int, ...]
+
+
+class PythonThread(NamedTuple):
+    ident: int
+    name: str
+    daemon: bool
 
 
 class Reducing(NamedTuple):
@@ -43,7 +49,7 @@ class ThreadState:
 
     def __init__(self) -> None:
         self.ident = threading.get_ident()
-        self.thread = python_thread(self.ident)
+        self.python_thread = python_threads().get(self.ident)  # None if native code started it, as autograd does
         self.reducing: Reducing | None = None
         self.computing: Any = None
         self.meeting = ""
@@ -78,40 +84,28 @@ def main_ident() -> int:
     return threading.main_thread().ident or 0
 
 
-def python_thread(ident: int) -> threading.Thread | None:
-    """None for a thread that native code started, such as autograd's or Gloo's."""
-    threads = (each for each in threading.enumerate() if type(each).__name__ != "_DummyThread")
-    return next((each for each in threads if each.ident == ident), None)
+def python_threads() -> dict[int, PythonThread]:
+    """Read from their attributes, since a subclass may have properties of its own."""
+    threads = (each for each in threading.enumerate() if inert.class_name(each) != "_DummyThread")
+    fields = map(inert.attributes, threads)
+    return {each["_ident"]: PythonThread(each["_ident"], each["_name"], each["_daemonic"] is True) for each in fields}
 
 
-def other_threads_frames() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    # With its own frame in it, the dict would be part of a cycle, and keep every thread's locals until a collection.
-    del frames[threading.get_ident()]
-    return frames
-
-
-def thread_in_backward() -> tuple[threading.Thread, FrameType] | None:
-    """The thread for which autograd's device threads are working, if only one can be."""
-    found = [
-        (thread, frame)
-        for ident, frame in other_threads_frames().items()
-        if stacks.is_in_backward(frame) and (thread := python_thread(ident))
-    ]
-    return found[0] if len(found) == 1 else None
-
-
-def may_issue_collective(name: str, frame: FrameType) -> bool:
+def may_issue_collective(name: str, stack: list[CodeLine]) -> bool:
     """A thread that is idle in a library may have the script's code to run next, as a timer or an event loop has."""
-    if stacks.users_frame(frame):
+    if any(stacks.is_users_file(line.file) for line in stack):
         return True
     if name in _HARMLESS_NAMES:
         return False
-    entry = next((each for each in reversed(stacks.outward(frame)) if stacks.module_of(each) != "threading"), None)
+    entry = next((line for line in reversed(stack) if line.file != threading.__file__), None)
     if entry is None:
         return True
-    module = stacks.module_of(entry) + "."
-    if module in _POOLS:
+    if _belongs_to(entry.file, _POOLS):
         # An idle worker waits for its queue in C, with no frame below its loop.
-        return entry is not frame and entry.f_code.co_name in ("worker", "_worker")
-    return not module.startswith(_HARMLESS)
+        return entry is not stack[0] and entry.function in ("worker", "_worker")
+    return not _belongs_to(entry.file, _HARMLESS)
+
+
+def _belongs_to(file: str, modules: tuple[str, ...]) -> bool:
+    files = (inert.attribute(sys.modules.get(name), "__file__") for name in modules)
+    return any(file.startswith(own.removesuffix("__init__.py")) for own in files if type(own) is str)

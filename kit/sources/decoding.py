@@ -50,5 +50,14 @@ def check_format(number: int, where: Path) -> None:
 def failure_from(entry: FailureEntry) -> Failure:
     where = ", ".join(filter(None, (entry.hook, str(entry.moment or ""))))
     return Failure(
-        entry.kind, entry.message, entry.stack, entry.time, entry.from_peer, entry.fatal, entry.rank, where, entry.exits
+        entry.kind,
+        entry.message,
+        entry.stack,
+        entry.time,
+        from_peer=entry.from_peer,
+        fatal=entry.fatal,
+        rank=entry.rank,
+        where=where,
+        exits=entry.exits,
+        is_unworded=entry.is_unworded,
     )

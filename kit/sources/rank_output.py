@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import io
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from ..format.files import LOG_LIMIT
+from ..model.collective import Failure
 
 # A log is started again once it has passed its limit, by up to one read of the rank's pipe.
 _MOST_BYTES = LOG_LIMIT + (1 << 20)
 _LAST_WORDS = 64 << 10
+_LONGEST_MESSAGE = 2000
 # The words of the watchdog before torch 2.15, and after.
 _DEVICE_ERROR = re.compile(r"(?:terminated with exception|error during [\w ]+): ((?:CUDA|HIP) error: .*)")
 
@@ -27,6 +30,18 @@ def find_device_error(folder: Path, rank: int) -> str:
     log = folder / f"rank{rank}.log"
     found = _DEVICE_ERROR.search(end_of(log, _LAST_WORDS)) if log.is_file() else None
     return found[1].strip() if found else ""
+
+
+def worded(failure: Failure, folders: list[Path], rank: int | None = None) -> Failure:
+    """The probe does not call a `__str__` of the user's. Python did, if it printed the traceback."""
+    if not failure.is_unworded:
+        return failure
+    last_line = re.compile(rf"^(?:\[rank\d+\]: )?(?:\S+\.)?{re.escape(failure.kind)}: (.+)", re.MULTILINE)
+    names = (f"rank{failure.rank if rank is None else rank}.log", "launch-????????.log")
+    for log in (log for name in names for folder in folders for log in folder.glob(name) if log.is_file()):
+        if messages := last_line.findall(end_of(log, _LAST_WORDS)):
+            return replace(failure, message=messages[-1][:_LONGEST_MESSAGE])
+    return failure
 
 
 def end_of(log: Path, most_bytes: int = _MOST_BYTES) -> str:

@@ -19,9 +19,10 @@ from .attempts import split_attempts
 from .clocks import align_clocks
 from .decoding import DAMAGE, parse_object, read_small
 from .ends import apply_ends, read_ends
-from .rank_output import find_device_error
+from .rank_output import find_device_error, worded
 from .rings import UnreadableTraceError
 from .sampled_stacks import sampled_attempt
+from .structure import Structure
 from .table import EntryPool
 from .trace_files import TraceReader
 
@@ -48,7 +49,7 @@ class FolderReader:
         self._folders, self._classify = folders, classify
         self._own_launch = own_launch  # A launcher trusts its memory: its record may not have fitted on the disk.
         self._readers: dict[Path, TraceReader] = {}
-        self._pool = EntryPool(classify)
+        self._pool = EntryPool(classify, Structure(folders, own_launch.id if own_launch else ""))
         self._ends: dict[Path, tuple[int, list[End]]] = {}
 
     def _find(self, pattern: str, only: Set[str] | None) -> list[Path]:
@@ -67,6 +68,8 @@ class FolderReader:
             read_by=self._own_launch.id if self._own_launch else "",
             is_tail=tail is not None,
         )
+        if not self._own_launch:
+            self._pool.structure.catch_up()
         # Before the traces, so that a rank that has ended is never seen without its last records.
         ends = {path.stem: self._read_ends(path) for path in self._find(_ENDS, only)}
         for launch in recording.launches:
@@ -75,10 +78,12 @@ class FolderReader:
                     launch.stopped, launch.stopped_at = Outcome.INTERRUPTED, end.time
         stops = {launch.id: launch.stopped_at for launch in recording.launches if launch.stopped}
         traces = self._read_traces(self._find(TABLES, only), recording, tail, values, stops)
-        recording.stray_failures = apply_ends(traces, ends, stops)
+        recording.stray_failures = [worded(each, self._folders) for each in apply_ends(traces, ends, stops)]
         succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
         for trace in traces:
             trace.exit.job_succeeded = trace.process.launch in succeeded
+            if trace.exit.failure:
+                trace.exit.failure = worded(trace.exit.failure, [trace.path.parents[1]], trace.rank)
             if trace.exit.was_aborted:
                 trace.exit.device_error = find_device_error(trace.path.parents[1], trace.rank)
         recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})

@@ -18,6 +18,7 @@ from ..model.purposes import ClassifyStack
 from ..model.trace import Key
 from . import format_1
 from .decoding import DAMAGE, JSON_LIMIT, check_format, failure_from, parse_object
+from .structure import Structure
 
 T = TypeVar("T")
 _LARGEST_TABLE = 256 << 20
@@ -26,8 +27,8 @@ _LARGEST_TABLE = 256 << 20
 class EntryPool:
     """Makes equal entries of different ranks one object, which keeps a thousand ranks cheap."""
 
-    def __init__(self, classify: ClassifyStack) -> None:
-        self._classify = classify
+    def __init__(self, classify: ClassifyStack, structure: Structure) -> None:
+        self._classify, self.structure = classify, structure
         self._decoded: dict[tuple[bytes, int], Any] = {}
         self._communicators: dict[int, Communicator] = {}
         self._shared: dict[tuple[type, Any], Any] = {}
@@ -100,7 +101,7 @@ class TraceTable:
     def _add(self, entry: Any) -> None:
         match entry:
             case entries.FrameEntry():
-                self.frames.append(self._pool.shared(entry.row))
+                self.frames.append(self._pool.shared(self._pool.structure.frame(entry.row)))
             case entries.SiteEntry():
                 self.sites.append(self._site(entry))
             case entries.SignatureEntry():
@@ -118,7 +119,7 @@ class TraceTable:
             case entries.MonitorEntry():
                 self.monitors.append((entry.key, entry.by))
             case entries.FailureEntry():
-                self.failures.append(failure_from(entry))
+                self.failures.append(failure_from(replace(entry, stack=self._pool.structure.stack(entry.stack))))
             case LimitEntry():
                 self.limits.append(entry)
             case Context():

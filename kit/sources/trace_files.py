@@ -32,7 +32,7 @@ class TraceReader:
     def __init__(self, table: Path, pool: EntryPool) -> None:
         self.path = table
         self._calls = table.with_suffix(files.CALLS_SUFFIX)
-        self._table = TraceTable(table, pool)
+        self._table, self._structure = TraceTable(table, pool), pool.structure
 
     def read(
         self,
@@ -112,9 +112,10 @@ class TraceReader:
         heartbeat.whereabouts = Site(hook=hook)
         with contextlib.suppress(OSError, RanktraceError, *DAMAGE):
             where = read_record(self.path.with_suffix(files.WHERE_SUFFIX), Whereabouts)
-            heartbeat.rests = {where.earlier_count: where.earlier_stack, where.count: where.stack}
+            stack = self._structure.stack(where.stack)
+            heartbeat.rests = {where.earlier_count: self._structure.stack(where.earlier_stack), where.count: stack}
             if where.count == trace.recorded:
-                heartbeat.whereabouts = Site(where.stack, hook)
+                heartbeat.whereabouts = Site(stack, hook)
 
     def _add_exit(self, trace: Trace, stop: int | None) -> None:
         table = self._table

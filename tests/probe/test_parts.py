@@ -20,6 +20,7 @@ from kit.probe.adapters.values import Values
 from kit.probe.capture import instructions
 from kit.probe.capture.collectives import Request
 from kit.probe.capture.torch_internals import Creation
+from kit.probe.sampling import Sampler
 from tests import jobs
 from tests.programs import torch_surface
 
@@ -77,12 +78,15 @@ def test_labels_belong_to_the_thread_that_set_them(rank, group):
 
 
 def test_only_threads_that_are_known_to_be_harmless_are_left_out():
+    sampler = Sampler()
+
     def may_issue(thread):
-        return threads.may_issue_collective(thread.name, sys._current_frames()[thread.ident])
+        return threads.may_issue_collective(thread.name, sampler.take().stack(thread.ident))
 
     timer, monitor = threading.Timer(60, print), tqdm.TMonitor(tqdm.tqdm, 60)
     timer.start()
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        stack.callback(sampler.forget)
         stack.callback(timer.cancel)
         stack.callback(monitor.exit)
         worker = pool.submit(threading.current_thread).result()

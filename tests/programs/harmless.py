@@ -3,10 +3,10 @@
 import asyncio
 import atexit
 import code
+import ctypes
 import gc
 import multiprocessing
 import os
-import posix
 import sys
 import threading
 import time
@@ -159,5 +159,5 @@ if __name__ == "__main__":
             if os.fork() == 0:
                 be_rank(globals()[sys.argv[1]], rank)
                 atexit._run_exitfuncs()
-                posix._exit(0)  # Unseen by the probe. Taking torch apart would take longer than the test.
+                ctypes.CDLL(None)._exit(0)  # Unseen by the probe. Taking torch apart would take longer than the test.
         os._exit(max([os.waitid(os.P_ALL, 0, os.WEXITED).si_status for _ in range(2)]))

@@ -10,6 +10,7 @@ import torch
 
 from ...format.entries import FactsEntry, SignatureEntry
 from ...format.records import NO_CONTEXT
+from ...format.stack_text import CodeLine
 from ..blame import blame_peer, is_device_fault
 from ..in_flight import CONNECTING, FAILED, JOINS_BATCH, OUTSTANDING, TIMED, WAITING, WITHDRAWN, Call
 from ..recorder import OpenTrace, Recorder
@@ -179,10 +180,10 @@ class Collectives:
         state = WAITING if blocks else OUTSTANDING
         return self.trace.in_flight.begin(site, issuer, self._recorder.moment, signature, 0, state)
 
-    def begin_unseen(self, frame: FrameType, communicator: TracedCommunicator, position: int) -> Call:
-        """A collective that the main thread, which is at `frame`, must have issued from C++."""
+    def begin_unseen(self, stack: list[CodeLine], communicator: TracedCommunicator, position: int) -> Call:
+        """A collective that the main thread, which is at `stack`, must have issued from C++."""
         sites = self.trace.sites
-        site, _ = sites.locate(self._recorder.local.state, frame, sites.main_thread)
+        site = sites.of_main_thread(stack)
         signature = self.trace.table.add_once(SignatureEntry("unseen", communicator.id))
         return self.trace.in_flight.begin(
             site, sites.main_thread, self._recorder.moment, signature, position, OUTSTANDING

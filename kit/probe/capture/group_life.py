@@ -19,7 +19,9 @@ from ..heartbeat import HeartbeatThread
 from ..in_flight import DONE, FAILED, WITHDRAWN, Call
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
+from ..sampling import MainThreadWitness
 from . import blind_spots, device, dispatcher, torch_internals, wrappers
+from .backward import watch_backward_passes
 from .collectives import Collectives
 from .communicators import TracedCommunicator
 from .main_thread import MainThreadWaits
@@ -33,7 +35,7 @@ _RESTART_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
 class GroupLife:
     def __init__(self, recorder: Recorder, heartbeat: HeartbeatThread, failures: Failures) -> None:
         self._recorder, self._heartbeat, self._failures = recorder, heartbeat, failures
-        self._origins = Origins()
+        self._origins, self._witness = Origins(), MainThreadWitness()
         self._collectives: Collectives | None = None
         self._python_calls: PythonCalls | None = None
         self._capturing = False
@@ -132,14 +134,15 @@ class GroupLife:
             trace.table.note_limit(LIMIT)
 
     def _start_capture(self) -> None:
-        recorder, main_thread = self._recorder, MainThreadWaits(self.current)
+        recorder, main_thread = self._recorder, MainThreadWaits(self.current, self._witness)
         if torch_internals.has_dispatcher_ops():
             dispatcher.install(recorder, self.current)
             blind_spots.watch_classes(recorder)
         else:
             self._python_calls = PythonCalls(recorder, self.current)
             main_thread.infer, self._heartbeat.may_wait_unseen = self._python_calls.infer_wait, True
-        self._heartbeat.sample_main_thread = main_thread.sample
+        self._heartbeat.main_thread = main_thread
+        watch_backward_passes(recorder)
         device.watch_captures()
         wrappers.watch_waits(recorder, self.current)
         wrappers.watch_batches(recorder, self.current)

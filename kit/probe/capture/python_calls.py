@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from types import FrameType
 from typing import Any
 
+from ...format.stack_text import CodeLine
 from .. import stacks
 from ..in_flight import Call
 from ..patching import Function, wrap
@@ -97,7 +97,7 @@ class PythonCalls:
 
         return around
 
-    def infer_wait(self, frame: FrameType) -> list[Call]:
+    def infer_wait(self, stack: list[CodeLine]) -> list[Call]:
         """The main thread is at rest in C++. If a group has been given more than was seen, it waits for those."""
         if not (collectives := self._current()):
             return []
@@ -105,5 +105,5 @@ class PythonCalls:
             for communicator in set(collectives.communicators.of(group).values()):
                 unseen = range(communicator.positions[None], self._next_position(group, communicator))
                 if unseen:
-                    return [collectives.begin_unseen(frame, communicator, each) for each in unseen[-_MOST_UNSEEN:]]
+                    return [collectives.begin_unseen(stack, communicator, each) for each in unseen[-_MOST_UNSEEN:]]
         return []

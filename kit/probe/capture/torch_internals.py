@@ -237,13 +237,13 @@ def is_python_api(code: CodeType) -> bool:
     return code.co_filename == _C10D
 
 
-def is_torchs(code: CodeType) -> bool:
-    return code.co_filename.startswith(_TORCH)
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
 
 
-def issues_from_native_code(code: CodeType) -> bool:
+def issues_from_native_code(file: str) -> bool:
     """Whether this is in a part of torch whose calls into C++ issue collectives and wait for them there."""
-    return code.co_filename.startswith((_TORCH + "autograd/", _TORCH + "nn/parallel/", _TORCH + "distributed/"))
+    return file.startswith((_TORCH + "autograd/", _TORCH + "nn/parallel/", _TORCH + "distributed/"))
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

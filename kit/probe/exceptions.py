@@ -1,0 +1,66 @@
+"""Describes an exception for the trace."""
+
+from __future__ import annotations
+
+import re
+import time
+from types import FunctionType
+from typing import Any
+
+from ..format.backend_errors import shortened
+from ..format.entries import FailureEntry
+from ..format.frames import Stack
+from ..format.stack_text import CodeLine
+from . import inert, stacks
+
+_DEEPEST, _LONGEST_MESSAGE = 200, 2000
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_PLAIN = (str, bytes, int, float, bool, type(None))
+
+
+def describe(error: BaseException, callers: Stack = ()) -> FailureEntry:
+    raised, entry = [], error.__traceback__
+    while entry:
+        raised.append(stacks.line_of(entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    kind, message = inert.class_name(error), message_of(error)
+    # A data loader raises a worker's error again, with the worker's traceback as text.
+    caught, found, original = message.partition("\nOriginal Traceback (most recent call last):\n")
+    if found:
+        raised += [CodeLine(file, int(line), function) for file, line, function in _TRACEBACK_FRAME.findall(original)]
+        last = next((text for text in reversed(original.splitlines()) if text.partition(":")[0].endswith(kind)), "")
+        message = f"{last.partition(': ')[2]} ({caught.rstrip('.')})"
+    stack = (*callers, *stacks.stack_from(reversed(raised)))[-_DEEPEST:]
+    return FailureEntry(
+        kind, shortened(message, _LONGEST_MESSAGE), stack, time.time_ns(), is_unworded=not _can_be_worded(error)
+    )
+
+
+def message_of(error: BaseException) -> str:
+    """`str(error)`, unless that could run the user's code. Then it is those of its arguments that are plain data."""
+    if _can_be_worded(error):
+        try:
+            return str(error)
+        except Exception:
+            return ""
+    return ", ".join(str(argument) for argument in _arguments(error) if _is_plain(argument))
+
+
+def _can_be_worded(error: BaseException) -> bool:
+    method = inert.class_attribute(error, "__str__")
+    if type(method) is not FunctionType:
+        paths = inert.attribute(error, "filename"), inert.attribute(error, "filename2")  # An OSError prints them.
+        return _is_plain((_arguments(error), paths))
+    return not stacks.is_users(method.__code__) and _is_plain((_arguments(error), inert.attributes(error)))
+
+
+def _arguments(error: BaseException) -> tuple[Any, ...]:
+    return vars(BaseException)["args"].__get__(error)
+
+
+def _is_plain(value: Any, depth: int = 5) -> bool:
+    if type(value) is dict:
+        value = [*value, *value.values()]
+    if type(value) is list or type(value) is tuple:
+        return depth > 0 and all(_is_plain(part, depth - 1) for part in value)
+    return any(type(value) is kind for kind in _PLAIN)

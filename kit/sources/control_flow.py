@@ -1,0 +1,109 @@
+"""Reads the loops and branches around a line of the user's, which tell a diagnosis how a rank can get there."""
+
+from __future__ import annotations
+
+import ast
+import os
+import tokenize
+import warnings
+from collections.abc import Iterator
+
+from ..format.frames import Branch, Frame
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.ExceptHandler, ast.Match)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_MOST_BRANCHES, _LONGEST_TEXT = 8, 160
+_LARGEST_FILE = 4 << 20
+
+
+class SourceFile:
+    def __init__(self, text: str) -> None:
+        self._lines = text.split("\n")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._tree = ast.parse(text)
+
+    @classmethod
+    def read(cls, file: str) -> SourceFile:
+        """One that cannot be read or parsed counts as empty."""
+        try:
+            if os.path.isfile(file) and os.path.getsize(file) <= _LARGEST_FILE:
+                with tokenize.open(file) as source:
+                    return cls(source.read())
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            pass
+        return cls("")
+
+    def describe(self, frame: Frame) -> Frame:
+        """The frame with its `loops`, `branches`, `guards` and `stops`, if its line is the one that the rank saw."""
+        line = frame.line
+        if not (source := self._source(line)) or not frame.source.startswith(source):
+            return frame
+        path = self._path_to(line)
+        loops = [node for node in path if isinstance(node, _LOOPS)]
+        exits = list(_exits(path[0], path, False))
+        skips = [leave for leave in exits if leave.lineno < line]
+        branches = [node.lineno for node in path if isinstance(node, _BRANCHES)] + [leave.lineno for leave in skips]
+        return frame._replace(
+            loops=tuple(loop.lineno for loop in loops),
+            branches=tuple(branches),
+            guards=tuple(dict.fromkeys(self._guards(line, path, skips)))[:_MOST_BRANCHES],
+            stops=tuple(stop for loop in loops for stop in self._stops(loop, exits))[:_MOST_BRANCHES],
+        )
+
+    def _path_to(self, line: int) -> list[ast.AST]:
+        """The nodes that hold a line, from its function inward."""
+        path: list[ast.AST] = [self._tree]
+        while inner := next((child for child in _children(path[-1]) if _holds(child, line)), None):
+            path = [inner] if isinstance(inner, _FUNCTIONS) else [*path, inner]
+        return path
+
+    def _ifs_above(self, leave: ast.stmt) -> list[ast.If]:
+        return [node for node in self._path_to(leave.lineno) if isinstance(node, ast.If)]
+
+    def _source(self, line: int) -> str:
+        return self._lines[line - 1].strip()[:_LONGEST_TEXT] if 0 < line <= len(self._lines) else ""
+
+    def _branch(self, line: int, tests: list[ast.expr], has_else: bool = False, loop: int = 0) -> Branch:
+        return Branch(line, self._source(line), " and ".join(map(ast.unparse, tests))[:_LONGEST_TEXT], has_else, loop)
+
+    def _guards(self, line: int, path: list[ast.AST], skips: list[ast.stmt]) -> Iterator[Branch]:
+        for node in path:
+            # An `if` does not guard its own test.
+            if isinstance(node, ast.IfExp) or (isinstance(node, ast.If) and not _holds(node.test, line)):
+                yield self._branch(node.lineno, [node.test], _has_call(node.orelse))
+        for leave in skips:
+            yield from (self._branch(node.lineno, [node.test]) for node in self._ifs_above(leave) if node not in path)
+
+    def _stops(self, loop: ast.For | ast.AsyncFor | ast.While, exits: list[ast.stmt]) -> Iterator[Branch]:
+        if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
+            yield self._branch(loop.lineno, [loop.test], loop=loop.lineno)
+        for leave in exits:
+            loops = [node for node in self._path_to(leave.lineno) if isinstance(node, _LOOPS)]
+            if loop in (loops if isinstance(leave, ast.Return) else loops[-1:]) and not isinstance(leave, ast.Continue):
+                tests = [node.test for node in self._ifs_above(leave) if node.lineno > loop.lineno]
+                yield self._branch(leave.lineno, tests, loop=loop.lineno)
+
+
+def _has_call(block: ast.expr | list[ast.stmt]) -> bool:
+    parts: list[ast.AST] = [*block] if isinstance(block, list) else [block]
+    return any(isinstance(node, ast.Call) for part in parts for node in ast.walk(part))
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", 0) or 0)
+
+
+def _children(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield from [child] if hasattr(child, "lineno") else _children(child)
+
+
+def _exits(node: ast.AST, path: list[ast.AST], leaves_path: bool) -> Iterator[ast.stmt]:
+    """Each return, and each break or continue of a loop on `path`."""
+    for child in _children(node):
+        if isinstance(child, ast.Return) or (leaves_path and isinstance(child, ast.Break | ast.Continue)):
+            yield child
+        elif isinstance(child, ast.stmt | ast.ExceptHandler) and not isinstance(child, _FUNCTIONS):
+            yield from _exits(child, path, child in path if isinstance(child, _LOOPS) else leaves_path)
