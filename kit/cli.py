@@ -16,7 +16,7 @@ from .launch.attach.command import attach
 from .launch.console import Console
 from .launch.job import run_job
 from .launch.options import DEVICES, Options
-from .verdict.privacy import printable
+from .privacy.terminal import printable
 from .view.files import HTML, JSON, refuse_other_format
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -122,13 +122,13 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE.json", help="The file to write.")
 def export(folder: Path, output: Path) -> None:
     """Write a run as Chrome trace JSON, to open in Perfetto."""
-    from .view.perfetto import write_chrome_trace
+    from .view.perfetto import export_run
 
     refuse_other_format(output, JSON)
-    recording = Diagnosis.of(folder).recording
-    if recording.log and not recording.from_dumps:
+    diagnosis = Diagnosis.of(folder)
+    if diagnosis.recording.log and not diagnosis.recording.from_dumps:
         raise RanktraceError(f"{folder} is console output, which holds no trace to export")
-    write_chrome_trace(recording, output)
+    export_run(diagnosis, output)
     click.echo(output)
 
 

@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -26,13 +25,6 @@ def page():
             yield browser.new_page(viewport={"width": 1400, "height": 1000})
         finally:
             browser.close()
-
-
-@pytest.fixture(autouse=True)
-def no_secret_of_an_earlier_test():
-    """A process remembers every secret that it has seen."""
-    if known := sys.modules.get("kit.verdict.known_secrets"):
-        known._secret_spelled.clear()
 
 
 def pytest_configure(config):

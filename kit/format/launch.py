@@ -44,12 +44,21 @@ class Proof:
     had_missing_ranks: bool = False
 
 
+@dataclass(frozen=True)
+class SecretPlace:
+    """Where the job printed a secret. Without that file, it tells only the secret's length."""
+
+    file: str  # relative to the launch's record
+    offset: int  # in bytes
+    length: int
+
+
 @dataclass
 class Launch:
     """What one `ranktrace run` did. A run on several nodes has one for each, and a requeued job one for each start."""
 
     id: str = ""
-    command: list[str] = field(default_factory=list)  # the `ranktrace run ...` that reproduces it
+    command: list[str] = field(default_factory=list)  # the `ranktrace run ...` that reproduces it, but for secrets
     script: str = ""
     cwd: str = ""
     fix: bool = False
@@ -65,5 +74,6 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # overrides and fallbacks
     probe_faults: list[str] = field(default_factory=list)
     kept_findings: list[dict[str, Any]] = field(default_factory=list)  # made before the rings overwrote the evidence
-    printed_secrets: list[str] = field(default_factory=list)  # of its environment or script, which reports hide
+    secret_places: list[SecretPlace] = field(default_factory=list)  # so that a report made elsewhere hides them
+    printed_secrets: list[str] = field(default_factory=list)  # only in older folders, which listed them
     attachment: Attachment | None = None  # in place of traces, if it was a `ranktrace attach`

@@ -11,7 +11,7 @@ from ..api import Run
 from ..errors import RanktraceError
 from ..launch.attach.session import attach_to
 from ..notebook.report_path import ReportPath
-from ..verdict.privacy import printable
+from ..privacy.terminal import printable
 from ..view import run_tables
 from ..view.files import write_file
 from ..view.report import write_report
@@ -57,7 +57,8 @@ def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
 
 def audit(run: Run) -> list[Table]:
     """Each key's values beside the recomputed ones, and then any that are wrong."""
-    return run_tables.audit(run.values) or [Table([], [["This run holds no logged values."]])]
+    tables = run_tables.audit(run.values, run._diagnosis.scrubber)
+    return tables or [Table([], [["This run holds no logged values."]])]
 
 
 def write_findings(run: Run, fixed: Run | None, out: Path) -> Path:

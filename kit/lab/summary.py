@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from ..api import Run
-from ..verdict.privacy import scrub_command
 from ..verdict.verdict import verdict_markup
 from ..view import run_tables
 from ..view.table import Table
@@ -37,8 +36,7 @@ class Fixed:
 
 def provenance(run: Run) -> Table:
     """The run's versions and hardware, and the command that reproduces it."""
-    commands = dict.fromkeys(
-        scrub_command(launch.command) for launch in run._diagnosis.recording.launches if launch.command
-    )
-    rows = [*run_tables.setting(run._diagnosis.recording).rows, *(["command", command] for command in commands)]
+    recording, scrubber = run._diagnosis.recording, run._diagnosis.scrubber
+    commands = dict.fromkeys(scrubber.command(launch.command) for launch in recording.launches if launch.command)
+    rows = [*run_tables.setting(recording).rows, *(["command", command] for command in commands)]
     return Table([], rows or [["None of these was recorded."]])

@@ -1,42 +1,109 @@
-"""The secrets that a job gets from its environment or has in its script, which a later reader could not know."""
+"""The secrets that a job gets from its environment, its command or its script, which a later reader could not know.
+
+None is written down. The launch's record says where the job itself printed one, and a reader takes it from there.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..diagnose.run_secrets import read_place
 from ..format import files
+from ..format.launch import Launch, SecretPlace
+from ..privacy.known import HIDDEN
+from ..privacy.scrubber import Scrubber
 from ..sources.rank_output import end_of
-from ..verdict.known_secrets import learn, learn_from_command, secrets_of_environment, secrets_of_text
 from .options import Options
 
+# Of each file's end. It is more than a report shows.
 _MOST_BYTES = 256 << 10
+_LOOK_EVERY_S = 2.0
+_TRACE_TEXTS = (files.TABLE_SUFFIX, files.ENDS_SUFFIX, files.WHERE_SUFFIX)
+_JSON_STRING = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
+
+
+def job_scrubber(options: Options) -> Scrubber:
+    scrubber, command = Scrubber(), options.reproduction()
+    scrubber.learn_from_command(command)
+    for script in (options.cwd / word for word in command if word.endswith(".py")):
+        with contextlib.suppress(OSError, ValueError):
+            scrubber.learn_from_text(end_of(script, _MOST_BYTES) if script.is_file() else "")
+    return scrubber
 
 
 class JobSecrets:
-    """Learns them at the start, since a notebook shows the job's output while it runs."""
-
     def __init__(self, options: Options) -> None:
-        command = options.reproduction()
-        learn_from_command(command)
-        self._secrets = set(secrets_of_environment())
-        for script in (options.cwd / word for word in command if word.endswith(".py")):
-            with contextlib.suppress(OSError, ValueError):
-                self._secrets.update(secrets_of_text(end_of(script, _MOST_BYTES)) if script.is_file() else ())
-        for secret in self._secrets:
-            learn(secret)
+        self.scrubber = job_scrubber(options)
+        self._places: dict[tuple[str, str], SecretPlace] = {}  # by the file, and by what stands there
+        self._sizes: dict[Path, int] = {}
+        self._next_look = 0.0
 
     def printed(self, folder: Path, launch: str, ranks: Iterable[int]) -> list[str]:
-        """Only those that the run folder holds anyway: noting the others would put them there."""
-        if not self._secrets:
-            return []
-        traces = (folder / files.TRACE_FOLDER).glob(f"{launch}*")
-        paths = [folder / f"launch-{launch}.log", *(folder / f"rank{rank}.log" for rank in ranks)]
-        found: set[str] = set()
-        for path in (*paths, *(path for path in traces if path.suffix in (files.TABLE_SUFFIX, files.ENDS_SUFFIX))):
+        launch_record = Launch(id=launch)
+        self.locate(folder, launch_record, ranks)
+        return sorted({text for _, text in self._places})
+
+    @property
+    def is_due(self) -> bool:
+        """A launcher that is killed has no last look, so it looks while the job runs too."""
+        return self.scrubber.knows_any and time.monotonic() >= self._next_look
+
+    def locate(self, folder: Path, launch: Launch, ranks: Iterable[int]) -> bool:
+        """Bring `launch.secret_places` up to date, and say whether they have changed."""
+        self._next_look = time.monotonic() + _LOOK_EVERY_S
+        if not self.scrubber.knows_any:
+            return False
+        # A log that has passed its limit is started again.
+        self._places = {key: place for key, place in self._places.items() if read_place(folder, place) == key[1]}
+        stems = (f"launch-{launch.id}", *(f"rank{rank}" for rank in ranks))
+        for path in (*(folder / f"{stem}.log" for stem in stems), *_trace_texts(folder, launch.id)):
             with contextlib.suppress(OSError):
-                text = end_of(path, _MOST_BYTES)
-                found.update(each for each in self._secrets if each in text or json.dumps(each)[1:-1] in text)
-        return sorted(found)
+                self._look_at(folder, path)
+        before, launch.secret_places = launch.secret_places, list(self._places.values())
+        return launch.secret_places != before
+
+    def _look_at(self, folder: Path, path: Path) -> None:
+        size, name = path.stat().st_size, path.relative_to(folder).as_posix()
+        if self._sizes.get(path) == size:
+            return
+        self._sizes[path] = size
+        with path.open("rb") as file:
+            skipped = file.seek(max(size - _MOST_BYTES, 0))
+            text = file.read(_MOST_BYTES).decode(errors="surrogateescape")
+        for found, start in {text[start:end]: start for start, end in self.scrubber.find_known(text)}.items():
+            offset, length = (len(part.encode(errors="surrogateescape")) for part in (text[:start], found))
+            self._places.setdefault((name, found), SecretPlace(name, skipped + offset, length))
+
+    def remove_from_traces(self, folder: Path, launch: str) -> None:
+        """The probe cannot know what is secret in an exception's message or in a line of source."""
+        # It expects no quotations, and so leaves alone any word that a rule may look for.
+        scrubber = Scrubber.knowing(self.scrubber, quotations=False)
+        replacements: dict[bytes, bytes] = {}
+        for path in _trace_texts(folder, launch):
+            with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
+                for string in _JSON_STRING.finditer(file.readall()):
+                    if string[0] not in replacements:
+                        replacements[string[0]] = _without_secrets(string[0], scrubber)
+                    if replacements[string[0]] != string[0]:
+                        file.seek(string.start())
+                        file.write(replacements[string[0]])
+
+
+def _trace_texts(folder: Path, launch: str) -> list[Path]:
+    return [path for path in (folder / files.TRACE_FOLDER).glob(f"{launch}*") if path.suffix in _TRACE_TEXTS]
+
+
+def _without_secrets(string: bytes, scrubber: Scrubber) -> bytes:
+    """It keeps its length, so that no other process that reads or appends to the file loses its place."""
+    with contextlib.suppress(ValueError):
+        text = json.loads(string)
+        is_path = text.startswith("/") and text.endswith(".py")
+        if (shown := scrubber.data(text, "file" if is_path else "")) != text:
+            fitting = (json.dumps(shown.replace(HIDDEN, mark)).encode() for mark in (HIDDEN, "***", "*", ""))
+            return next((each for each in fitting if len(each) <= len(string)), b'""').ljust(len(string))
+    return string

@@ -11,8 +11,9 @@ from urllib.parse import quote
 
 from ..errors import RanktraceError
 from ..launch.processes import end_descendants
-from ..verdict.privacy import counting_secrets
+from ..privacy.scrubber import Scrubber
 from ..view.files import write_file
+from ..view.inputs import refuse_input
 from ..view.page import page
 from .installation import notebooks_folder, own_kernel, require
 from .interrupt import silence_logs_on_interrupt
@@ -36,6 +37,8 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
     require("papermill", "nbconvert", "ipykernel", "ipywidgets")
     out = Path(os.path.expanduser(out)).absolute()
     plan = _plan(_chosen(names), dict(parameters or {}), out)
+    for name in ("index.html", *(notebook.stem + suffix for notebook in plan for suffix in (".ipynb", ".html"))):
+        refuse_input(out / name, plan)
     failures = []
     for number, (notebook, given) in enumerate(plan.items(), 1):
         print(f"[{number}/{len(plan)}] {notebook.name}", flush=True)
@@ -51,19 +54,19 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
     return index
 
 
-@counting_secrets()
 def write_index(executed: Sequence[Path], index: Path) -> Path:
     """A page with each notebook's own summary, and a link to the rest of it."""
-    sections = []
+    refuse_input(index, executed)
+    sections, scrubber = [], Scrubber()
     for number, path in enumerate(executed, 1):
-        notebook = ExecutedNotebook(path)
+        notebook = ExecutedNotebook(path, scrubber)
         title = escape(notebook.title)
         sections.append(
             f'<section id="part-{number}"><h2>{title}</h2>{notebook.summary()}'
             f'<p><a href="{quote(path.stem)}.html">Read the whole notebook</a></p></section>'
         )
     body = f"{styles()}{_links(executed)}<h1>{_TITLE}</h1>{_INTRODUCTION}{''.join(sections)}"
-    return write_file(index, page(_TITLE, body).encode())
+    return write_file(index, page(_TITLE, body, scrubber).encode())
 
 
 def _links(notebooks: Sequence[Path], current: Path | None = None) -> str:

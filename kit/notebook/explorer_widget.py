@@ -25,7 +25,7 @@ _ALL = ""  # Not None, which to a Dropdown means that nothing is selected.
 
 class Explorer(widgets.VBox):
     def __init__(self, diagnosis: Diagnosis) -> None:
-        self._timeline = Layout(diagnosis)
+        self._timeline, self._scrubber = Layout(diagnosis), diagnosis.scrubber
         self._attempt = self._timeline.attempt
         self._failed_outside = outside_cards(diagnosis, self._timeline)
         self._ranks = self._rows = np.zeros(0, np.int64)  # of the collectives that pass the filters
@@ -35,7 +35,7 @@ class Explorer(widgets.VBox):
         keys = sorted({site.key for site in sites if site.key})
         self._rank = _filter("Rank", [(str(rank), rank) for rank in sorted(self._attempt.traces)], "150px")
         self._purpose = _filter("Purpose", [(KINDS[kind], kind) for kind in KINDS if kind in purposes], "280px")
-        self._key = _filter("Key", [(wording.one_line(key), key) for key in keys], "280px")
+        self._key = _filter("Key", [(self._scrubber.line(key), key) for key in keys], "280px")
         self._previous = widgets.Button(description="Previous", icon="chevron-left", layout={"width": "110px"})
         self._next = widgets.Button(description="Next", icon="chevron-right", layout={"width": "110px"})
         self._jump = widgets.Button(description="Jump to the divergence", layout={"width": "190px"})
@@ -135,12 +135,12 @@ class Explorer(widgets.VBox):
         calls = dict.fromkeys(wording.call(one.site, one.signature) for one in [each, *paired])
         where = wording.step_label(each.moment)
         whose = f"rank {each.rank}" if each.op in UNPAIRED else ""
-        return wording.one_line(": ".join(filter(None, [whose, numbering.name(each), where, " | ".join(calls)])))
+        return self._scrubber.line(": ".join(filter(None, [whose, numbering.name(each), where, " | ".join(calls)])))
 
     def _readout(self, place: int) -> str:
         """The collective's own number, which is not its place in the list."""
         each = self._collective(place)
-        name = wording.one_line(numbering.name(each, self._attempt.matches) or each.op)
+        name = self._scrubber.line(numbering.name(each, self._attempt.matches) or each.op)
         is_filtered = any(control.value != _ALL for control in (self._rank, self._purpose, self._key))
         return f"{name} (the filters keep {len(self._rows):,})" if is_filtered else name
 

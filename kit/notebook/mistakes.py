@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError, VerdictError
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .kernel import current_shell
 
 
@@ -20,7 +20,7 @@ def hide_tracebacks() -> None:
 
 
 def _message_lines(error: Exception) -> list[str]:
-    return scrub(f"{type(error).__name__}: {error}").splitlines()
+    return Scrubber().text(f"{type(error).__name__}: {error}").splitlines()
 
 
 def where_sought(path: Any, cwd: Path | None = None) -> str:

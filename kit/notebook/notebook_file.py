@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError
-from ..view.wording import one_line
+from ..privacy.scrubber import Scrubber
 
 LIMIT_MIB = 128
 RICH_OUTPUTS = ("display_data", "execute_result")
@@ -43,7 +43,7 @@ def read_notebook(path: Path) -> Any:
         raise RanktraceError(f"{path} is not a notebook: it is compressed, or is not UTF-8 text") from None
     except nbformat.ValidationError as error:
         where = "/".join(map(str, error.absolute_path))
-        problem = one_line(f"at {where}, {error.message}" if where else error.message, 160)
+        problem = Scrubber().line(f"at {where}, {error.message}" if where else error.message, 160)
         raise RanktraceError(f"{path} is not a notebook: {problem}") from None
     except Exception as error:  # nbformat reads and converts before it can validate, and then fails in any way.
         raise RanktraceError(f"{path} is not a notebook, or is cut short") from error

@@ -7,17 +7,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..verdict.known_secrets import learn_from_text
-from ..verdict.privacy import printable
+from ..privacy.scrubber import Scrubber
 from .notebook_file import RICH_OUTPUTS, outputs_of
 
 _NOT_TEXT = re.compile(r"(?is)<script\b.*?</script>|<style\b.*?</style>|<[a-z/!][^<>]*>\s*")
 
 
-def learn_secrets_of(notebook: Any) -> None:
+def scrubber_for(notebook: Any) -> Scrubber:
+    scrubber = Scrubber()
     for cell in notebook.cells:
         for text in _texts(cell):
-            learn_from_text(printable(text))
+            scrubber.learn_from_text(text)
+    return scrubber
 
 
 def _texts(cell: Any) -> Iterator[str]:

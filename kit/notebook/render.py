@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RanktraceError
-from ..verdict.privacy import counting_secrets, printable, scrub, scrub_command, scrub_html, scrub_setting
+from ..privacy.scrubber import Scrubber
+from ..privacy.terminal import printable
 from ..view.files import HTML, refuse_other_format, write_file
+from ..view.inputs import refuse_input
 from ..view.page import page
 from ..view.table import Table
 from .installation import require
 from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook
-from .notebook_secrets import learn_secrets_of
+from .notebook_secrets import scrubber_for
 from .parameters import words
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -37,32 +39,32 @@ pre.nb-error { border-left: 4px solid #d1243f; }
 """
 
 
-@counting_secrets()
 def render_notebook(executed: Path, html: Path, links: str = "") -> Path:
     """Write `html`: the verdict and the timeline first, then the notebook as it ran. `links` is HTML for both ends."""
     executed, html = (Path(os.path.expanduser(path)) for path in (executed, html))
     notebook = ExecutedNotebook(executed)
-    if os.path.realpath(html) == os.path.realpath(executed):
-        raise RanktraceError(f"{html} is the notebook itself: choose another file for the page")
+    refuse_input(html, [executed])
     refuse_other_format(html, HTML)
     opening = notebook.summary()
     body = [styles(), links, f"<h1>{escape(notebook.title)}</h1>", opening, "<h2>The notebook</h2>" if opening else ""]
-    return write_file(html, page(notebook.title, "\n".join([*body, notebook.body(), links])).encode())
+    content = "\n".join([*body, notebook.body(), links])
+    return write_file(html, page(notebook.title, content, notebook.scrubber).encode())
 
 
 class ExecutedNotebook:
-    """The parts of an executed notebook, as HTML."""
+    """The parts of an executed notebook, as HTML. Notebooks that are shown on one page share a `scrubber`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, scrubber: Scrubber | None = None) -> None:
         require("nbconvert", "nbformat")
         self._notebook = read_notebook(path)
         self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
         if not any(cell.get("execution_count") or outputs_of(cell) for cell in self._cells):
             raise RanktraceError(f"{path} has not been executed: run it with papermill or in JupyterLab first")
-        learn_secrets_of(self._notebook)
+        self.scrubber = scrubber or Scrubber()
+        self.scrubber.learn_from(scrubber_for(self._notebook))
         first = self._cells[0]
         heading = re.match(r"# (.+)\n*", first.source) if first.cell_type == "markdown" else None
-        self.title = scrub(heading[1] if heading else path.stem)
+        self.title = self.scrubber.text(heading[1] if heading else path.stem)
         if heading:
             first.source = first.source[heading.end() :]
 
@@ -71,26 +73,29 @@ class ExecutedNotebook:
         outputs = [output for cell in self._cells for output in outputs_of(cell)]
         errors = [output for output in outputs if output.output_type == "error"]
         tagged = [output for cell in self._cells if _has_tag(cell, "summary") for output in outputs_of(cell)]
-        shown = [_output(output) for output in tagged if output.output_type in RICH_OUTPUTS]
+        shown = [_output(output, self.scrubber) for output in tagged if output.output_type in RICH_OUTPUTS]
         if not shown:
-            verdict, timeline = (_first_with(f'class="{name}"', outputs) for name in ("rt-verdict", "rt-timeline"))
+            verdict, timeline = (
+                _first_with(f'class="{name}"', outputs, self.scrubber) for name in ("rt-verdict", "rt-timeline")
+            )
             shown = [verdict] if verdict == timeline else [verdict, timeline]
-        failure = f"<p><b>The notebook stopped with an error.</b></p>{_output(errors[0])}" if errors else ""
-        return failure + "".join(shown)
+        if errors:
+            shown.insert(0, f"<p><b>The notebook stopped with an error.</b></p>{_output(errors[0], self.scrubber)}")
+        return "".join(shown)
 
     def body(self) -> str:
         return "\n".join(map(self._cell, self._cells))
 
     def _cell(self, cell: Any) -> str:
         if cell.cell_type == "markdown":
-            return _markdown(cell.source, cell.get("attachments"))
+            return _markdown(cell.source, self.scrubber, cell.get("attachments"))
         papermill = self._notebook.metadata.get("papermill")  # nbformat's schema says nothing about it.
         given = papermill.get("parameters") if isinstance(papermill, dict) else None
         if given and isinstance(given, dict) and _has_tag(cell, "injected-parameters"):
-            rows = [[name, _parameter_text(name, value)] for name, value in given.items()]
-            return Table([], rows, "Parameters given to this run")._repr_html_()
-        source = _code(cell.source) if cell.source.strip() else ""
-        return source + "".join(map(_output, outputs_of(cell)))
+            rows = [[name, _parameter_text(name, value, self.scrubber)] for name, value in given.items()]
+            return Table([], rows, "Parameters given to this run", scrubber=self.scrubber)._repr_html_()
+        source = _code(cell.source, self.scrubber) if cell.source.strip() else ""
+        return source + "".join(_output(output, self.scrubber) for output in outputs_of(cell))
 
 
 @cache
@@ -109,55 +114,58 @@ def _has_tag(cell: Any, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
 
 
-def _first_with(marker: str, outputs: list[Any]) -> str:
+def _first_with(marker: str, outputs: list[Any], scrubber: Scrubber) -> str:
     rich = (output for output in outputs if output.output_type in RICH_OUTPUTS)
-    return next((_output(output) for output in rich if marker in output.data.get("text/html", "")), "")
+    return next((_output(output, scrubber) for output in rich if marker in output.data.get("text/html", "")), "")
 
 
-def _parameter_text(name: str, value: Any) -> str:
+def _parameter_text(name: str, value: Any, scrubber: Scrubber) -> str:
     try:
-        return scrub_command(words(value)) if name == "args" else scrub_setting(name, str(value))
+        return scrubber.command(words(value)) if name == "args" else scrubber.setting(name, str(value))
     except ValueError:
         return "(not a command line)"
 
 
-def _markdown(text: str, attachments: Any = None) -> str:
+def _markdown(text: str, scrubber: Scrubber, attachments: Any = None) -> str:
     from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 
     images = {name: bundle for name, bundle in (attachments or {}).items() if bundle}
     renderer = IPythonRenderer(escape=False, attachments=images, exclude_anchor_links=True)
     try:
-        return f'<div class="nb-text">{printable(MarkdownWithMath(renderer=renderer).render(scrub(text)))}</div>'
+        markup = MarkdownWithMath(renderer=renderer).render(scrubber.text(text))
     except InvalidNotebook:  # An image's attachment is missing.
-        return _printed(text)
+        return _printed(scrubber.text(text))
+    return f'<div class="nb-text">{printable(markup)}</div>'
 
 
-def _code(source: str) -> str:
+def _code(source: str, scrubber: Scrubber) -> str:
     from pygments import highlight
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import PythonLexer
 
-    return highlight(scrub(source), PythonLexer(), HtmlFormatter(cssclass="nb-code highlight"))
+    return highlight(scrubber.text(source), PythonLexer(), HtmlFormatter(cssclass="nb-code highlight"))
 
 
 def _printed(text: str, style: str = "nb-printed") -> str:
-    return f'<pre class="{style}">{escape(scrub(text).rstrip())}</pre>' if text.strip() else ""
+    return f'<pre class="{style}">{escape(text.rstrip())}</pre>' if text.strip() else ""
 
 
-def _output(output: Any) -> str:
+def _output(output: Any, scrubber: Scrubber) -> str:
     if output.output_type == "stream":
-        return _printed(output.text)
+        return _printed(scrubber.output(output.text))
     if output.output_type == "error":
-        return _printed(f"{output.ename}: {output.evalue}", "nb-error")
+        return _printed(scrubber.output(f"{output.ename}: {output.evalue}"), "nb-error")
     data = output.data
     if "text/html" in data:
-        return f'<div class="nb-output">{scrub_html(data["text/html"])}</div>'
+        return f'<div class="nb-output">{scrubber.html(data["text/html"])}</div>'
     if "text/markdown" in data:
-        return _markdown(data["text/markdown"])
+        return _markdown(data["text/markdown"], scrubber)
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
             encoded = (
-                base64.b64encode(scrub_html(data[kind]).encode()).decode() if "svg" in kind else printable(data[kind])
+                base64.b64encode(scrubber.html(data[kind]).encode()).decode()
+                if "svg" in kind
+                else printable(data[kind])
             )
             return f'<div class="nb-output"><img alt="A figure" src="data:{kind};base64,{escape(encoded)}"></div>'
-    return "" if _WIDGET in data else _printed(data.get("text/plain", ""))
+    return "" if _WIDGET in data else _printed(scrubber.output(data.get("text/plain", "")))

@@ -7,11 +7,11 @@ from html import escape
 from pathlib import PosixPath
 from urllib.parse import quote
 
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 
 
 class ReportPath(PosixPath):
     def _repr_html_(self) -> str:
         # Jupyter resolves a link from the notebook's folder, which is where a kernel starts.
-        address = quote(scrub(os.path.relpath(self)))
-        return f'<a href="./{address}" target="_blank">{escape(scrub(str(self)))}</a>'
+        address = quote(Scrubber().text(os.path.relpath(self)))
+        return f'<a href="./{address}" target="_blank">{escape(Scrubber().text(str(self)))}</a>'

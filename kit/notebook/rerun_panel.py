@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import RanktraceError
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .widgets import with_stand_in
 
 
@@ -66,7 +66,7 @@ class RerunPanel:
             result = self._rerun(**{name: control.value for name, control in self.controls.items()})
             shown = [{"text/html": each._repr_html_()} for each in self._describe(result)]
         except RanktraceError as error:
-            shown = [{"text/plain": scrub(str(error))}]
+            shown = [{"text/plain": Scrubber().text(str(error))}]
         except KeyboardInterrupt:  # There is no later cell to stop.
             shown = [{"text/plain": "Interrupted. The ranks have ended."}]
         return [{"output_type": "display_data", "data": data, "metadata": {}} for data in shown]

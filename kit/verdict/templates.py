@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from .privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .rank_names import name_ranks
 
 if TYPE_CHECKING:
@@ -22,9 +22,10 @@ class Templates:
     def __init__(self, package: str, stylesheet: str, base: Templates | None = None) -> None:
         self._package, self._stylesheet, self._base = package, stylesheet, base
 
-    def render(self, template: str, macro: str, *args: Any) -> Markup:
-        """Call one macro of a template."""
-        return Markup(getattr(self._environment.get_template(template).module, macro)(*args))
+    def render(self, template: str, macro: str, *args: Any, scrubber: Scrubber | None = None) -> Markup:
+        """Call one macro of a template. A run's own text needs the `scrubber` that knows the run's secrets."""
+        module = self._environment.get_template(template).make_module({"scrubber": scrubber or Scrubber()})
+        return Markup(getattr(module, macro)(*args))
 
     def cell_output(self, body: Markup) -> str:
         """`body` with its styles, as a notebook cell's output. The two "ignore" classes keep MathJax off `$x$`."""
@@ -45,7 +46,7 @@ class Templates:
         environment = jinja2.Environment(
             loader=jinja2.FunctionLoader(lambda name: str(self._asset(name))),
             autoescape=True,
-            finalize=lambda value: value if isinstance(value, Markup) else scrub(str(value)),
+            finalize=jinja2.pass_context(_scrubbed),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
@@ -53,3 +54,7 @@ class Templates:
         environment.globals.update(asset=self._asset, styles=self.styles)
         environment.filters["ranks"] = name_ranks
         return environment
+
+
+def _scrubbed(context: jinja2.runtime.Context, value: Any) -> str:
+    return value if isinstance(value, Markup) else context["scrubber"].text(str(value))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from markupsafe import Markup
 
-from .privacy import scrub, without_secrets
+from ..privacy.scrubber import Scrubber
 from .rank_names import name_ranks
 from .templates import Templates
 
@@ -194,10 +194,10 @@ def run_html(verdict: Verdict, folder: os.PathLike[str]) -> str:
 
 def _lines(*lines: str) -> str:
     """Messages, keys, source lines and file names come from the ranks, and may hold terminal codes or secrets."""
-    return "\n".join(map(without_secrets, lines))
+    return "\n".join(map(Scrubber().without_secrets, lines))
 
 
 def _fenced(text: str) -> str:
-    text = scrub(text)
+    text = Scrubber().text(text)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

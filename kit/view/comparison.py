@@ -8,7 +8,7 @@ from functools import cached_property
 from markupsafe import Markup
 
 from ..diagnose.diagnosis import Diagnosis
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import title_of, verdict_markup
 from . import curves, run_tables
 from .pixel_figure import data_uri
@@ -28,7 +28,8 @@ class Comparison:
     """Before and after: verdicts, timelines, collective counts by purpose, and each logged value's curve."""
 
     def __init__(self, before: Diagnosis, after: Diagnosis) -> None:
-        self._runs = {"before": before, "after": after}
+        self._scrubber = Scrubber.knowing(before.scrubber, after.scrubber)
+        self._runs = {"before": before.scrubbed_by(self._scrubber), "after": after.scrubbed_by(self._scrubber)}
 
     @cached_property
     def _timelines(self) -> dict[str, Timeline]:
@@ -44,7 +45,8 @@ class Comparison:
         return run_tables.collective_counts({name: run.recording for name, run in self._runs.items()})
 
     def _curves(self) -> Markup:
-        figures, left_out = curves.draw(*(run.values for run in self._runs.values()))
+        before, after = self._runs.values()
+        figures, left_out = curves.draw(before.values, after.values, self._scrubber)
         return render("figures.html", "curves", [Markup(data_uri(each)) for each in figures], curves.WIDTH, left_out)
 
     def _repr_html_(self) -> str:
@@ -59,4 +61,4 @@ class Comparison:
         for name, run in self._runs.items():
             lines.append(f"{name}: {title_of(run.verdict)}, {len(run.values):,} logged values")
             lines += [f"  {finding.headline}" for finding in run.verdict.findings]
-        return scrub("\n".join([*lines, "", repr(self._counts)]))
+        return self._scrubber.text("\n".join([*lines, "", repr(self._counts)]))

@@ -11,11 +11,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..diagnose.audit import LoggedValue
+from ..privacy.scrubber import Scrubber
 from .palette import PURPOSES, THEMES
 from .pixel_figure import FONT, PIXELS_PER_INCH, POINTS_PER_PIXEL, Picture, fitting
 from .run_tables import series
 from .short_names import short_forms
-from .wording import one_line
 
 # A figure is one narrow column, so that a page can set two side by side and a phone shows one at a legible size.
 CURVES_A_FIGURE, MOST_CURVES = 2, 96
@@ -33,14 +33,16 @@ _WRONG = {"color": _THEME.alarm, "linestyle": "none", "marker": "x", "markersize
 Series = dict[tuple[str, str, str], list[LoggedValue]]
 
 
-def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue]) -> tuple[list[Figure], int]:
+def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue], scrubber: Scrubber) -> tuple[list[Figure], int]:
     """The figures, keys with wrong values first, and how many curves there was no room for."""
     runs = {"before": series(before), "after": series(after)}
     wrong = {(value.name, value.stage, value.level) for value in [*before, *after] if value.wrong_on}
     names = sorted({*runs["before"], *runs["after"]}, key=lambda name: (name not in wrong, name))
     shown = names[:MOST_CURVES]
     pages = [shown[first : first + CURVES_A_FIGURE] for first in range(0, len(shown), CURVES_A_FIGURE)]
-    forms = short_forms(one_line(name) for name, _, _ in shown)
+    labels = {name: scrubber.line(name) for name, _, _ in shown}
+    forms_of_label = short_forms(labels.values())
+    forms = {name: forms_of_label[label] for name, label in labels.items()}
     return [_figure(page, runs, forms, not wrong.isdisjoint(page)) for page in pages], len(names) - len(shown)
 
 
@@ -53,7 +55,7 @@ def _figure(
     for row, name in enumerate(names, 1):
         bottom = height - _HEAD - row * _CELL_HEIGHT + 50
         axes = figure.add_axes((_LEFT / WIDTH, bottom / height, room / WIDTH, (_CELL_HEIGHT - 92) / height))
-        title = fitting(forms[one_line(name[0])], room, _TITLE_SIZE, bold=True)
+        title = fitting(forms[name[0]], room, _TITLE_SIZE, bold=True)
         font = {"fontfamily": FONT, "fontsize": _TITLE_SIZE * POINTS_PER_PIXEL, "fontweight": "bold"}
         axes.set_title(title, font, color=_THEME.ink, parse_math=False, usetex=False, y=1.09)
         _plot(axes, name, {label: run[name] for label, run in runs.items() if name in run})

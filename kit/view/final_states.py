@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..diagnose.endings import Ending, Fate, endings
@@ -14,6 +13,7 @@ from ..format.records import State
 from ..model.collective import Collective
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import Finding
 from . import wording
 
@@ -33,9 +33,11 @@ class FinalState:
 class FinalStates:
     """`completed` says whether the attempt ran to its end, so that nobody was left waiting."""
 
-    def __init__(self, recording: Recording, attempt: Attempt, finding: Finding | None, completed: bool) -> None:
+    def __init__(
+        self, recording: Recording, attempt: Attempt, finding: Finding | None, completed: bool, scrubber: Scrubber
+    ) -> None:
         evidence = Evidence.about(recording, attempt)
-        self._completed = completed
+        self._completed, self._scrubber = completed, scrubber
         self._endings = endings(evidence.attempt)
         self._cause_is_outside = bool(evidence.never_came)
         self._waits = Waits() if completed else evidence.waits
@@ -48,19 +50,24 @@ class FinalStates:
         return self._waits.blocked.get(rank, []) if self._waiting_is_a_fault else []
 
     def of(self, rank: int) -> FinalState:
+        state = self._state(rank)
+        details = tuple(map(self._scrubber.line, filter(None, state.details)))
+        return replace(state, title=self._scrubber.line(state.title), details=details)
+
+    def _state(self, rank: int) -> FinalState:
         ending, blocked_in = self._endings[rank], self._waits.of(rank)
         if ending.was_killed and self._cause_is_outside:
             ending = replace(ending, fate=Fate.TAKEN_DOWN)
         if ending.own:
-            return _death(ending)
+            return _death(ending, self._scrubber)
         if self._completed:
             return FinalState("ran to the end")
         if blocked_in:
             return self._blocked(blocked_in)
         if ending.trace.incomplete:
-            return FinalState("trace stops early", _lines([ending.trace.incomplete]))
+            return FinalState("trace stops early", (ending.trace.incomplete,))
         if ending.is_death:
-            return _death(ending)
+            return _death(ending, self._scrubber)
         if ending.fate is Fate.LEFT:
             left_at = ending.trace.exit.left_at
             return FinalState("left, with no error", stack=left_at.stack if left_at else ())
@@ -76,30 +83,28 @@ class FinalStates:
         site, line = collective.site, wording.user_line(collective.site)
         purpose = "" if site.purpose.kind == "script" else site.purpose.doing
         op = {"meeting": "a meeting point", "read": "a read"}.get(collective.op, collective.op)
-        details = _lines([purpose, wording.line_label(line) if line else ""])
-        return FinalState(wording.one_line(f"{verb} {op}"), details, alarming, collective)
+        details = (purpose, wording.line_label(line) if line else "")
+        return FinalState(f"{verb} {op}", details, alarming, collective)
 
 
-def _death(ending: Ending) -> FinalState:
+def _death(ending: Ending, scrubber: Scrubber) -> FinalState:
     title, *rest = re.split(r": |, (?=as after)", str(ending), maxsplit=1)
     stack = ending.failure.stack if ending.failure else ()
     if ending.was_killed and not ending.own:
         rest = ["after another process failed"]
-    details = _lines([*rest, _innermost_line(stack)])
-    return FinalState(wording.one_line(title), details, ending.own, stack=stack, failed=ending.own)
+    elif ending.failure and ending.failure.message.startswith(tuple(rest)):
+        rest = list(map(scrubber.quotation, rest))
+    details = (*rest, _innermost_line(stack))
+    return FinalState(title, details, ending.own, stack=stack, failed=ending.own)
 
 
 def _running(trace: Trace) -> FinalState:
     site = trace.heartbeat.whereabouts
     if not (site.stack or site.hook):
         return FinalState("issued nothing more")
-    details = _lines([site.hook or wording.step_label(trace.heartbeat.moment), _innermost_line(site.stack)])
+    details = (site.hook or wording.step_label(trace.heartbeat.moment), _innermost_line(site.stack))
     return FinalState("outside any collective", details, True, stack=site.stack)
 
 
 def _innermost_line(stack: Stack) -> str:
     return next((wording.line_label(frame) for frame in reversed(stack) if frame.user), "")
-
-
-def _lines(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(wording.one_line(text) for text in texts if text)

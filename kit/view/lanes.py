@@ -11,6 +11,7 @@ import numpy as np
 from ..format.moment import Moment
 from ..model.collective import Collective, Signature, Site
 from ..model.trace import Trace
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import Role, name_ranks
 from . import numbering, wording
 from .final_states import FinalState
@@ -33,7 +34,7 @@ class CollectiveKind(NamedTuple):
     numbered: str  # "collective {}"
 
     @classmethod
-    def of(cls, site: Site, signature: Signature) -> CollectiveKind:
+    def of(cls, site: Site, signature: Signature, scrubber: Scrubber) -> CollectiveKind:
         line = wording.user_line(site)
         where = wording.line_label(line) if line else ""
         texts = (
@@ -47,7 +48,7 @@ class CollectiveKind(NamedTuple):
             line.source if line else "",
             numbering.pattern(signature),
         )
-        return cls(*map(wording.one_line, texts))
+        return cls(*map(scrubber.line, texts))
 
 
 @dataclass(eq=False)

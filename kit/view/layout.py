@@ -41,11 +41,12 @@ class Layout:
 
     def __init__(self, diagnosis: Diagnosis, fold: bool | None = None) -> None:
         recording, verdict = diagnosis.recording, diagnosis.verdict
+        self.scrubber = diagnosis.scrubber
         self.finding = _finding_to_show(verdict, recording)
         self.attempt: Attempt = recording.attempts[self.finding.attempt] if self.finding else recording.attempt
         self.completed = verdict.outcome == "completed" and self.attempt is recording.attempt
-        self.final_states = FinalStates(recording, self.attempt, self.finding, self.completed)
-        self.title = wording.one_line(
+        self.final_states = FinalStates(recording, self.attempt, self.finding, self.completed, self.scrubber)
+        self.title = self.scrubber.line(
             self.finding.headline if self.finding else f"{title_of(verdict)}: {verdict.summary}".removesuffix(": ")
         )
         self.notes: list[str] = []
@@ -61,7 +62,7 @@ class Layout:
         self.divergence = self._callout()
         links.link(self.lanes, self.kinds, self.divergence.column if self.divergence else None)
         self.width = max((int(lane.column[-1]) + 1 for lane in self.lanes if len(lane.column)), default=0)
-        self.axis = numbering.Axis(self.lanes)
+        self.axis = numbering.Axis(self.lanes, self.scrubber)
         self.bands = self._bands()
         self.height = self._stack_lanes()
         self._note_gaps(recording)
@@ -92,7 +93,7 @@ class Layout:
         calls, ids = trace.calls[rows], self.attempt.matches.ids(trace.rank)[rows]
         combined, kind = np.unique(calls["site"].astype(np.int64) << 32 | calls["signature"], return_inverse=True)
         kinds = [
-            CollectiveKind.of(trace.sites[both >> 32], trace.signatures[both & 0xFFFFFFFF])
+            CollectiveKind.of(trace.sites[both >> 32], trace.signatures[both & 0xFFFFFFFF], self.scrubber)
             for both in combined.tolist()
         ]
         numbers = np.array([self._kinds.setdefault(each, len(self._kinds)) for each in kinds], np.int64)
@@ -163,7 +164,7 @@ class Layout:
         time = min(float(lane.start[at]) for lane, at in marked)
         sides: dict[str, list[int]] = {}
         for (lane, _), doing in zip(
-            marked, wording.contrast([lane.collective(at) for lane, at in marked]), strict=True
+            marked, wording.contrast([lane.collective(at) for lane, at in marked], self.scrubber), strict=True
         ):
             sides.setdefault(doing, []).extend(lane.ranks)
         lines = [f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {doing}" for doing, ranks in sides.items()]
@@ -175,7 +176,7 @@ class Layout:
         if absent := [rank for lane in unmarked for rank in lane.ranks if rank in awaited]:
             lines.append(f"{name_ranks(absent)} never came")
         # The key at fault is not always the one being reduced here: it may be one that a rank left out.
-        unnamed = [wording.one_line(key) for key in self.finding.keys[:1] if not any(repr(key) in s for s in lines)]
+        unnamed = [self.scrubber.line(key) for key in self.finding.keys[:1] if not any(repr(key) in s for s in lines)]
         title = "the ranks part here" if role == "parted" else "the wait begins here"
         return Callout(column, time, title + "".join(f", over '{key}'" for key in unnamed), lines)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..format.records import NO_POSITION
 from ..model.collective import POINT_TO_POINT, Collective, Communicator, Signature
 from ..model.matches import Matches
+from ..privacy.scrubber import Scrubber
 from . import wording
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def name(collective: Collective, matches: Matches | None = None) -> str:
 class Axis:
     """The sequence axis. It can count only one group: the one at fault, or else the busiest."""
 
-    def __init__(self, lanes: list[Lane]) -> None:
+    def __init__(self, lanes: list[Lane], scrubber: Scrubber) -> None:
         sizes: Counter[Communicator] = Counter()
         for lane in lanes:
             issued = np.bincount(lane.trace.calls["signature"][lane.rows]).tolist()
@@ -66,7 +67,7 @@ class Axis:
         at_fault = (each.communicator for each in marked if is_counted(each.signature))
         self._group = next(at_fault, None) or max(sizes, key=sizes.__getitem__, default=None)
         self.last = max((int(lane.number[self.counts(lane)].max(initial=0)) for lane in lanes), default=0)
-        self.group = wording.one_line(wording.in_group(self._group)) if self._group else ""
+        self.group = scrubber.line(wording.in_group(self._group)) if self._group else ""
         if len(sizes) > 1:
             self.group = self.group or "in the default group"
         self.name = f"collectives {self.group}".strip() + ", in order"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..diagnose.diagnosis import Diagnosis
 from ..format.launch import Outcome
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .layout import Layout
 
 TAIL_LINES, TAIL_BYTES, LONGEST_LINE = 40, 64_000, 500
@@ -24,13 +24,16 @@ class OutputEnd(NamedTuple):
 def output_ends(run: Diagnosis, layout: Layout) -> list[OutputEnd]:
     """One rank of each lane, and the launcher. The output that tells of the fault comes first, and is open."""
     if log := run.recording.log:
-        texts = {name: _last_lines(text, skipped=text.count("\n") > TAIL_LINES) for name, text in log.ends.items()}
+        texts = {
+            name: _last_lines(text, run.scrubber, skipped=text.count("\n") > TAIL_LINES)
+            for name, text in log.ends.items()
+        }
         telling = []
     else:
         blamed = [rank for finding in run.verdict.findings[:1] for rank in finding.ranks[:_MOST_BLAMED]]
         ranks = [*blamed, *(lane.trace.rank for lane in layout.lanes)] or [0]
         patterns = {f"rank {rank}": f"rank{rank}.log" for rank in ranks} | {"launcher": "launch-*.log"}
-        texts = {name: text for name, pattern in patterns.items() if (text := _tails(run.folder, pattern))}
+        texts = {name: text for name, pattern in patterns.items() if (text := _tails(run, pattern))}
         # Under spawn, it is the parent that prints a rank's traceback.
         relayed = ["launcher"] if run.verdict.outcome == Outcome.CRASHED else []
         telling = [name for name in [*(f"rank {rank}" for rank in blamed), *relayed] if name in texts]
@@ -38,25 +41,25 @@ def output_ends(run: Diagnosis, layout: Layout) -> list[OutputEnd]:
     return [OutputEnd(name, texts[name], name in telling) for name in dict.fromkeys([*telling, *texts])]
 
 
-def _tails(folder: Path, pattern: str) -> str:
-    logs = sorted(filter(Path.is_file, folder.rglob(pattern)))
-    return "\n".join(filter(None, map(_tail, logs[:MOST_NODES])))
+def _tails(run: Diagnosis, pattern: str) -> str:
+    logs = sorted(filter(Path.is_file, run.folder.rglob(pattern)))
+    return "\n".join(filter(None, (_tail(log, run.scrubber) for log in logs[:MOST_NODES])))
 
 
-def _tail(log: Path) -> str:
+def _tail(log: Path, scrubber: Scrubber) -> str:
     try:
         with log.open("rb") as file:
             skipped = file.seek(max(log.stat().st_size - TAIL_BYTES, 0))
             text = file.read(TAIL_BYTES).decode(errors="replace")
     except OSError:
         return ""
-    return _last_lines(text, bool(skipped))
+    return _last_lines(text, scrubber, bool(skipped))
 
 
-def _last_lines(text: str, skipped: bool) -> str:
+def _last_lines(text: str, scrubber: Scrubber, skipped: bool) -> str:
     # A progress bar redraws its line after a carriage return; a terminal shows only the last state.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
     if skipped and "\r" not in text.partition("\n")[0].rstrip("\r"):
         del lines[0]  # Cut in the middle, it could hold half a path or a variable that scrubbing would not recognize.
-    lines = [line.rstrip() for line in scrub("\n".join(lines)).split("\n") if line.strip()]
+    lines = [line.rstrip() for line in scrubber.output("\n".join(lines)).split("\n") if line.strip()]
     return "\n".join(line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + "…" for line in lines[-TAIL_LINES:])

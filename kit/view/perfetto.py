@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..format.moment import Moment
 from ..format.records import State
@@ -18,7 +19,8 @@ from ..model.collective import Signature, Site
 from ..model.matches import UNMATCHED, Matches
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
+from .inputs import CHROME_TRACE_START, refuse_input_of
 
 Event = dict[str, Any]
 
@@ -27,16 +29,21 @@ _STEPS_THREAD, _FIRST_CALLS_THREAD = 0, 1
 _SHORTEST = 1000
 
 
-def write_chrome_trace(recording: Recording, path: str | os.PathLike[str]) -> Path:
+def export_run(run: Diagnosis, path: str | os.PathLike[str]) -> Path:
+    refuse_input_of([run], path)
+    return write_chrome_trace(run.recording, path, run.scrubber)
+
+
+def write_chrome_trace(recording: Recording, path: str | os.PathLike[str], scrubber: Scrubber | None = None) -> Path:
     """Write a process for each rank, with its collectives and steps as slices, and flows between paired collectives."""
     target = Path(os.path.expanduser(path))
     try:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("w", encoding="ascii") as file:
-            file.write('{"displayTimeUnit":"ms","traceEvents":[')
+            file.write(CHROME_TRACE_START)
             encode = json.JSONEncoder(separators=(",", ":")).encode
-            for number, event in enumerate(_events(recording)):
+            for number, event in enumerate(_events(recording, scrubber or Scrubber())):
                 file.write((",\n" if number else "\n") + encode(event))
             file.write("\n]}\n")
     except (OSError, ValueError) as error:
@@ -44,7 +51,7 @@ def write_chrome_trace(recording: Recording, path: str | os.PathLike[str]) -> Pa
     return target
 
 
-def _events(recording: Recording) -> Iterator[Event]:
+def _events(recording: Recording, scrubber: Scrubber) -> Iterator[Event]:
     starts = [trace.calls["start"] for attempt in recording.attempts for trace in attempt.traces.values()]
     origin = min((int(start[start > 0].min()) for start in starts if start.any()), default=0)
     pid = flows = 0
@@ -53,7 +60,7 @@ def _events(recording: Recording) -> Iterator[Event]:
         until = _last_time(attempt)
         for rank, trace in sorted(attempt.traces.items()):
             pid += 1
-            tracks.append(_Track(trace, pid, origin, until))
+            tracks.append(_Track(trace, pid, origin, until, scrubber))
             name = f"rank {rank}, attempt {number}" if len(recording.attempts) > 1 else f"rank {rank}"
             yield from tracks[-1].events(name)
         for event in _flows(attempt.matches, tracks, flows):
@@ -75,7 +82,8 @@ def _last_time(attempt: Attempt) -> int:
 class _Track:
     """One rank's slices. Times are nanoseconds from the recording's first collective."""
 
-    def __init__(self, trace: Trace, pid: int, origin: int, until: int) -> None:
+    def __init__(self, trace: Trace, pid: int, origin: int, until: int, scrubber: Scrubber) -> None:
+        self._scrubber = scrubber
         self.trace, self.pid, self.origin = trace, pid, origin
         self.rows = np.flatnonzero(trace.calls["state"] != State.WITHDRAWN)
         calls = trace.calls[self.rows]
@@ -93,9 +101,9 @@ class _Track:
             yield self._metadata("thread_name", self._tid(thread), name="collectives" + overlap)
         yield from self._collectives()
         if (failure := self.trace.exit.failure) and failure.time:
-            time = max(failure.time - self.origin, 0) / 1000
+            time, kind = max(failure.time - self.origin, 0) / 1000, self._scrubber.text(failure.kind)
             where = {"pid": self.pid, "tid": self._tid(_STEPS_THREAD)}
-            yield {"ph": "i", "s": "p", "name": scrub(failure.kind), "cat": "failure", "ts": time, **where}
+            yield {"ph": "i", "s": "p", "name": kind, "cat": "failure", "ts": time, **where}
 
     def _tid(self, thread: int) -> int:
         # Perfetto takes a thread id for one thread, whichever process names it.
@@ -123,7 +131,9 @@ class _Track:
         starts, ends, threads = self.start.tolist(), self.end.tolist(), self.thread.tolist()
         for at, (site, signature, position, elements, state) in enumerate(facts):
             if (site, signature) not in described:
-                described[site, signature] = _describe(self.trace.sites[site], self.trace.signatures[signature])
+                described[site, signature] = _describe(
+                    self.trace.sites[site], self.trace.signatures[signature], self._scrubber
+                )
             name, category, args = described[site, signature]
             completion = "never finished" if self.unfinished[at] else "failed" if state == State.FAILED else "done"
             args = {**args, "position": position, "elements": elements, "state": completion}
@@ -189,7 +199,7 @@ def _rows_without_overlap(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _describe(site: Site, signature: Signature) -> tuple[str, str, dict[str, Any]]:
+def _describe(site: Site, signature: Signature, scrubber: Scrubber) -> tuple[str, str, dict[str, Any]]:
     """A slice's name, category and arguments. Files go by base name only, as the export may be shared."""
     frame = site.logged_at or next(iter(site.user_frames), None)
     args = {
@@ -204,5 +214,6 @@ def _describe(site: Site, signature: Signature) -> tuple[str, str, dict[str, Any
         "peer": signature.peer,
     }
     name = f"{signature.op} {site.key or site.metric or site.purpose.name}".removesuffix(" unknown").strip()
-    given = {field: scrub(value) if isinstance(value, str) else value for field, value in args.items()}
-    return scrub(name), site.purpose.kind, {field: value for field, value in given.items() if value not in ("", None)}
+    given = {field: scrubber.text(value) if isinstance(value, str) else value for field, value in args.items()}
+    shown = {field: value for field, value in given.items() if value not in ("", None)}
+    return scrubber.text(name), site.purpose.kind, shown

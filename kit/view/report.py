@@ -10,11 +10,12 @@ from typing import Any
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..model.recording import Recording
-from ..verdict.privacy import counting_secrets, scrub_command
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import title_of, verdict_markup
 from . import run_tables, stacks
 from .comparison import Comparison
 from .files import HTML, refuse_other_format, write_file
+from .inputs import refuse_input_of
 from .output_ends import MOST_NODES, output_ends
 from .outside_cards import outside_cards
 from .page import page
@@ -26,20 +27,23 @@ from .training.pictures import TrainingPictures
 _PICTURED = ("replica_drift", "same_batches", "same_order", "straggler")
 
 
-@counting_secrets()
 def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
     """Write a page that makes no network request. docs/reports.md lists what it holds."""
     refuse_other_format(path, HTML)
     if len(runs) not in (1, 2):
         raise RanktraceError(f"a report is of one run, or of two (before and after), not of {len(runs)}")
+    refuse_input_of(runs, path)
     comparison = Comparison(*runs) if len(runs) == 2 else None
+    scrubber = comparison._scrubber if comparison else Scrubber.knowing(runs[0].scrubber)
+    runs = list(comparison._runs.values()) if comparison else [runs[0].scrubbed_by(scrubber)]
     timelines = comparison._timelines if comparison else {"": Timeline(runs[0])}
     parts = [_parts(name, run, timeline) for run, (name, timeline) in zip(runs, timelines.items(), strict=True)]
     counts = comparison._counts if comparison else run_tables.collective_counts({"collectives": runs[0].recording})
     counted = counts.markup() if any(_has_collectives(run.recording) for run in runs) else ""
     title = f"{_name(runs[0])}: {', then '.join(title_of(run.verdict) for run in runs)}"
-    body = render("report.html", "report", title, parts, counted, comparison._curves() if comparison else "")
-    return write_file(path, page(f"{title} - ranktrace", body).encode())
+    curves = comparison._curves() if comparison else ""
+    body = render("report.html", "report", title, parts, counted, curves, scrubber=scrubber)
+    return write_file(path, page(f"{title} - ranktrace", body, scrubber).encode())
 
 
 def _name(run: Diagnosis) -> str:
@@ -62,7 +66,7 @@ def _origin(recording: Recording) -> str:
 
 def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
     recording, layout = run.recording, timeline._layout
-    commands = dict.fromkeys(scrub_command(launch.command) for launch in recording.launches if launch.command)
+    commands = dict.fromkeys(run.scrubber.command(launch.command) for launch in recording.launches if launch.command)
     setting = run_tables.setting(recording)
     return {
         "name": name,
@@ -75,7 +79,7 @@ def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
         "ended": stacks.at_end(layout, outside_cards(run, layout)),
         "about_training": any(each.kind in _PICTURED for each in (run.verdict.findings or run.verdict.hints)[:1]),
         "charts": [chart.markup() for chart in TrainingPictures(run).charts],
-        "audit": [table.markup() for table in run_tables.audit(run.values)],
+        "audit": [table.markup() for table in run_tables.audit(run.values, run.scrubber)],
         "setting": setting.markup() if setting.rows else "",
         "commands": list(commands)[:MOST_NODES],
         "cwd": next((launch.cwd for launch in recording.launches if launch.cwd), ""),

@@ -12,6 +12,7 @@ from ..diagnose.audit import LoggedValue
 from ..format.records import State
 from ..model.purposes import KINDS
 from ..model.recording import Recording
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import name_ranks
 from .table import Table
 from .wording import first_few, line_label
@@ -56,7 +57,7 @@ def series(values: Sequence[LoggedValue]) -> dict[tuple[str, str, str], list[Log
     return found
 
 
-def audit(values: Sequence[LoggedValue]) -> list[Table]:
+def audit(values: Sequence[LoggedValue], scrubber: Scrubber) -> list[Table]:
     """A row for each logged name, those with wrong values first; then the first wrong values one by one."""
     rows = []
     for (name, stage, level), own in series(values).items():
@@ -73,13 +74,13 @@ def audit(values: Sequence[LoggedValue]) -> list[Table]:
     headers = ["key", "logged each", "from", "values", "check", "last reported", "recomputed", "line"]
     caption = f"The first {MOST_ROWS} of {len(rows):,} keys" if len(rows) > MOST_ROWS else ""
     marked = range(sum(not is_right for is_right, _ in rows))
-    tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption, marked)] if rows else []
+    tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption, marked, scrubber)] if rows else []
     if wrong_values := [value for value in values if value.wrong_on]:
         headers = ["key", "when", "wrong on", "reported", "recomputed", "each rank's input"]
         caption = "Wrong values"
         if len(wrong_values) > MOST_WRONG:
             caption += f": the first {MOST_WRONG} of {len(wrong_values):,}"
-        tables.append(Table(headers, map(_wrong_row, wrong_values[:MOST_WRONG]), caption))
+        tables.append(Table(headers, map(_wrong_row, wrong_values[:MOST_WRONG]), caption, scrubber=scrubber))
     return tables
 
 

@@ -72,7 +72,7 @@ def at_collective(layout: Layout, chosen: Collective) -> Markup:
     for card, each in zip(cards, found, strict=True):
         if each.rank in absent and each.signature.on_device:
             card.facts.append("issued, but queued on its GPU behind one that never finished")
-    return _side_by_side(cards + [_card_without(layout, rank, chosen) for rank in without])
+    return _side_by_side(layout, cards + [_card_without(layout, rank, chosen) for rank in without])
 
 
 def at_divergence(layout: Layout) -> Markup:
@@ -85,7 +85,7 @@ def at_divergence(layout: Layout) -> Markup:
         card = _final_card(layout, lane.trace.rank) if at is None else _collective_card(layout, lane.collective(at))
         card.ranks = list(lane.ranks)
         cards.append(card)
-    return _side_by_side(cards)
+    return _side_by_side(layout, cards)
 
 
 def at_end(layout: Layout, outside: Sequence[StackCard] = ()) -> Markup:
@@ -94,14 +94,14 @@ def at_end(layout: Layout, outside: Sequence[StackCard] = ()) -> Markup:
     `outside` are the cards of processes that have no lane.
     """
     if layout.completed or all(_ended_where_it_parted(lane) for lane in layout.lanes):
-        return _side_by_side(outside) if outside else Markup()
+        return _side_by_side(layout, outside) if outside else Markup()
     cards = [_final_card(layout, lane.trace.rank) for lane in layout.lanes]
     for card, lane in zip(cards, layout.lanes, strict=True):
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
         workers = lane.trace.heartbeat.worker_stacks
         cards += [StackCard(list(lane.ranks), "a data loader worker", stack=each) for each in workers]
-    return _side_by_side([*outside, *cards])
+    return _side_by_side(layout, [*outside, *cards])
 
 
 def _ended_where_it_parted(lane: Lane) -> bool:
@@ -165,7 +165,7 @@ def _final_card(layout: Layout, rank: int) -> StackCard:
     return card
 
 
-def _side_by_side(cards: Iterable[StackCard]) -> Markup:
+def _side_by_side(layout: Layout, cards: Iterable[StackCard]) -> Markup:
     alike: dict[Hashable, StackCard] = {}
     for card in cards:
         kept = alike.setdefault((card.title, *card.facts, card.alarm, card.stack), card)
@@ -178,4 +178,4 @@ def _side_by_side(cards: Iterable[StackCard]) -> Markup:
         [rank for card in by_rarity[MOST_CARDS - 1 : -1] for rank in card.ranks] if shown is not by_rarity else []
     )
     in_order = sorted(shown, key=lambda card: (not card.failed, min(card.ranks, default=-1)))
-    return render("stacks.html", "cards", in_order, left_out)
+    return render("stacks.html", "cards", in_order, left_out, scrubber=layout.scrubber)

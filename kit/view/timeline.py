@@ -12,16 +12,15 @@ from matplotlib.figure import Figure
 
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
-from ..verdict.privacy import counting_secrets
 from . import canvas, figure
 from .files import write_file
+from .inputs import refuse_input_of
 from .layout import Layout
 from .page import page
 from .palette import THEMES
 from .pixel_figure import data_uri, image_bytes
 from .templates import cell_output, render
 from .windows import Window, about, in_seconds, that_matters, whole_run
-from .wording import one_line
 
 _IMAGE_TYPES = ("png", "svg", "pdf")
 
@@ -56,8 +55,9 @@ class Timeline:
         if whole and around is not None:
             raise RanktraceError("give either whole or around, not both")
         self._axis, self._whole, self._theme = axis, whole, theme
+        self._run = diagnosis
         self._layout = layout = Layout(diagnosis, fold)
-        self._title = layout.title if title is None else one_line(title)
+        self._title = layout.title if title is None else layout.scrubber.line(title)
         if isinstance(around, Diagnosis):
             around = Layout(around)
         if around is not None:
@@ -77,12 +77,12 @@ class Timeline:
                 windows = [Window(windows[0].low, windows[1].high)]
         return figure.draw(self._layout, windows, self._axis, THEMES[self._theme or "light"], title, width)
 
-    @counting_secrets()
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the figure as .png, .svg or .pdf, or the interactive timeline as .html."""
         extension = Path(path).suffix.lower().removeprefix(".")
+        refuse_input_of([self._run], path)
         if extension == "html":
-            return write_file(path, page(self._title, self._markup()).encode())
+            return write_file(path, page(self._title, self._markup(), self._layout.scrubber).encode())
         if extension not in _IMAGE_TYPES:
             raise RanktraceError(f"cannot save a timeline as {path}: the name must end in .png, .svg, .pdf or .html")
         return write_file(path, image_bytes(self.figure, extension))

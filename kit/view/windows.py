@@ -123,7 +123,7 @@ def _covering(layout: Layout, columns: np.ndarray) -> list[Window]:
 
 def _column_of_key(layout: Layout, key: str) -> int | None:
     """The first collective for a key or, where keys travel together, the first one after it was logged."""
-    named = np.array([kind.name == wording.one_line(key) for kind in layout.kinds], bool)
+    named = np.array([kind.name == layout.scrubber.line(key) for kind in layout.kinds], bool)
     found = [int(column) for lane in layout.lanes for column in lane.column[named[lane.kind]][:1]]
     for lane in [] if found else layout.lanes:
         ids = [number for number, each in enumerate(lane.trace.keys) if each.name == key]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..format.frames import Frame
 from ..format.moment import Moment, Phase, Stage
 from ..model.collective import Collective, Communicator, Signature, Site
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import name_ranks
 
 _DEFAULT_GROUP_NAMES = ("", "0")
@@ -21,11 +21,6 @@ _SHORT_NAMES = {
     "step": "step start",
 }
 _LOOPS: dict[int, str] = {Stage.VALIDATE: "validation", Stage.TEST: "testing", Stage.PREDICT: "prediction"}
-
-
-def one_line(text: str, limit: int = 300) -> str:
-    text = " ".join(scrub(text).split())
-    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def line_label(frame: Frame) -> str:
@@ -68,15 +63,15 @@ def _peer(signature: Signature) -> str:
     return f"{'to' if signature.op == 'send' else 'from'} rank {signature.peer}"
 
 
-def contrast(collectives: list[Collective]) -> list[str]:
+def contrast(collectives: list[Collective], scrubber: Scrubber) -> list[str]:
     """What each is doing. If that sounds the same for all, it adds the first thing in which they do differ."""
-    doings = [one_line(doing(each.site, each.signature)) for each in collectives]
+    doings = [scrubber.line(doing(each.site, each.signature)) for each in collectives]
     differences = (
         [each.op for each in collectives],
         [_size(each) for each in collectives],
-        [one_line(request(each.signature)) for each in collectives],
-        [one_line(f"group {each.communicator.name}") for each in collectives],
-        [one_line(each.where) for each in collectives],
+        [scrubber.line(request(each.signature)) for each in collectives],
+        [scrubber.line(f"group {each.communicator.name}") for each in collectives],
+        [scrubber.line(each.where) for each in collectives],
     )
     details = next((texts for texts in differences if len(set(texts)) > 1), None)
     if details is None or len(set(doings)) > 1:

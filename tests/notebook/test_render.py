@@ -123,7 +123,7 @@ def test_a_missing_or_unexecuted_notebook_is_refused(tmp_path, render):
 def test_the_notebook_is_not_overwritten_by_its_page(tmp_path, render):
     render(cell())
 
-    with pytest.raises(RanktraceError, match="the notebook itself"):
+    with pytest.raises(RanktraceError, match="is an input"):
         render_notebook(tmp_path / "in.ipynb", tmp_path / "in.ipynb")
 
 

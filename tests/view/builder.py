@@ -41,7 +41,7 @@ def logged(key, hook="training_step", source=None):
 
 def diagnosed(recording, verdict, values=(), folder=Path("no-such-folder")):
     diagnosis = Diagnosis(folder, recording)
-    diagnosis.verdict, diagnosis.values = verdict, list(values)
+    diagnosis.raw_verdict, diagnosis.values = verdict, list(values)
     return diagnosis
 
 

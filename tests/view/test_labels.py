@@ -12,6 +12,7 @@ import kit
 from kit.format.records import State
 from kit.lab.pictures import pictures
 from kit.model.collective import Failure
+from kit.privacy.scrubber import Scrubber
 from kit.view import curves, figure
 from kit.view.layout import Layout
 from kit.view.palette import THEMES
@@ -107,7 +108,7 @@ def test_the_timeline_s_figure_cuts_no_key_or_error(axis, width):
 def test_curves_of_like_keys_have_unlike_titles():
     values = [value(key, step, -123456.7 * step) for key in LONG_KEYS[5::3] for step in (1, 2)]
 
-    figures, _ = curves.draw(values, values)
+    figures, _ = curves.draw(values, values, Scrubber())
 
     titles = [axes.get_title() for each in figures for axes in each.axes]
     assert len(set(filter(None, titles))) == 3
@@ -123,7 +124,7 @@ def test_the_training_pictures_fit_a_phone():
 
 
 def test_a_curve_crosses_a_wrong_value_that_has_no_place_on_its_scale():
-    (picture,), _ = curves.draw([value("loss", 1, 2.0), value("loss", 2, float("inf"), expected=3.0)], [])
+    (picture,), _ = curves.draw([value("loss", 1, 2.0), value("loss", 2, float("inf"), expected=3.0)], [], Scrubber())
 
     crosses = [line.get_xydata().tolist() for line in picture.axes[0].lines if line.get_marker() == "x"]
     assert [[2, 1]] in crosses

@@ -13,6 +13,7 @@ from kit.cli import cli
 from kit.diagnose.diagnosis import Diagnosis
 from kit.errors import RanktraceError
 from kit.model.recording import Recording
+from kit.privacy.scrubber import Scrubber
 from kit.verdict.verdict import Verdict
 from kit.view import curves
 from kit.view.comparison import Comparison, before_and_after
@@ -82,7 +83,7 @@ def test_curves_line_up_by_step_and_mark_wrong_values():
     before = [value("b", 2, 5.0, expected=2.0)]
     after = [value("a", 0, 7.0), value("b", 1, 1.0), value("b", 2, 2.0)]
 
-    (figure,), left_out = curves.draw(before, after)
+    (figure,), left_out = curves.draw(before, after, Scrubber())
 
     assert ([axes.get_title() for axes in figure.axes], left_out) == (["b", "a"], 0)
     drawn = [line.get_xydata().tolist() for line in figure.axes[0].lines]

@@ -7,7 +7,7 @@ from kit.errors import RanktraceError
 from kit.format.records import State
 from kit.model.collective import Site
 from kit.model.recording import Recording
-from kit.verdict.privacy import scrub_html
+from kit.privacy.scrubber import Scrubber
 from kit.verdict.verdict import Verdict
 from kit.view.figure import for_page
 from kit.view.layout import Layout
@@ -155,4 +155,4 @@ def test_a_page_s_figure_has_fewer_columns_and_keeps_the_one_asked_for():
 def test_the_scrubbing_of_a_rendered_notebook_leaves_the_frame_s_code_alone():
     html = Timeline(epoch_end_hang(steps=1))._repr_html_()
 
-    assert scrub_html(html) == html
+    assert Scrubber().html(html) == html

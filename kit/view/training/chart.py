@@ -9,11 +9,11 @@ from functools import cached_property
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from ...privacy.scrubber import Scrubber
 from ..palette import THEMES
 from ..pixel_figure import PixelPainter, data_uri, fitting, text_width
 from ..short_names import short_forms
 from ..templates import cell_output, render
-from ..wording import one_line
 
 WIDTH, PHONE_WIDTH, MARGIN, ROW = 800, 360, 14, 22
 THEME = THEMES["light"]
@@ -36,7 +36,7 @@ class Chart:
 
     def draw(self, width: int) -> Figure:
         painter = PixelPainter(width, THEME)
-        y = painter.paragraph(MARGIN, 18, one_line(self.title), width - 2 * MARGIN, 14, THEME.ink, bold=True)
+        y = painter.paragraph(MARGIN, 18, Scrubber().line(self.title), width - 2 * MARGIN, 14, THEME.ink, bold=True)
         return painter.finish(self.paint(painter, y + 2))
 
     def markup(self) -> Markup:
@@ -47,13 +47,14 @@ class Chart:
         return cell_output(self.markup())
 
     def __repr__(self) -> str:
-        return one_line(f"{self.title}. {self.caption}", 1000)
+        return Scrubber().line(f"{self.title}. {self.caption}", 1000)
 
 
 def draw_row_labels(painter: PixelPainter, labels: list[str], top: float, row: float = ROW) -> float:
     """Returns the x at which the rows begin."""
-    forms = short_forms(map(one_line, labels))
-    shown = [fitting(forms[one_line(label)], 0.42 * painter.width, 12) for label in labels]
+    labels = list(map(Scrubber().line, labels))
+    forms = short_forms(labels)
+    shown = [fitting(forms[label], 0.42 * painter.width, 12) for label in labels]
     left = MARGIN + max(60, *(text_width(label, 12) for label in shown)) + 10
     for number, label in enumerate(shown):
         painter.text(left - 10, top + (number + 0.5) * row, label, 12, THEME.ink, ha="right")

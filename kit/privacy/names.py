@@ -16,11 +16,17 @@ class Secrecy(IntEnum):
     NONE = 0
     IF_RANDOM = 1  # key, token, auth
     UNLESS_NUMBER = 2  # api_key, hf_token
-    ALWAYS = 3  # password
+    UNLESS_SMALL = 3  # pw, pin, password_2: these also name weights, flags and lengths
+    ALWAYS = 4  # password
 
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_PASSWORD = re.compile(r"(?:password|passwd|passphrase|secret|(?:db|sql|smtp|redis|ftp|user|admin|proxy)(?:pass|pwd))$")
+_SERVICE = r"db|sql|pg|postgres|mongo|redis|smtp|mail|ftp|ssh|ldap|vpn|user|admin|root|login|auth|proxy|store|registry"
+_PASSWORD = re.compile(rf"(?:pass(?:word|wd|phrase|code)s?|secret|(?:{_SERVICE})(?:pass|pwd?))$")
+_ABBREVIATED = re.compile(
+    r"(?:^|_)(?:pwd?|pswd|pin|otp)$|(?:^|_)pass(?:word|wd|phrase)_(?:prod|dev|test|old|new|value|text|plain|str)\w*$"
+)
+_PASS_AS_PASSWORD = re.compile(r"--?pass|(?!\w*(?:WARD|FIRST|SECOND|LAST|SINGLE|MULTI|ONE|TWO)_)[A-Z\d_]+_PASS")
 _CREDENTIAL = re.compile(
     r"(?:credentials?|authorization|(?:api|access|private|secret|auth|license|encryption|signing|master|client|app"
     r"|account|subscription|service|storage|deploy|ssh|wandb|comet|neptune|mlflow|clearml|openai|anthropic|aws|azure"
@@ -31,11 +37,15 @@ _OF_A_TOKENIZER = re.compile(
     r"|class|pred(?:icted)?|target|input|output|prompt|placeholder|blank|top|generated|sampled|current"
 )
 _DOUBTFUL = re.compile(r"\w*(?:key|token|secret|password)|secrets|pass|pwd|auth|creds?|cookie|sig|signature")
-_NOT_SECRET = re.compile(r"^(?:use|no|ask|has)_|(?:public|cache|sort|hash|rng)_key$|_(?:name|path|file|dir|id|ids)$")
+_NOT_SECRET = re.compile(
+    r"^(?:use|no|ask|has)_|(?:public|cache|sort|hash|rng)_key$|_(?:name|path|file|dir|id|ids|stdin)$|conv_pw$"
+)
 _NO_VALUE = re.compile(
-    r"(?i:none|null|true|false|yes|no|str|int|bytes)|[*?.…x]*|\$[A-Z_]+|\$?\{.*\}|\$\(.*|<.*>|%s|--[a-z][a-z_-]*(?:=.*)?"
+    r"(?i:none|null|true|false|yes|no|str|int|bytes|n/a)|[*?.…x•-]*|\$[A-Z_]+|\$?\{.*\}|\$\(.*|<.*>|%s"
+    r"|--[a-z][a-z_-]*(?:=.*)?|-[a-zA-Z]"
 )
 _NUMBER = re.compile(r"-?\d{1,7}|-?\d*\.\d+(?:e[+-]?\d+)?[a-z%]{0,2}")
+_SMALL_NUMBER = re.compile(r"-?\d{1,3}|-?\d*\.\d+(?:e[+-]?\d+)?[a-z%]{0,2}")
 _PATH = re.compile(r"(?:~|\.{1,2})?/[\w./-]+")
 _RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _CAMEL_CASE = re.compile(r"[A-Z]?[a-z]{3,14}\d{0,3}(?:[A-Z][a-z]{2,14}\d{0,3}|[A-Z]\d{1,2})*|[A-Z][a-z]+[A-Z]{2,5}")
@@ -51,6 +61,8 @@ def secrecy_of(name: str) -> Secrecy:
         return Secrecy.NONE
     if _PASSWORD.search(joined):
         return Secrecy.ALWAYS
+    if _ABBREVIATED.search("_".join(words)) or _PASS_AS_PASSWORD.fullmatch(name):
+        return Secrecy.UNLESS_SMALL
     if _CREDENTIAL.search(joined) or name in ("--token", "TOKEN"):
         return Secrecy.UNLESS_NUMBER
     if words[-1] == "token" and len(words) > 1 and not _OF_A_TOKENIZER.fullmatch(words[-2]):
@@ -62,9 +74,11 @@ def is_secret(secrecy: Secrecy, value: str) -> bool:
     if secrecy is Secrecy.NONE or _NO_VALUE.fullmatch(value):
         return False
     if _PATH.fullmatch(value):  # A key in base64 may begin with a slash too.
-        return secrecy > Secrecy.IF_RANDOM and "." not in value and looks_random(value)
+        return secrecy in (Secrecy.UNLESS_NUMBER, Secrecy.ALWAYS) and "." not in value and looks_random(value)
     if secrecy is Secrecy.IF_RANDOM:
         return looks_random(value) and " " not in value
+    if secrecy is Secrecy.UNLESS_SMALL:  # PWD is also the working directory.
+        return not _SMALL_NUMBER.fullmatch(value) and not re.match(r"/|~/|[A-Z]:\\", value)
     return secrecy is Secrecy.ALWAYS or not _NUMBER.fullmatch(value)
 
 

@@ -14,8 +14,7 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 import kit
 from kit.notebook.render import render_notebook
-from kit.verdict import known_secrets
-from kit.view.perfetto import write_chrome_trace
+from kit.view.perfetto import export_run
 from tests import jobs
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -36,14 +35,8 @@ def made_up(chance, punctuation=""):
     return "".join([chance.choice(string.ascii_letters), *middle, chance.choice(string.digits)])
 
 
-def forget():
-    """As in another process."""
-    known_secrets._secret_spelled.clear()
-
-
 def shared_forms(path, folder):
     def opened():
-        forget()
         return kit.load(path)
 
     run = opened()
@@ -53,13 +46,13 @@ def shared_forms(path, folder):
     ]
     outputs.append(new_output("stream", text=str(run.verdict)))
     nbformat.write(new_notebook(cells=[new_code_cell("run", execution_count=1, outputs=outputs)]), folder / "a.ipynb")
-    forget()
     return {
         "rendered notebook": render_notebook(folder / "a.ipynb", folder / "notebook.html").read_text(),
         "saved notebook": (folder / "a.ipynb").read_text(),
         "report": opened().report(folder / "report.html").read_text(),
         "Markdown": opened().verdict.to_markdown(),
-        "export": write_chrome_trace(opened()._recording, folder / "trace.json").read_text(),
+        "JSON": opened().verdict.to_json(),
+        "export": export_run(opened()._diagnosis, folder / "trace.json").read_text(),
     }
 
 

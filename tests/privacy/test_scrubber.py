@@ -2,7 +2,11 @@ import shlex
 
 import pytest
 
-from kit.verdict.privacy import counting_secrets, scrub, scrub_command, scrub_html, tally
+from kit.privacy.scrubber import Scrubber
+
+
+def scrub(text):
+    return Scrubber().text(text)
 
 
 @pytest.mark.parametrize(
@@ -106,37 +110,78 @@ def test_what_the_reader_needs_stays(text):
     ],
 )
 def test_a_value_once_known_to_be_secret_is_hidden_wherever_it_is(later, shown):
-    scrub_command(["train.py", "--password", "a b'c/d&e1234", "db.password=hush"])
+    scrubber = Scrubber()
+    scrubber.command(["train.py", "--password", "a b'c/d&e1234", "db.password=hush"])
 
-    assert scrub(later) == shown
+    assert scrubber.text(later) == shown
+    assert scrub(later) == later
 
 
 def test_markup_and_its_scripts_stay_whole():
-    scrub_command(["--password", "span", "--api-key", "a<b>&c1234"])
+    scrubber = Scrubber()
+    scrubber.command(["--password", "abbr", "--api-key", "a<b>&c1234"])
     script = "<script>let password = input.value</script>"
 
-    shown = scrub_html(f'<span title="a&lt;b&gt;&amp;c1234">span &lt;i&gt; token=&#39;{RANDOM}&#39;</span>{script}')
+    shown = scrubber.html(f'<abbr title="a&lt;b&gt;&amp;c1234">abbr &lt;i&gt; token=&#39;{RANDOM}&#39;</abbr>{script}')
 
     mark = "&lt;hidden&gt;"
-    assert shown == f'<span title="{mark}">{mark} &lt;i&gt; token=&#x27;{mark}&#x27;</span>{script}'
+    assert shown == f'<abbr title="{mark}">{mark} &lt;i&gt; token=&#x27;{mark}&#x27;</abbr>{script}'
 
 
 def test_a_value_counts_once_however_often_and_in_whatever_spelling():
-    with counting_secrets():
-        assert str(tally()) == "No value looked secret, so none was hidden."
-        scrub_command(["--password", "a/b c1234", "--token=k"])
-        scrub("a/b c1234 password='a/b c1234' db://me:a%2Fb%20c1234@x")
+    scrubber = Scrubber()
+    assert scrubber.tally == "No value looked secret, so none was hidden."
 
-        assert str(tally()) == "2 secret values were hidden on this page."
+    scrubber.command(["--password", "a/b c1234", "--token=k"])
+    scrubber.text("a/b c1234 password='a/b c1234' db://me:a%2Fb%20c1234@x")
+
+    assert scrubber.tally == "2 secret values were hidden on this page."
 
 
 def test_a_command_keeps_its_quoting_and_loses_what_is_private():
     command = ["env", "MY_SECRET=a b", "python", "/home/ada/my work/t.py", "--lr=3", "--api-key", "k", "--hf-token=k"]
 
-    shown = scrub_command(command)
+    shown = Scrubber().command(command)
 
     assert " ~/'my work/t.py' " in shown
     assert shlex.split(shown) == [
         *("env", "MY_SECRET=<hidden>", "python", "~/my work/t.py"),
         *("--lr=3", "--api-key", "<hidden>", "--hf-token=<hidden>"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("curl -u 'me:a b' -s x", "curl -u 'me:<hidden>' -s x"),
+        ("mysql -pabc db", "mysql '-p<hidden>' db"),
+        ("bash -c 'sshpass -p abc ssh -p 22 x'", "bash -c 'sshpass -p <hidden> ssh -p 22 x'"),
+        ("t.py --pw abc --db-pw=1 -p 3", "t.py --pw '<hidden>' '--db-pw=<hidden>' -p 3"),
+    ],
+)
+def test_a_command_loses_the_passwords_of_tools_and_short_options(command, shown):
+    assert Scrubber().command(shlex.split(command)) == shown
+
+
+@pytest.mark.parametrize("word", ["rank", "deadlock", "all_reduce", "error", "hidden"])
+def test_a_secret_that_is_one_of_our_words_leaves_our_wording_alone(monkeypatch, word):
+    monkeypatch.setenv("DB_PASSWORD", word)
+    ours = "deadlock: rank 0 is in all_reduce, and one rank raised an error: <hidden>"
+    scrubber = Scrubber()
+    scrubber.expect_quotations([f"cannot log in with {word} on rank 1", word])
+
+    assert scrubber.text(ours) == ours
+    assert scrubber.data({word: word, "kind": "deadlock"}) == {word: word, "kind": "deadlock"}
+    assert scrubber.text(f"DB_PASSWORD={word}") == "DB_PASSWORD=<hidden>"
+    if word != "hidden":
+        quoting = "crash: rank 1 raised OSError: cannot log in with {} on rank 1"
+        assert scrubber.text(quoting.format(word)) == quoting.format("<hidden>")
+        assert scrubber.text(f"rank 1 raised KeyError: {word}") == "rank 1 raised KeyError: <hidden>"
+        assert scrubber.output(f"rank 0 tried {word}") == "rank 0 tried <hidden>"
+
+
+def test_saved_data_keeps_its_paths_and_its_odd_characters(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "okapi")
+    place = {"file": "/home/ada/okapi/my okapi.py", "line": 3, "keys": ["a\x1b[1mb"], "note": "at okapi.py:3"}
+
+    assert Scrubber().data({**place, "source": "log_in('okapi')"}) == {**place, "source": "log_in('<hidden>')"}
