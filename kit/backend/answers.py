@@ -9,6 +9,7 @@ from typing import Any
 
 from .devices import DeviceValue, NotComputedYet
 from .errors import SafeLoggingError
+from .graph_captures import no_capture
 from .keys import KeyState, LoopKind
 from .loop_keys import LoopKeys
 from .position import PositionTracker
@@ -78,7 +79,8 @@ class ReadAnswerer:
                     return False
                 blocked_in = read.number
             # Each key is looked up again: it may have been logged between the look above and leaving the hook.
-            parts = [self._part(self._entry(rank, want), want, question) for want in question.wants]
+            with no_capture():
+                parts = [self._part(self._entry(rank, want), want, question) for want in question.wants]
             answer = ReadAnswer(question.number, parts, blocked_in)
         except NotComputedYet:
             return False

@@ -34,6 +34,10 @@ class EvaluationRows:
     def keep_step_row(self, step: int, row: Row) -> None:
         self._own_rows.setdefault(self._keys.dataloader, []).append((step, row))
 
+    def own_step_rows(self) -> list[tuple[int, Row]]:
+        """What this rank can write if the ranks never meet."""
+        return [(step, row) for rows in self._own_rows.values() for step, row in rows if row]
+
     def step_rows(self, steps: EvaluationSteps, next_steps: Any) -> Iterator[tuple[int, Row]]:
         """Each logger row and its step number. As in Lightning, a row repeats the last value of a key it lacks.
 

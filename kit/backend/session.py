@@ -14,6 +14,7 @@ import torch
 from . import metric_objects, torch_internals
 from .answers import ReadAnswerer
 from .devices import bind_thread
+from .graph_captures import watch_captures
 from .keys import EVERYONE, KeyDeclaration, KeyState, LoopKind
 from .loop_keys import LoopKeys, StockBehaviour
 from .meetings import MeetingPoint, MeetingResult, Meetings, Votes
@@ -77,7 +78,10 @@ class LoggingSession:
             for keys in self.keys_by_loop.values():
                 keys.reset()
         if self._connection is not None:
-            self._connection.messages.start(partial(bind_thread, self._stock.root_device()))
+            device = self._stock.root_device()
+            if device.type == "cuda":
+                watch_captures(torch.cuda.CUDAGraph)
+            self._connection.messages.start(partial(bind_thread, device))
 
     def disconnect(self, error: BaseException | None) -> None:
         connection, self._connection, self._meetings, self._reader = self._connection, None, None, None

@@ -240,7 +240,7 @@ def _logging_notes(culprit: RankSet, extra: Collective, other: RankSet, when: st
 def _different_arguments(first: RankSet, second: RankSet, ours: Collective, theirs: Collective) -> Cause | None:
     if (ours.op, ours.purpose, ours.communicator) != (theirs.op, theirs.purpose, theirs.communicator):
         return None
-    if requirement(ours) == requirement(theirs) and ours.op != "all_to_all":
+    if payload(ours) == payload(theirs) and requirement(ours) == requirement(theirs) and ours.op != "all_to_all":
         return None
     what = ours.op + ("" if first.kind == "script" else f" ({doing(ours)})")
     has = "" if ours.op == "all_to_all" else "has "

@@ -18,6 +18,8 @@ from ..model.trace import Trace
 _MOST_POSITIONS = 200
 # Ops that move no value, so that nothing can be crossed in them.
 _EMPTY_OPS = ("barrier", "monitored_barrier", "new_group", "meeting")
+# A script may mean to read bytes as another dtype. Where these are the purpose, nothing does.
+_TYPED_PURPOSES = ("log", "metric", "model")
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,20 @@ class Slot:
 
 @dataclass(frozen=True)
 class Disagreements:
-    mismatches: list[Slot]  # the ops cannot work together
+    mismatches: list[Slot]  # the ops cannot work together, or have garbled a framework's values
     reductions: list[Slot]  # they can, but one sums where another takes the maximum
     crossings: list[Slot]  # they can, but a logged value or a metric is paired with something else
 
 
 def requirement(collective: Collective) -> Hashable:
-    """What must be equal on all ranks. Shapes need not be: only the element count is."""
-    return _signature_requirement(collective.signature), 0 if collective.op == "all_to_all" else collective.elements
+    """What must be equal on all ranks. Shapes need not be: only the size is."""
+    return collective.signature.requirement, 0 if collective.op == "all_to_all" else collective.size
 
 
-def _signature_requirement(signature: Signature) -> Hashable:
-    return signature.op, signature.dtype, signature.root
+def shares(signature: Signature) -> tuple[list[int], list[int]]:
+    """How much an all-to-all sends to each rank, and how much it expects from each."""
+    width = signature.unit[1]
+    return [count * width for count in signature.sends], [count * width for count in signature.receives]
 
 
 def value_carried(site: Site) -> Hashable:
@@ -71,7 +75,10 @@ def find_disagreements(attempt: Attempt) -> Disagreements:
 
     lookups = {
         rank: (
-            numbered(trace.signatures, _signature_requirement),
+            numbered(trace.signatures, lambda signature: signature.requirement),
+            np.array([signature.unit[1] for signature in trace.signatures], np.int64),
+            numbered(trace.signatures, lambda signature: signature.dtype),
+            np.array([site.purpose.kind in _TYPED_PURPOSES for site in trace.sites], bool),
             numbered(trace.signatures, lambda signature: signature.reduce),
             numbered(trace.sites, value_carried),
             flagged(trace.signatures, ("all_to_all",)),
@@ -81,10 +88,11 @@ def find_disagreements(attempt: Attempt) -> Disagreements:
     }
 
     def columns(trace: Trace, sequence: np.ndarray) -> np.ndarray:
-        required, reduce, carried, uneven, empty = lookups[trace.rank]
+        required, width, dtype, typed, reduce, carried, uneven, empty = lookups[trace.rank]
         signature, site, elements = (trace.calls[name][sequence] for name in ("signature", "site", "elements"))
-        sizes, values = np.where(uneven[signature], -1, elements), np.where(empty[signature], -1, carried[site])
-        return np.stack([required[signature], sizes, reduce[signature], values])
+        sizes = np.where(uneven[signature], -1, elements * width[signature])
+        values = np.where(empty[signature], -1, carried[site])
+        return np.stack([required[signature], sizes, reduce[signature], values, dtype[signature], typed[site]])
 
     for communicator in attempt.matches.communicators:
         traces = [
@@ -110,9 +118,9 @@ def _compare(
         if not np.array_equal(own, positions[: len(own)]):
             positions = np.union1d(positions, own)
     # Each rank is compared with whichever rank first reached the position.
-    reference = np.zeros((4, len(positions)), np.int64)
+    reference = np.zeros((6, len(positions)), np.int64)
     reached = np.zeros(len(positions), bool)
-    differs = np.zeros((4, len(positions)), bool)
+    differs = np.zeros((6, len(positions)), bool)
     for trace in traces:
         sequence = attempt.matches.sequence(trace.rank, communicator)
         own, table = trace.calls["position"][sequence], columns(trace, sequence)
@@ -121,14 +129,18 @@ def _compare(
             reference[:, at] = np.where(reached[at], reference[:, at], table)
             reached[at] = True
         differs[:, at] |= reference[:, at] != table
-    mismatched = differs[0] | differs[1]
-    if (reference[1] == -1).any():
+    op_differs, size_differs, reduce_differs, value_differs, dtype_differs, typed_differs = differs
+    _, sizes, *_, typed = reference
+    mismatched = op_differs | size_differs
+    if (sizes == -1).any():
         mismatched |= np.isin(positions, _uneven_exchanges(attempt, communicator, traces))
     most = max(4, _MOST_POSITIONS * 8 // max(len(traces), 8))
+    garbled: list[Slot] = []
     for slots, found in (
         (disagreements.mismatches, mismatched),
-        (disagreements.reductions, differs[2] & ~differs[3] & ~mismatched),
-        (disagreements.crossings, differs[3] & ~mismatched),
+        (garbled, dtype_differs & (typed_differs | (typed == 1)) & ~mismatched),
+        (disagreements.reductions, reduce_differs & ~value_differs & ~mismatched),
+        (disagreements.crossings, value_differs & ~dtype_differs & ~mismatched),
     ):
         for position in positions[found][:most].tolist():
             collectives = attempt.matches.paired(communicator, position)
@@ -138,6 +150,7 @@ def _compare(
             )
             if len(collectives) > 1 and not shadowed:
                 slots.append(Slot(communicator, position, collectives))
+    disagreements.mismatches.extend(slot for slot in garbled if slot.completed)  # They hold nobody up.
 
 
 def _uneven_exchanges(attempt: Attempt, communicator: Communicator, traces: list[Trace]) -> list[int]:
@@ -154,8 +167,7 @@ def _uneven_exchanges(attempt: Attempt, communicator: Communicator, traces: list
         identity = tuple((member, id(signature)) for member, signature in parts)
         if identity not in verdicts:
             members = [member for member, _ in parts]
-            sent = np.array([signature.sends for _, signature in parts])[:, members]
-            expected = np.array([signature.receives for _, signature in parts])[:, members]
+            sent, expected = np.array([shares(signature) for _, signature in parts])[:, :, members].swapaxes(0, 1)
             verdicts[identity] = (sent != expected.T).any()
         if verdicts[identity]:
             uneven.append(position)

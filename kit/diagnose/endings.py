@@ -9,13 +9,16 @@ from enum import Enum
 
 import numpy as np
 
+from ..format import backend_errors
 from ..format.entries import CLEAN_UP_COLLECTIVES
 from ..format.frames import Stack
 from ..format.records import State
 from ..model.collective import UNPAIRED, Failure
 from ..model.recording import Attempt
 from ..model.trace import Trace
+from ..verdict.rank_names import name_ranks
 from .disagreements import requirement
+from .unfinished_work import ranks_with_work_left
 
 KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
 _GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
@@ -65,6 +68,7 @@ class Ending:
 
 def endings(attempt: Attempt) -> dict[int, Ending]:
     found = {rank: _by_itself(attempt, trace) for rank, trace in attempt.traces.items()}
+    found |= {rank: Ending(found[rank].trace, Fate.LEFT) for rank in _dismissed(attempt, found)}
     dead = [ending for ending in found.values() if ending.is_death]
     others = [ending for ending in dead if not ending.was_killed]
     first_failure = min((ending.time for ending in others), default=None)
@@ -96,17 +100,17 @@ def _by_itself(attempt: Attempt, trace: Trace) -> Ending:
     failure, status, left_at = _unrecovered_failure(trace), trace.exit.status, trace.exit.left_at
     if failure and failure.kind == "SystemExit" and failure.message in ("0", "None"):
         return Ending(trace, Fate.LEFT)  # What became of it afterwards is a symptom.
-    if not failure and _was_dismissed(trace):
-        return Ending(trace, Fate.LEFT)
+    if not failure and trace.exit.job_succeeded and trace.exit.time and status is None:
+        return Ending(trace, Fate.LEFT)  # Nobody collected its status, and the job did not miss it.
     vanished = trace.exit.time and status is None and not trace.is_exiting
     # Its status comes only once the interpreter is down, which its peers may not have to wait for.
     exiting = failure and failure.exits and trace.is_exiting
     unwinding = status is None and (exiting or (left_at and left_at.handling))
     if not (status or vanished or (failure and (failure.fatal or unwinding))):
         return Ending(trace, Fate.LEFT if trace.has_ended else Fate.RUNNING)
-    if trace.exit.device_error and not (failure and failure.is_exception):
-        stack = failure.stack if failure else ()
-        return Ending(trace, Fate.FAILED, Failure("device", trace.exit.device_error, stack, trace.heartbeat.time))
+    if (error := trace.exit.device_error) and not (failure and failure.is_exception):
+        fate = Fate.FAILED if backend_errors.is_local(error) else Fate.TAKEN_DOWN
+        return Ending(trace, fate, Failure("device", error, failure.stack if failure else (), trace.heartbeat.time))
     aborted = trace.exit.was_aborted and not (failure and failure.is_exception)
     by_backend = (aborted and _backend_may_have_aborted(attempt, trace)) or (failure and failure.from_peer)
     return Ending(trace, Fate.TAKEN_DOWN if by_backend else Fate.FAILED, failure)
@@ -124,12 +128,31 @@ def _unrecovered_failure(trace: Trace) -> Failure | None:
     return None if carried_on or signalled_instead else failure
 
 
-def _was_dismissed(trace: Trace) -> bool:
-    """Whether its end was no news to a job that succeeded, as that of a pool's worker or one with no status is."""
-    known = trace.exit
-    without_a_word = known.time and known.status is None
-    killed_by_the_job = known.killed_at and known.status in KILLED_STATUSES
-    return bool(known.job_succeeded and (without_a_word or killed_by_the_job))
+def _dismissed(attempt: Attempt, found: dict[int, Ending]) -> list[int]:
+    """The ranks whose kill was no news to a job that succeeded, as that of a pool's workers is."""
+    killed = [
+        ending.trace for ending in found.values() if ending.trace.exit.job_succeeded and _ended_on_request(ending)
+    ]
+    if not killed:
+        return []
+    working = ranks_with_work_left(attempt)
+    # A job may call a whole world off in mid-work, as a sweep does with a trial.
+    called_off = all(ending.trace.exit.killed_at and ending.was_killed for ending in found.values() if ending.is_death)
+    return [trace.rank for trace in killed if called_off or trace.rank not in working]
+
+
+def notes_on_kills(attempt: Attempt) -> list[str]:
+    """A kill that is taken for no crash may still have cut short what a rank did by itself."""
+    left = [ending.trace for ending in endings(attempt).values() if ending.fate is Fate.LEFT]
+    killed = [trace.rank for trace in left if trace.exit.status in KILLED_STATUSES and not trace.exit.killed_at]
+    note = f"{name_ranks(killed)} had no collective left to do when killed, and the job succeeded"
+    return [note] if killed and all(trace.exit.job_succeeded for trace in left) else []
+
+
+def _ended_on_request(ending: Ending) -> bool:
+    """By SIGKILL or SIGTERM, or by a handler that answered the job's SIGTERM with an exit."""
+    failure, killed_at = ending.failure, ending.trace.exit.killed_at
+    return ending.was_killed or bool(failure and failure.kind == "SystemExit" and 0 < killed_at < failure.time)
 
 
 def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
@@ -165,7 +188,8 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
     if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
         return describe_status(status)
     if not failure.is_exception:
-        return f"died: {failure.message}"
-    message = _GLOO_SOURCE.sub("", failure.message.strip().partition("\n")[0])
-    message = message if len(message) <= 240 else message[:237] + "..."
+        return f"died: {backend_errors.gist(failure.message)}"
+    message = _GLOO_SOURCE.sub("", backend_errors.gist(failure.message))
+    if len(message) > 240 and not backend_errors.nccl_cause(failure.message):
+        message = message[:237] + "..."
     return f"raised {failure.kind}: {message}" if message else f"raised {failure.kind}"

@@ -13,6 +13,7 @@ from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Finding, Verdict
 from .attempts import conclude, hints_for, silent_findings
 from .audit import disputed_ways
+from .endings import notes_on_kills
 from .evidence import Conclusion, Evidence
 from .kept import saved_finding, with_kept_findings
 from .rules.launches import judge_launches, missing_finding
@@ -42,13 +43,13 @@ def judge(recording: Recording) -> Verdict:
         if ending not in (Outcome.DEADLOCK, Outcome.CRASHED):  # Beside those, a hint would only distract.
             given = {hint.kind for hint in hints}
             hints += [replace(each, attempt=number) for each in hints_for(evidence, found) if each.kind not in given]
-            doubts += undecided_drifts(evidence)
+            doubts += undecided_drifts(evidence) + notes_on_kills(attempt)
         if attempt is main:
             outcome, findings = ending, found
         elif ending is Outcome.DEADLOCK is stopped and not proofs:  # Format 1 kept no proof.
             outcome, findings = ending, found + findings
         elif ending and attempt.world > 1:
-            prefix = f"attempt {number + 1} of {len(recording.attempts)}: "
+            prefix = f"attempt {recording.place_of(attempt)}: "
             others += [replace(each, severity="warning", headline=prefix + each.headline) for each in found]
         else:  # The launch's status tells of a lone process's crash.
             others += [each for each in found if each.kind != "crash"]

@@ -53,7 +53,15 @@ def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
     if any(not launch.ended and not launch.stopped for launch in recording.latest_launches):
         what = "a node of the run" if len(recording.latest_launches) > 1 else "the run"
         notes.append(f"{what} has no recorded end: it may still be going")
-    if (worlds := sum(each.world > 1 for each in recording.attempts)) > 1:
-        notes.append(f"the ranks were started {worlds} times, and each attempt was diagnosed by itself")
+    removed = recording.removed_attempts
+    starts = len(recording.attempts) + removed if removed else sum(each.world > 1 for each in recording.attempts)
+    if starts > 1:
+        notes.append(f"the ranks were started {starts} times, and each attempt was diagnosed by itself")
+    if removed:
+        repeats = recording.removed_repeats
+        found = f"{repeats} repeated a finding above" if repeats else "none had a finding"
+        notes.append(
+            f"the traces of {plural(removed, 'earlier attempt')} were removed, to stay within the cap: {found}"
+        )
     verdict.notes = list(dict.fromkeys(notes))
     return verdict

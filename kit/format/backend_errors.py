@@ -14,7 +14,7 @@ _LOCAL_RESULT = re.compile(
 # NCCL also reports a lost peer as a failure of a system call, or of one of its own checks.
 _LOST_PEER = re.compile(
     r"connection (closed|refused|reset|timed out|abort)|closed by remote|remote peer|broken pipe|no route to host"
-    r"|got completion (from|with)|socket recv failed",
+    r"|got completion (from|with)|socket recv failed|socket\w*Connect",
     re.IGNORECASE,
 )
 _LONGEST_CAUSE = 400
@@ -33,6 +33,17 @@ def is_local_nccl_error(message: str) -> bool:
     """Whether NCCL failed for a reason on this rank, such as a lack of GPU memory or of room in /dev/shm."""
     # An older NCCL gives no cause, and torch then says whether the result can mean that a peer has gone.
     return bool(_LOCAL_RESULT.search(message)) and not _LOST_PEER.search(nccl_cause(message) or message)
+
+
+def is_local(message: str) -> bool:
+    """Whether an error that came out of a collective has its cause on this rank."""
+    return is_device_error(message) or is_local_nccl_error(message)
+
+
+def gist(message: str) -> str:
+    """One line. The first line of NCCL's errors is the same whatever went wrong."""
+    cause = nccl_cause(message)
+    return f"NCCL error: {cause}" if cause else message.strip().partition("\n")[0]
 
 
 def shortened(message: str, most: int) -> str:

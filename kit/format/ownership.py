@@ -13,6 +13,8 @@ from pathlib import Path
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _SCENARIOS = PACKAGE_ROOT + "scenarios" + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d[.\d]*t?/|/torchinductor_|/bin/torchrun$")
+# What Inductor generates, wherever TORCHINDUCTOR_CACHE_DIR puts it: a hash, in a folder named after its start.
+_GENERATED = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}(\.\w+)?\.py$")
 # Frameworks that may be checked out anywhere: a file that each has, and the parts that a dump's stack may name.
 _FRAMEWORKS = {
     "torch": ("_ops.py", r"(distributed|nn|autograd|utils|optim|_\w+)[/.]"),
@@ -30,6 +32,8 @@ def is_users(file: str, own_roots: Iterable[str] = ()) -> bool:
         return file.startswith(_SCENARIOS)
     if file.startswith("<"):
         return file in ("<string>", "<stdin>") and "-c" in own_roots
+    if _GENERATED.search(file):
+        return False
     if file.startswith(tuple(own_roots)):
         return True
     file = file.replace("\\", "/")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +15,8 @@ from .purposes import SCRIPT, SIGNAL, Purpose
 POINT_TO_POINT = frozenset({"send", "recv"})
 # Waits that have no counterpart at the same position on the other ranks of their communicator.
 UNPAIRED = POINT_TO_POINT | {"read"}
+# Gloo and NCCL move these as plain bytes, so the ranks' dtypes may differ.
+COPYING = POINT_TO_POINT | {"broadcast", "all_gather", "gather", "scatter", "all_to_all"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,19 @@ class Signature:
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
     on_device: bool = False
+
+    @cached_property
+    def unit(self) -> tuple[str, int]:
+        """What the backend counts in, and how many of those make an element."""
+        bits = re.search(r"\d+|^bool$", self.dtype)
+        if self.op not in COPYING or not bits:
+            return self.dtype, 1
+        return "bytes", 1 if self.dtype == "bool" else max(int(bits[0]) // 8, 1)
+
+    @property
+    def requirement(self) -> Hashable:
+        """What must be equal on all ranks, besides the size."""
+        return self.op, self.unit[0], self.root
 
 
 @dataclass(frozen=True)
@@ -136,6 +153,11 @@ class Collective:
     @property
     def purpose(self) -> Purpose:
         return self.site.purpose
+
+    @property
+    def size(self) -> int:
+        """In its signature's unit."""
+        return self.elements * self.signature.unit[1]
 
     @property
     def timed(self) -> bool:

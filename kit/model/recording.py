@@ -17,6 +17,7 @@ class Attempt:
     """The ranks that met in one world. A run has several after a restart, a requeue or a second spawn."""
 
     traces: dict[int, Trace]
+    removed_before: int = 0  # how many earlier attempts were removed from the run folder
 
     @cached_property
     def matches(self) -> Matches:
@@ -60,6 +61,8 @@ class Recording:
     log: JobLog | None = None  # the console output of a job that was not traced
     read_by: str = ""  # the launch whose launcher read it, if one did
     is_tail: bool = False  # only each rank's latest records were read, which can prove nothing
+    removed_attempts: int = 0  # those that were diagnosed while the job ran, and then removed
+    removed_repeats: int = 0  # how many of those had a finding, of a kind that a kept attempt has too
 
     @property
     def attempt(self) -> Attempt:
@@ -72,6 +75,11 @@ class Recording:
         """The launches since the job was last requeued."""
         restart = max((launch.restart for launch in self.launches), default=0)
         return [launch for launch in self.launches if launch.restart == restart]
+
+    def place_of(self, attempt: Attempt) -> str:
+        """As in "attempt 3 of 40". Removed attempts count."""
+        number = self.attempts.index(attempt) + 1 + attempt.removed_before
+        return f"{number} of {len(self.attempts) + self.removed_attempts}"
 
     def has_fix(self, attempt: Attempt) -> bool:
         """Whether the fixed logging backend was on, by --fix or by the script's own choice."""

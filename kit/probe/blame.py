@@ -30,7 +30,7 @@ def is_device_fault(error: BaseException) -> bool:
 
 def is_own_fault(error: BaseException) -> bool:
     """Whether an error that came out of a collective has its cause on this rank."""
-    return is_device_fault(error) or backend_errors.is_local_nccl_error(native_message(error))
+    return is_device_fault(error) or backend_errors.is_local(native_message(error))
 
 
 def blame_peer(error: BaseException) -> None:

@@ -34,6 +34,7 @@ _MESSAGE = re.compile(r"(send|recv)\w*(?: \d+(?:->|<-)(\d{1,7}))?")
 _DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"},
     **{"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    **{"ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
 }
 
 

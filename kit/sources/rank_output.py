@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from ..format import backend_errors
 from ..format.files import LOG_LIMIT
 from ..model.collective import Failure
 
@@ -15,7 +16,10 @@ _MOST_BYTES = LOG_LIMIT + (1 << 20)
 _LAST_WORDS = 64 << 10
 _LONGEST_MESSAGE = 2000
 # The words of the watchdog before torch 2.15, and after.
-_DEVICE_ERROR = re.compile(r"(?:terminated with exception|error during [\w ]+): ((?:CUDA|HIP) error: .*)")
+_DEVICE_ERROR = re.compile(
+    r"(?:terminated with exception|error during [\w ]+): "
+    rf"({backend_errors.DEVICE_ERROR}: .*|NCCL error.*(?:\n.*){{1,3}}?Last error:\n.*)"
+)
 
 
 def read_output(folder: Path, rank: int) -> str:
@@ -26,7 +30,7 @@ def read_output(folder: Path, rank: int) -> str:
 
 
 def find_device_error(folder: Path, rank: int) -> str:
-    """When NCCL's watchdog finds that the device has failed, it aborts the process, and only the output says why."""
+    """NCCL's watchdog aborts the process when the device or NCCL has failed, and only the output says why."""
     log = folder / f"rank{rank}.log"
     found = _DEVICE_ERROR.search(end_of(log, _LAST_WORDS)) if log.is_file() else None
     return found[1].strip() if found else ""

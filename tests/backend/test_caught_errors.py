@@ -1,6 +1,7 @@
 """A script may catch an exception that every rank raises, and go on. Each rank gets its own, however slow it is."""
 
 import gc
+import threading
 import time
 import weakref
 
@@ -207,3 +208,39 @@ def loop_run_again_after_an_error():
 
 def test_a_loop_that_is_run_again_after_an_error_starts_afresh():
     assert run_ranks(2, loop_run_again_after_an_error) == [([0.5, 1.5, 2.5], 1.5)] * 2
+
+
+def rows_of_a_validation_that_raises(fixed, sanity_steps):
+    def validation_step(module):
+        if module.batch_idx == 2:
+            raise Pruned
+        module.log("own", 10.0 * module.batch_idx + module.global_rank, on_step=True, on_epoch=False)
+        module.log("synced", 1.0, on_step=True, on_epoch=False, sync_dist=True)
+
+    logger, model = toys.Rows(), toys.Toy(validation_step=validation_step)
+    with pytest.raises(Pruned):
+        toys.fit(model, 1, toys.batches(3), fixed=fixed, logger=logger, num_sanity_val_steps=sanity_steps)
+    return logger.rows
+
+
+@pytest.mark.parametrize(("sanity_steps", "steps"), [(0, [0, 1]), (3, [])])
+def test_rows_that_need_no_other_rank_reach_the_logger_although_the_loop_raises(sanity_steps, steps):
+    stock, fixed = (run_ranks(2, rows_of_a_validation_that_raises, each, sanity_steps) for each in (False, True))
+
+    for stock_rows, rows in zip(stock, fixed, strict=True):
+        assert [step for step, _ in rows] == steps
+        assert rows == [(step, {name: row[name] for name in row.keys() - {"synced"}}) for step, row in stock_rows]
+
+
+def threads_in_a_step():
+    def look(module):
+        module.read("x")
+        seen.append((len(toys.answering_threads()), set(threading.enumerate()) - before))
+
+    seen, before = [], set(threading.enumerate())
+    toys.fit(toys.Toy(on_train_epoch_end=look), 1)
+    return [(count, len(listed)) for count, listed in seen]
+
+
+def test_a_script_that_joins_every_thread_does_not_find_the_backends():
+    assert run_ranks(2, threads_in_a_step) == [[(1, 0)]] * 2

@@ -1,8 +1,9 @@
 """Small parts that the backend's test programs share. They run on every supported Lightning."""
 
 import os
-import threading
+import sys
 import time
+import traceback
 from datetime import timedelta
 
 import pytest
@@ -51,10 +52,15 @@ def wait_for_file(name):
 
 def threads_left():
     """The backend's threads that are still there once every rank has had time to leave its run."""
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("ranktrace")]
-    for thread in threads:
-        thread.join(20)
-    return [thread.name for thread in threads if thread.is_alive()]
+    deadline = time.monotonic() + 20
+    while (threads := answering_threads()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return threads
+
+
+def answering_threads():
+    stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
+    return [ident for ident, stack in stacks.items() if stack[0].filename.endswith("transport/messages.py")]
 
 
 def floats(metrics):

@@ -84,3 +84,45 @@ def test_a_rank_that_the_watchdog_aborts_for_its_own_devices_error_is_the_cause(
     recording = second_rank_ends([Op("barrier", A, 1)] * 2, status=-signal.SIGABRT, device_error=error)
 
     assert judge(recording).findings[0].headline == f"crash: rank 1 died: {error}"
+
+
+def killed_in_a_job_that_succeeds(programs, number=signal.SIGKILL, **facts):
+    recording = Simulation(programs).finish()
+    for trace in recording.traces:
+        end(trace, flags=0, time=1000, status=-number, job_succeeded=True, **facts)
+    return recording
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_that_anyone_kills_once_their_collectives_are_done_did_not_crash(number):
+    recording = killed_in_a_job_that_succeeds([[Op("barrier", A, 1)]] * 2, number)
+    recording.traces[1].calls["state"][-1] = State.WAITING  # It had not yet woken up.
+
+    verdict = judge(recording)
+
+    assert (verdict.outcome, verdict.findings) == ("completed", [])
+    assert "no collective left to do when killed" in " ".join(verdict.notes)
+
+
+def test_nor_did_one_whose_handler_exits_when_its_pool_ends_it():
+    recording = killed_in_a_job_that_succeeds([[Op("barrier", A, 1)]] * 2, killed_at=900)
+    end(recording.traces[1], status=1, failure=Failure("SystemExit", "1", (), 950, exits=True))
+
+    assert judge(recording).outcome == "completed"
+
+
+@pytest.mark.parametrize("killed_at", [0, 900], ids=["from outside", "by the job"])
+def test_a_rank_that_is_killed_in_mid_work_crashed_although_the_job_succeeds(killed_at):
+    recording = second_rank_ends([Op("barrier", A, 1)] * 2, status=-signal.SIGKILL, killed_at=killed_at, last_seen=800)
+    for trace in recording.traces:
+        trace.exit.job_succeeded = True
+
+    assert judge(recording).findings[0].headline == "crash: rank 1 was killed by SIGKILL"
+
+
+def test_so_did_ranks_that_are_killed_inside_a_collective():
+    recording = killed_in_a_job_that_succeeds([[Op("barrier", A, 1)]] * 2)
+    for trace in recording.traces:
+        trace.calls["state"][-1] = State.WAITING
+
+    assert judge(recording).outcome == "crashed"

@@ -101,6 +101,15 @@ def legal_oddities(rank, world):
             net(torch.ones(1, 2)).sum().backward()
     dist.all_reduce(torch.ones(6) if rank else torch.ones(2, 3))
 
+    def eight_bytes(times=1):  # Ops that only copy take any dtype.
+        return torch.ones(8 * times, dtype=torch.uint8) if rank else torch.ones(2 * times)
+
+    dist.broadcast(eight_bytes(), 0)
+    dist.all_gather([eight_bytes(), eight_bytes()], eight_bytes())
+    dist.gather(eight_bytes(), None if rank else [eight_bytes(), eight_bytes()])
+    dist.scatter(eight_bytes(), None if rank else [eight_bytes(), eight_bytes()])
+    dist.all_to_all_single(eight_bytes(2), eight_bytes(2))
+
 
 def extra_barrier_hidden_by_others(rank, world):
     if rank == 0:

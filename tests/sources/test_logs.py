@@ -116,6 +116,18 @@ JOBS = {
             *torchrun_end({0: -6}, 8),
         ],
     ),
+    "a broadcast's sizes may be equal in bytes, and a rank never came": (
+        "stalled",
+        [3],
+        "probably",
+        [*timeout(NEW, 0, "BROADCAST", 16), *timeouts(NEW, [1, 2], op="BROADCAST"), *ABORT],
+    ),
+    "a broadcast's sizes cannot be": (
+        "deadlock",
+        [],
+        "broadcast of 17 elements",
+        [*timeouts(NEW, [0, 1], op="BROADCAST", size=17), *timeout(NEW, 2, "BROADCAST"), *ABORT],
+    ),
     "a chain of groups": (
         "stalled",
         [3],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..evaluation import EvaluationRows, Row
@@ -46,8 +47,18 @@ class LoopFollower:
                 if self.rows is not None and not self.rows.batches_over and not self.session.alone:
                     return self._attend_skipped_evaluation(keys) or results
                 return results
+        except BaseException:
+            with suppress(Exception):  # After a device's error no value can be read, and that error is the one to show.
+                self._write_own_rows()
+            raise
         finally:
             self.rows = outer_rows
+
+    def _write_own_rows(self) -> None:
+        """The loop has raised before the ranks met. Stock Lightning's loggers would have these rows by now."""
+        if self.rows is not None and not self.rows.batches_over and not self._trainer.sanity_checking:
+            for step, row in self.rows.own_step_rows():
+                self._connector.log_metrics(row, step=step)
 
     # Hooks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import json
 import threading
 import time
@@ -37,7 +38,9 @@ class StoreMessages:
         """What ended the thread, if it was not `stop`."""
         self.rank = rank
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._thread: int | None = None
+        self._has_ended = threading.Event()
+        self._own = threading.local()
         self._store: Any = None
         self._thread_store: Any = None
         self._taken = 0
@@ -47,21 +50,20 @@ class StoreMessages:
 
     @property
     def is_serving(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return self._thread is not None and not self._has_ended.is_set()
 
     def start(self, prepare_thread: Callable[[], None]) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(
-                target=self._serve, args=[prepare_thread], name="ranktrace-messages", daemon=True
-            )
-            self._thread.start()
+            self._has_ended = threading.Event()
+            # `threading` must not list it, since a script may join every thread that it finds there.
+            self._thread = _thread.start_new_thread(self._serve, (prepare_thread, self._has_ended))
 
     def stop(self) -> None:
         if self._thread is not None:
             with suppress(RuntimeError):  # Without the store, the thread has ended by itself.
-                if self._thread.is_alive():
+                if self.is_serving:
                     self.send(self.rank, MessageTopic.STOP)
-            self._thread.join(_STOP_S)
+            self._has_ended.wait(_STOP_S)
             self._thread = None
 
     def close(self) -> None:
@@ -70,7 +72,7 @@ class StoreMessages:
         self.attach(None, None)
 
     def send(self, rank: int, kind: MessageTopic, body: Any = None) -> None:
-        store = self._thread_store if threading.current_thread() is self._thread else self._store
+        store = self._thread_store if getattr(self._own, "is_serving", False) else self._store
         text, name = json.dumps([kind, self.rank, body]), f"{rank}/{store.add(f'{rank}/sent', 1)}"
         starts = range(_PIECE, len(text), _PIECE)
         for number, start in enumerate(starts):
@@ -81,8 +83,9 @@ class StoreMessages:
         with self._changed:
             return self._changed.wait_for(condition, seconds)
 
-    def _serve(self, prepare_thread: Callable[[], None]) -> None:
+    def _serve(self, prepare_thread: Callable[[], None], has_ended: threading.Event) -> None:
         pause, busy = _FIRST_POLL_S, False
+        self._own.is_serving = True
         try:
             prepare_thread()
             while True:
@@ -100,6 +103,8 @@ class StoreMessages:
                     self._changed.notify_all()
         except Exception as error:
             self.error = error
+        finally:
+            has_ended.set()
 
     def _take(self) -> list[Any]:
         name = f"{self.rank}/{self._taken + 1}"

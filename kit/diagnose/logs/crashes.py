@@ -6,6 +6,7 @@ import re
 import signal
 from dataclasses import replace
 
+from ...format import backend_errors
 from ...format.launch import Outcome
 from ...model.job_log import GOES_ON, ErrorKind, Exited, LogAttempt, Raised, Sign, Signalled, TimedOut
 from ...verdict.verdict import Side
@@ -28,7 +29,10 @@ def first_exception(attempt: LogAttempt) -> LogConclusion | None:
     same = [each for each in same if each.rank is not None] or _placed_by_exits(attempt, same)
     name = first.name.rpartition(".")[2]
     what = f"raised {name}" if name else "failed"
-    headline = f"crash: {who(same)} {what}" + (f": {shortened(first.message, 120)}" if first.message else "")
+    message = backend_errors.gist(first.message)
+    if not backend_errors.nccl_cause(first.message):
+        message = shortened(message, 120)
+    headline = f"crash: {who(same)} {what}" + (f": {message}" if message else "")
     notes = [] if ranks_of(same) else ["the log does not show which rank it was"]
     notes += [f"host memory ran out: {cite(each)}" for each in attempt.noted(Sign.HOST_OOM)[:1]]
     if other := next((each for each in raised if each.name != first.name), None):

@@ -14,6 +14,8 @@ from .quotes import RERUN, LogConclusion, conclusion, op_of, quoting, ranks_of, 
 
 # In the others, ranks may rightly pass different sizes.
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
+# These move plain bytes, and a log shows no dtype: sizes in these ratios may be equal in bytes.
+_COPYING, _DTYPE_RATIOS = ("broadcast", "all_gather_base"), (1, 2, 4, 8, 16)
 _HELP = f"every rank must issue the same collectives, in one order and with the same sizes; to find the line, {RERUN}"
 _EARLIER = "the ranks may have parted before this: a log shows only the collective at which they stopped"
 
@@ -46,9 +48,21 @@ def watchdog_mismatch(attempt: LogAttempt) -> LogConclusion | None:
         for each in members:
             if not sized or (each.sizes and each.op in _EQUAL_SIZES):
                 alike[each.op, each.sizes if sized else None].append(each)
+        if sized and _may_be_equal_in_bytes(members) and not _are_whole_group(attempt, members):
+            continue  # A rank that never came explains their wait as well.
         if len(alike) > 1 and len({each.group_rank for each in members}) > 1:
             return _watchdog_conclusion(attempt, sorted(alike.values(), key=len), sized, timeouts)
     return None
+
+
+def _may_be_equal_in_bytes(members: list[TimedOut]) -> bool:
+    counts = {each.sizes[0] for each in members if each.sizes}
+    most = max(counts, default=0)
+    return members[0].op in _COPYING and all(any(count * ratio == most for ratio in _DTYPE_RATIOS) for count in counts)
+
+
+def _are_whole_group(attempt: LogAttempt, members: list[TimedOut]) -> bool:
+    return members[0].group in (DEFAULT_GROUP, "") and len({each.group_rank for each in members}) >= attempt.world
 
 
 def _watchdog_conclusion(
@@ -56,13 +70,16 @@ def _watchdog_conclusion(
 ) -> LogConclusion:
     members, first = [each for own in sets for each in own], sets[0][0]
     size = attempt.world if first.group == DEFAULT_GROUP else 1 + max(each.group_rank or 0 for each in members)
-    odd = odd_ones(attempt, sets, size)
+    may_agree = sized and _may_be_equal_in_bytes(members)
+    odd = [] if may_agree else odd_ones(attempt, sets, size)
     names = [
         own[0].op + (f" of {plural(own[0].sizes[0], 'element')}" if sized and own[0].sizes else "") for own in sets
     ]
     where = f"at collective {first.sequence}" + (f" of {first.group}" if first.group else "")
     headline = f"deadlock: {_contrast(map(_doing, sets, names))}, {where}"
     notes = [_EARLIER] if odd else ["the log does not show which side is at fault", _EARLIER]
+    if may_agree:
+        notes.append("the log shows no dtypes: if these sizes are equal in bytes, look at the network instead")
     if not first.group:
         notes.append("these lines name no group, and are taken to be of one")
     in_it = set(members)

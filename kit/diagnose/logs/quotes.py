@@ -7,10 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from ...format.backend_errors import nccl_cause
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...frameworks.purposes import classify_stack
-from ...model.job_log import LogAttempt, LogEvent, Sign, TimedOut
+from ...model.job_log import LogAttempt, LogEvent, Raised, Sign, TimedOut
 from ...verdict.verdict import Finding, Place, Side, name_ranks
 from ..wording import distinct, plural, stack_places, worth_showing
 
@@ -52,7 +53,9 @@ def cite(event: LogEvent) -> str:
 
 
 def network_notes(attempt: LogAttempt) -> list[str]:
-    return [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
+    notes = [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
+    causes = list(filter(None, (nccl_cause(raised.message) for raised in attempt.all(Raised))))
+    return notes + [f"NCCL gives the cause as: {cause}" for cause in causes[:1]]
 
 
 def quoting(events: Sequence[LogEvent], op: str = "", detail: str = "", stack: Stack = ()) -> Side:

@@ -13,7 +13,7 @@ from ...model.recording import Attempt
 from ...model.trace import Trace
 from ...verdict.verdict import Finding, Mark
 from ..causes import name_cause
-from ..disagreements import Slot, requirement
+from ..disagreements import Slot, requirement, shares
 from ..divergence import Divergence, find_divergence, reason_for
 from ..evidence import Conclusion, Evidence
 from ..explanation import add_context, add_history, finding_of
@@ -94,8 +94,9 @@ def _explain(attempt: Attempt, waits: Waits, mismatch: Slot | None, kind: str) -
 def _two_that_differ(slot: Slot) -> tuple[int, int]:
     """The odd one out, and one of the majority."""
     classes: dict[Hashable, list[int]] = defaultdict(list)
+    only_dtypes_differ = len(set(map(requirement, slot.collectives))) == 1 and slot.collectives[0].op != "all_to_all"
     for each in slot.collectives:
-        classes[requirement(each)].append(each.rank)
+        classes[each.signature.dtype if only_dtypes_differ else requirement(each)].append(each.rank)
     if len(classes) == 1:  # An all-to-all: find a sender and a receiver that disagree.
         at = {rank: number for number, rank in enumerate(slot.communicator.ranks)}
         sized = [
@@ -103,8 +104,8 @@ def _two_that_differ(slot: Slot) -> tuple[int, int]:
         ]
         for sender in sized:
             for receiver in sized:
-                sent, expected = sender.signature.sends[at[receiver.rank]], receiver.signature.receives[at[sender.rank]]
-                if sender is not receiver and sent != expected:
+                (sent, _), (_, expected) = shares(sender.signature), shares(receiver.signature)
+                if sender is not receiver and sent[at[receiver.rank]] != expected[at[sender.rank]]:
                     return sender.rank, receiver.rank
         return slot.collectives[0].rank, slot.collectives[1].rank
     ordered = sorted(classes.values(), key=len)
@@ -158,7 +159,8 @@ def _rank_sets(attempt: Attempt, waits: Waits, collective_of: Callable[[int], Co
 
 
 def _deed(own: Collective) -> Hashable:
-    return own.communicator, requirement(own), reason_for(own.site), own.moment, own.signature.sends
+    signature = own.signature
+    return own.communicator, requirement(own), signature.dtype, reason_for(own.site), own.moment, signature.sends
 
 
 def _represented_by(rank_sets: list[RankSet], trace: Trace, collective: Collective | None) -> RankSet:

@@ -46,7 +46,7 @@ def _open_receives(trace: Trace) -> list[Collective]:
 
 def _different_sizes(attempt: Attempt, failed_in: Collective) -> Finding | None:
     partner = attempt.matches.last_partner(failed_in)
-    if not partner or partner.position != failed_in.position or payload(partner) == payload(failed_in):
+    if not partner or partner.position != failed_in.position or partner.size == failed_in.size:
         return None
     ends = send, receive = sorted((failed_in, partner), key=lambda each: each.op != "send")
     sent = f"rank {send.rank} sends {payload(send)}"

@@ -66,6 +66,10 @@ class Communicators:
             self._by_name[creation.name] = by_device
         return by_device
 
+    def forget(self, name: str) -> None:
+        """The group has been destroyed."""
+        self._by_name.pop(name, None)
+
     def of(self, group: Any) -> ByDevice:
         return self._by_object.get(id(group)) or self._find(group)
 

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from ...format import ownership
+from ...format import backend_errors, ownership
 from ...format.frames import Frame, Stack
 from ...model.job_log import ErrorKind, LogLine, Raised, Speaker
 
@@ -33,6 +33,9 @@ _FROM_PEER = re.compile(
     r"|monitoredBarrier|Detected mismatch between|op\.preamble|C10d store has failed|ncclUniqueId|watchdog got stuck"
 )
 _MISUSE = re.compile(r"must|[Ee]xpected|[Ii]nvalid|support|memory|CUDA|[Cc]uda|Duplicate|No backend|in use|internal")
+# Between the first line of NCCL's error and its cause: the result, advice in some versions, and "Last error:".
+_MOST_NCCL_LINES = 4
+_NO_CAUSE = re.compile(r"\[[EWIF]\d|[EWI]\d{4} |Traceback|File |Exception raised|frame #|terminate called")
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP) (error|out of memory)|std::bad_alloc")
 
 
@@ -50,9 +53,31 @@ class TracebackReader:
         self._last: dict[Speaker, Raised] = {}
         self._chained: dict[Speaker, Raised] = {}
         self._ignored: set[Speaker] = set()
+        self._nccl_errors: dict[Speaker, tuple[Raised, list[str]]] = {}  # whose cause may follow, and the lines so far
 
     def read(self, line: LogLine) -> Raised | None:
         """The exception that this line ends. A chained one takes the place of the one before, which is changed."""
+        if line.speaker in self._nccl_errors and self._read_nccl_cause(line):
+            return None
+        raised = self._read(line)
+        if "NCCL" in line.text and (latest := raised or self._last.get(line.speaker)) and latest.line is line:
+            self._nccl_errors[line.speaker] = latest, []
+        return raised
+
+    def _read_nccl_cause(self, line: LogLine) -> bool:
+        """Whether the line is the cause of its speaker's error, which is then changed."""
+        raised, between = self._nccl_errors.pop(line.speaker)
+        text = line.text.strip()
+        if _NO_CAUSE.match(text) or len(between) > _MOST_NCCL_LINES:
+            return False
+        if between[-1:] != ["Last error:"]:
+            self._nccl_errors[line.speaker] = raised, [*between, text]
+            return False
+        raised.message = "\n".join([raised.message, *between, text])
+        raised.kind = ErrorKind.OWN if backend_errors.is_local(raised.message) else ErrorKind.PEER
+        return True
+
+    def _read(self, line: LogLine) -> Raised | None:
         text, speaker = line.text, line.speaker
         if "xception" in text or "Original" in text:
             if any(words in text for words in _CHAINED) and speaker in self._last:
