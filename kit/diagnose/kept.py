@@ -26,7 +26,7 @@ def lasting_findings(recording: Recording, said: list[Finding]) -> list[Finding]
         # An audit that comes late confirms a drift, but no longer sees how it began.
         if _has_lost_weights(recording) and (first := _first_drift(said)):
             found = [first if each.kind == first.kind else each for each in found]
-        findings += [replace(finding, marks=[], attempt=number) for finding in found]
+        findings += [replace(finding, marks=[], attempt=number + attempt.removed_before) for finding in found]
     return findings
 
 
@@ -56,6 +56,9 @@ def saved_finding(fields: dict[str, Any]) -> Finding:
 
 def with_kept_findings(recording: Recording, findings: list[Finding]) -> list[Finding]:
     kept = [saved_finding(each) for launch in recording.launches for each in launch.kept_findings]
+    # A kept finding counts removed attempts too.
+    places = {number + attempt.removed_before: number for number, attempt in enumerate(recording.attempts)}
+    kept = [replace(finding, attempt=places.get(finding.attempt, 0)) for finding in kept]
     drift = _first_drift(kept)
     # Only the kept one knows how a drift began, once the rings have turned. Until then, the whole run knows better.
     if drift and _has_lost_weights(recording):

@@ -126,7 +126,7 @@ JOBS = {
         "deadlock",
         [],
         "broadcast of 17 elements",
-        [*timeouts(NEW, [0, 1], op="BROADCAST", size=17), *timeout(NEW, 2, "BROADCAST"), *ABORT],
+        [*timeouts(NEW, [0, 1], op="BROADCAST", size=17), *timeouts(NEW, [2, 3], op="BROADCAST"), *ABORT],
     ),
     "a chain of groups": (
         "stalled",
