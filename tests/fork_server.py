@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import psutil
 
+from kit.format.channels import channel_id
 from kit.format.files import RUN_FILE
 from kit.format.settings import Settings
 from kit.launch import guardian
@@ -42,8 +43,8 @@ class ForkServer:
     def fileno(self):
         return self._line.fileno()
 
-    def start_guardian(self, line, output):
-        return ask_for_guardian(self._line, line, output)
+    def start_guardian(self, line):
+        return ask_for_guardian(self._line, line)
 
     def stop(self):
         self._line.close()
@@ -51,12 +52,12 @@ class ForkServer:
         self._process.wait()
 
 
-def ask_for_guardian(server, line, output):
+def ask_for_guardian(server, line):
     """The answer comes on a socket of its own, since several launchers may share the server's."""
     answer, theirs = socket.socketpair()
     answer.settimeout(120)
     with answer, theirs:
-        socket.send_fds(server, [b"?"], [line, output, theirs.fileno()])
+        socket.send_fds(server, [b"?"], [line, theirs.fileno()])
         return psutil.Process(int(answer.recv(32)))
 
 
@@ -78,10 +79,10 @@ def serve():
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Guardians that have ended leave no zombie.
     with socket.socket(fileno=int(sys.argv[1])) as line:
-        while descriptors := socket.recv_fds(line, 1, 3)[1]:
+        while descriptors := socket.recv_fds(line, 1, 2)[1]:
             if (pid := os.fork()) == 0:
                 break
-            os.write(descriptors[2], str(pid).encode())
+            os.write(descriptors[1], str(pid).encode())
             for descriptor in descriptors:
                 os.close(descriptor)
         else:
@@ -90,44 +91,49 @@ def serve():
     return _be_the_guardian(*descriptors)
 
 
-def _be_the_guardian(line, output):
-    os.setsid()
+def _be_the_guardian(line):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for descriptor in (line, output):
-        os.set_inheritable(descriptor, False)
-    start_for_real = guardian.start_job
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    start_for_real, servers = guardian.start_job, _open_descriptors()
 
-    def start_job(command, cwd, environment, output):
+    def start_job(order, environment, channels):
+        command = order.command
         ranks = 0
         if command[1:3] == ["-m", "torch.distributed.run"]:
             ranks = int(command[4].removeprefix("--nproc_per_node="))
             command = [command[0], *command[command.index("--") + 1 :]]
         if not command[1].endswith(".py"):
-            return start_for_real(command, cwd, environment, output)
+            return start_for_real(order, environment, channels)
         if pid := os.fork():
             return SimpleNamespace(pid=pid)
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), line, inheritable=False)
-        raise _BecameTheJob(_become_the_job(command, cwd, environment, output, ranks))
+        for number, channel in channels.items():
+            os.dup2(channel, number)
+        guardians = {line} | _open_descriptors() - servers
+        with open(os.devnull) as nothing:  # Objects of the guardian's may yet close these numbers.
+            for descriptor in guardians:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+        raise _BecameTheJob(_become_the_job(command, order, environment, ranks))
 
     guardian.start_job = start_job
     try:
-        guardian.main(line, output)
+        guardian.main(line)
     except _BecameTheJob as became:
         return became.args[0]
     os._exit(0)
 
 
-def _become_the_job(command, cwd, environment, output, ranks):
+def _open_descriptors():
+    return {number for number in map(int, os.listdir("/dev/fd")) if channel_id(number)}
+
+
+def _become_the_job(command, order, environment, ranks):
     """What starting `python SCRIPT` would have done."""
     os.setsid()
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    for stream in (1, 2):
-        os.dup2(output, stream)
-    os.close(output)
-    os.chdir(cwd)
+    signal.pthread_sigmask(signal.SIG_SETMASK, order.signals.blocked)
+    os.chdir(order.cwd)
     os.environ.clear()
     os.environ.update(environment)
     os.open(os.path.join(Settings.from_environment().folder, RUN_FILE), os.O_RDONLY)  # For `jobs.survivors`.

@@ -60,6 +60,8 @@ def run(folder, script=None, *args, forked=True, **options):
         options.setdefault("python", python)
     with forking(forked and not options.keys() & {"python", "command"}), _deadline(folder):
         finished = kit.run(script, args, out=folder / "run", cwd=folder, quiet=True, **options)
+    if not any(launch.stopped for launch in finished._recording.launches):
+        psutil.wait_procs(survivors(folder), timeout=10)  # A dead rank's loader workers take a while to notice.
     assert survivors(folder) == [], "processes outlived the job"
     timed_out = any(launch.stopped is Outcome.TIMEOUT for launch in finished._recording.launches)
     assert may_time_out or not timed_out, f"the job ran into the tests' deadline:\n{finished.verdict}"
@@ -100,6 +102,8 @@ def assert_ended_by_watcher(run, outcome="deadlock"):
 @contextlib.contextmanager
 def started(folder, *words, env=None, forked=False, prelude="", **options):
     """A `ranktrace` process, which first runs the code `prelude`. Its guardian ends the job when it is killed here."""
+    # A shell starts a background job, as these tests may be, with SIGINT ignored.
+    prelude = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{prelude}"
     if forked:
         server = fork_server().fileno()
         options["pass_fds"] = [server]

@@ -23,8 +23,6 @@ STRAGGLERS_S = 2.0
 MAY_FINISH_ALONE_S = 5.0
 # A rank that is on its way out gets time to clean up and print its traceback.
 LAST_WORDS_S = 10.0
-# For whatever the job's first process has left behind.
-LEFTOVERS_S = 3.0
 # A rank cannot say that it is blocked while it is exiting, or while native code holds the interpreter's lock.
 _WITHOUT_HEARTBEAT_S = 0.5
 
@@ -35,8 +33,7 @@ class Snapshot:
 
     recording: Recording
     launches: frozenset[str]
-    status: int | None = None  # of the job's first process, once that has ended
-    has_live_ranks: bool = True
+    no_rank_can_come: bool = False  # the job's first process has failed, and left nothing that could start a rank
     patience: float | None = None
     timeout: float | None = None
 
@@ -57,7 +54,6 @@ class History:
     still_since: Mapping[str, tuple[tuple[int, int], float]] = field(default_factory=dict)
     sightings: Mapping[str, Sighting] = field(default_factory=dict)
     reported_stalls: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    leftovers_since: float | None = None
 
 
 class Action(Enum):
@@ -68,8 +64,6 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Decision:
-    """A stop whose outcome is COMPLETED only clears away what a job that ended well has left behind."""
-
     action: Action
     history: History
     proof: Proof | None = None  # with STOP
@@ -93,19 +87,21 @@ def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
         still_since,
         {name: each for name, each in history.sightings.items() if name in names},
         {name: each for name, each in reported.items() if name in names},
-        history.leftovers_since,
     )
     decision = Decision(Action.GO_ON, history, stall_is_over=not reported.keys() <= names)
     for attempt in waiting:
         if proof := _proven_elsewhere(snapshot, attempt):
             return replace(decision, action=Action.STOP, proof=proof)
-        if not recording.is_tail:
+        if snapshot.no_rank_can_come and _all_wait_for_missing_ranks(attempt):
+            if now - max(still_since[trace.name][1] for trace in attempt.traces.values()) >= STRAGGLERS_S:
+                return replace(decision, action=Action.STOP, proof=Proof(Outcome.CRASHED))
+        elif not recording.is_tail:
             decision = _examine(snapshot, attempt, decision, now)
         if decision.action is not Action.GO_ON:
             return decision
     if snapshot.timeout and now > snapshot.timeout:
         return replace(decision, action=Action.STOP, proof=Proof(Outcome.TIMEOUT))
-    return _clear_leftovers(snapshot, decision, now)
+    return decision
 
 
 def _is_waiting(trace: Trace) -> bool:
@@ -133,6 +129,10 @@ def _proven_elsewhere(snapshot: Snapshot, attempt: Attempt) -> Proof | None:
     names = {trace.name for trace in attempt.traces.values()}
     proofs = (each.proof for each in snapshot.recording.launches if each.stopped is Outcome.DEADLOCK)
     return next((proof for proof in proofs if proof and proof.trace in names), None)
+
+
+def _all_wait_for_missing_ranks(attempt: Attempt) -> bool:
+    return bool(attempt.missing) and all(_is_waiting(trace) or trace.exit.time for trace in attempt.traces.values())
 
 
 def _examine(snapshot: Snapshot, attempt: Attempt, decision: Decision, now: float) -> Decision:
@@ -224,14 +224,3 @@ def _proof_of_stall(evidence: Evidence, stall: Stall) -> Proof:
     )
     finding = asdict(stall_finding(attempt, waits, stall, "error"))
     return Proof(Outcome.STALLED, attempt.name, blocked, finding, had_missing_ranks=bool(attempt.missing))
-
-
-def _clear_leftovers(snapshot: Snapshot, decision: Decision, now: float) -> Decision:
-    """Ranks may outlive a first process that ended well. Anything else that it left behind gets a moment."""
-    if snapshot.status is None or (snapshot.status == 0 and snapshot.has_live_ranks):
-        return decision
-    since = now if decision.history.leftovers_since is None else decision.history.leftovers_since
-    decision = replace(decision, history=replace(decision.history, leftovers_since=since))
-    if now - since <= LEFTOVERS_S:
-        return decision
-    return replace(decision, action=Action.STOP, proof=Proof(Outcome.CRASHED if snapshot.status else Outcome.COMPLETED))

@@ -1,24 +1,30 @@
-"""What the launcher tells the probe, and the socket on which the probe answers."""
+"""What the launcher tells the probe, and the sockets on which the probe answers."""
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import os
 import socket
+import sys
+import termios
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from . import files
+from .channels import channel_id, open_channel
 
 VARIABLE = "RANKTRACE_PROBE"
-PIPE_VARIABLE = "RANKTRACE_PIPE"
+# "RANK:ID:ID": whose channels this process has inherited, and the channel of each of the job's streams.
+CHANNELS_VARIABLE = "RANKTRACE_CHANNELS"
 
 
 class ProbeMessage(str, Enum):
     NOTE = "note"  # an override or a fallback
     FAULT = "fault"  # why the trace will be incomplete
-    OUTPUT = "output"  # a rank's number, with the pipe that it prints to
+    FLUSHED = "flushed"  # a rank has written out what it had printed, as it was asked to
     BLOCKED = "blocked"  # a rank has just become blocked: it wakes the watcher
 
 
@@ -38,38 +44,62 @@ class Settings(NamedTuple):
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self._asdict())}
 
-    def tell(self, kind: ProbeMessage, text: str = "", descriptors: Sequence[int] = ()) -> bool:
+    def stream_socket(self, stream: int) -> str:
+        """Where a rank hands in its channel. The job has one stream, or two if stdout and stderr go separate ways."""
+        return f"{self.socket}.{stream}"
+
+    @property
+    def flush_request(self) -> str:
+        """A file that the launcher makes when it is about to kill the ranks."""
+        return f"{self.socket}.flush"
+
+    def tell(self, kind: ProbeMessage, text: str = "") -> bool:
         """Send the launcher a message. It fails quietly on a node that has no launcher."""
-        message = json.dumps({"is": kind, "text": text[:500], "pid": os.getpid()}).encode()
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
-                connection.settimeout(0 if kind == ProbeMessage.BLOCKED else 2)
-                connection.connect(self.socket)
-                socket.send_fds(connection, [message], descriptors)
-        except OSError:
-            return False
-        return True
+        return _send(self.socket, {"is": kind, "text": text[:500]}, timeout=0 if kind == ProbeMessage.BLOCKED else 2)
 
     def route_output(self, rank: int) -> None:
-        """Give this rank a pipe of its own. A pipe, because printing to a file would fail on a full disk."""
-        owner, _, inherited = os.environ.get(PIPE_VARIABLE, "").partition(":")
-        streams = [stream for stream in (1, 2) if _inode(stream) == inherited]
-        if owner == str(rank) or not streams:  # Already routed, or redirected by the job itself.
+        """Give this rank channels of its own. What the job has redirected by itself is left alone."""
+        owner, *channels = os.environ.get(CHANNELS_VARIABLE, "").split(":")
+        if owner == str(rank) or not channels:
             return
-        read_end, write_end = os.pipe()
-        if self.tell(ProbeMessage.OUTPUT, str(rank), [read_end]):
-            for stream in streams:
-                os.dup2(write_end, stream)
-            os.environ[PIPE_VARIABLE] = f"{rank}:{_inode(write_end)}"
-        os.close(read_end)
-        os.close(write_end)
+        for stream, inherited in enumerate(channels):
+            if descriptors := [descriptor for descriptor in (1, 2) if channel_id(descriptor) == inherited]:
+                with contextlib.suppress(OSError, termios.error):  # It goes on printing to the inherited one.
+                    channels[stream] = self._replace_channel(rank, stream, descriptors)
+        os.environ[CHANNELS_VARIABLE] = ":".join([str(rank), *channels])
+
+    def _replace_channel(self, rank: int, stream: int, descriptors: list[int]) -> str:
+        read_end, write_end = open_channel(like=descriptors[0])
+        try:
+            if _send(self.stream_socket(stream), {"rank": rank}, timeout=2, descriptors=[read_end]):
+                for descriptor in descriptors:
+                    os.dup2(write_end, descriptor)
+        finally:
+            os.close(read_end)
+            os.close(write_end)
+        return channel_id(descriptors[0])
+
+    def flush_output_if_asked(self) -> None:
+        """What is still in Python's buffers would die with the rank."""
+        if not os.access(self.flush_request, os.F_OK):
+            return
+        for stream in (sys.__stdout__, sys.stdout, sys.__stderr__, sys.stderr):
+            # The flush of any other type may be the script's own code.
+            if type(stream) is io.TextIOWrapper and type(stream.buffer) is io.BufferedWriter:
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+        self.tell(ProbeMessage.FLUSHED)
 
 
-def _inode(descriptor: int) -> str | None:
+def _send(path: str, message: dict[str, object], timeout: float, descriptors: Sequence[int] = ()) -> bool:
     try:
-        return str(os.fstat(descriptor).st_ino)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.settimeout(timeout)
+            connection.connect(path)
+            socket.send_fds(connection, [json.dumps({**message, "pid": os.getpid()}).encode()], descriptors)
     except OSError:
-        return None
+        return False
+    return True
 
 
 def rank_from_environment() -> int | None:

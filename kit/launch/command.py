@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
-from ..format.settings import PIPE_VARIABLE, Settings
+from ..format.settings import Settings
 from .options import Options
 
 _BOOT = Path(__file__).parents[1] / "probe" / "boot"
@@ -67,11 +67,11 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def job_environment(options: Options, settings: Settings, output: int) -> dict[str, str]:
-    environment = {**os.environ, **settings.to_environment(), PIPE_VARIABLE: f":{os.fstat(output).st_ino}"}
+def job_environment(options: Options, settings: Settings, is_displayed: bool) -> dict[str, str]:
+    environment = {**os.environ, **settings.to_environment()}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
-    # Output that a rank holds in a buffer is lost when the rank is killed.
-    environment.setdefault("PYTHONUNBUFFERED", "1")
+    if is_displayed:  # It stands for a terminal, to which Python would print each line at once.
+        environment.setdefault("PYTHONUNBUFFERED", "1")
     # A notebook kernel's, and no use to a rank.
     if environment.get("MPLBACKEND", "").startswith("module://matplotlib_inline"):
         del environment["MPLBACKEND"]

@@ -1,7 +1,8 @@
-"""A small process between the launcher and the job. It ends the job when the launcher ends, even by SIGKILL.
+"""A small process between the launcher and the job. It relays the job's output, and ends the job if the launcher dies.
 
-It has a session of its own, so a signal to the launcher's group misses it. On Linux it adopts the job's orphans, so
-none can slip away, not even those that torchrun puts in sessions of their own.
+It starts the job in the launcher's session and process group, and then leaves for a session of its own, where a SIGKILL
+to that group misses it. On Linux it adopts the job's orphans, so none can slip away, not even those that torchrun puts
+in sessions of their own. It stays for as long as anything that the job has left running can still print.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -23,17 +27,20 @@ from typing import Any
 import psutil
 
 from ..errors import RanktraceError
+from ..format.channels import channel_id
 from ..format.ends import append_end, record_exit
 from ..format.entries import AbandonedEntry
-from ..format.settings import Settings
+from ..format.settings import CHANNELS_VARIABLE, Settings
+from .destination import Remark
 from .doorbell import Doorbell
+from .logs import Logs
 from .processes import descendants, is_alive, kill_all
-from .signals import PASSED_SIGNALS, Caught
+from .relay import Relay
+from .signals import Caught, InheritedSignals, signals_blocked
 
 _PR_SET_CHILD_SUBREAPER = 36
-_START = "import sys; sys.path[0] = sys.argv[1]; from kit.launch.guardian import main; main(*map(int, sys.argv[2:]))"
-# Whoever signals a whole tree goes through it one process at a time, and the launcher may be slow to notice.
-_SIGNAL_LATER_S, _SIGNAL_EARLIER_S = 0.1, 10.0
+_START = "import sys; sys.path[0] = sys.argv[1]; from kit.launch.guardian import main; main(int(sys.argv[2]))"
+_ANSWER_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,14 @@ class JobOrder:
     cwd: str
     environment: dict[str, str]
     settings: Settings
-    ignored_signals: list[int]
+    signals: InheritedSignals
+    streams: dict[int, int]  # for descriptors 1 and 2, unless closed: which of the destinations is theirs
+    is_displayed: bool  # the one destination is the launcher's display
+
+
+class Request(Enum):
+    RELEASE = "release"  # The run is over: save its output, and never kill what is left.
+    DISMISS = "dismiss"  # The launcher has nothing more to say.
 
 
 @dataclass
@@ -53,25 +67,26 @@ class JobState:
     error: str = ""  # why it could not be started
     status: int | None = None  # of its first process
     is_empty: bool = False
-    signalled_alone: int = 0  # the latest signal, if it was for the first process and no other
+    is_released: bool = False
 
 
 class Guardian:
-    """The launcher's handle on the guardian and the job under it. It sends an order, then signals, then None."""
+    """The launcher's handle on the guardian and the job under it."""
 
-    def __init__(self, order: JobOrder, output: int) -> None:
+    def __init__(self, order: JobOrder, destinations: Sequence[int]) -> None:
         ours, theirs = socket.socketpair()
+        with theirs, signals_blocked():
+            socket.send_fds(ours, [b"."], destinations)
+            self.process = start_guardian(theirs.fileno())
         self._line = Connection(ours.detach())
-        with theirs:
-            self.process = start_guardian(theirs.fileno(), output)
         self.state = JobState()
         self._job: psutil.Process | None = None
-        self._send(order)
+        self.send(order)
 
     def fileno(self) -> int:
         return self._line.fileno()
 
-    def _send(self, message: JobOrder | Caught | None) -> None:
+    def send(self, message: JobOrder | Caught | Remark | Request) -> None:
         with contextlib.suppress(OSError):
             self._line.send(message)
 
@@ -87,95 +102,155 @@ class Guardian:
             with contextlib.suppress(psutil.Error):
                 self._job = psutil.Process(self.state.pid)
 
-    def pass_on(self, caught: Caught) -> None:
-        self._send(caught)
-
     def end_job(self, ranks: list[psutil.Process]) -> None:
         """`ranks` and the job's first process matter only if the guardian itself was killed."""
         if not self.state.is_empty:
             kill_all([*ranks, *filter(None, [self._job])], below=[self.process])
 
-    def dismiss(self) -> None:
+    def release(self) -> None:
         """Whatever is left of the job goes on unguarded."""
-        self._send(None)
+        self.send(Request.RELEASE)
+        with contextlib.suppress(EOFError, OSError):
+            while not self.state.is_released and self._line.poll(_ANSWER_S):
+                self.state = self._line.recv()
+
+    def dismiss(self, is_impatient: Callable[[], bool]) -> None:
+        """Waits until the job's output has been taken, as the job itself would have."""
+        self.send(Request.DISMISS)
         with self._line, contextlib.suppress(EOFError, OSError):
-            while self._line.poll(15):  # It has written all that it will once the line closes.
-                self._line.recv()
-
-    def reap(self) -> None:
-        with contextlib.suppress(psutil.TimeoutExpired):
-            self.process.wait(15)
-
-
-def start_guardian(line: int, output: int) -> psutil.Process:
-    command = [sys.executable, "-c", _START, str(Path(__file__).parents[2]), str(line), str(output)]
-    return psutil.Popen(command, pass_fds=[line, output], start_new_session=True)
+            while (has_news := self._line.poll(0.1)) or not is_impatient():
+                if has_news:
+                    self._line.recv()
+        reaper = threading.Thread(target=self.process.wait, name="ranktrace-reaper", daemon=True)
+        reaper.start()
+        reaper.join(_ANSWER_S if self.state.is_empty and not is_impatient() else 0)
 
 
-def start_job(command: list[str], cwd: str, environment: dict[str, str], output: int) -> Any:
-    return subprocess.Popen(command, cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True)
+def start_guardian(line: int) -> psutil.Process:
+    command = [sys.executable, "-c", _START, str(Path(__file__).parents[2]), str(line)]
+    silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return psutil.Popen(command, pass_fds=[line, *_inheritable_descriptors()], **silent)
 
 
-def main(descriptor: int, output: int) -> None:
+def start_job(order: JobOrder, environment: dict[str, str], channels: dict[int, int]) -> Any:
+    def prepare() -> None:
+        order.signals.restore()
+        for descriptor in {1, 2} - channels.keys():
+            os.close(descriptor)
+
+    streams: dict[str, Any] = {"stdout": channels.get(1), "stderr": channels.get(2)}
+    return subprocess.Popen(
+        order.command, cwd=order.cwd, env=environment, close_fds=False, preexec_fn=prepare, **streams
+    )
+
+
+def _inheritable_descriptors() -> list[int]:
+    """Beyond the standard three: a shell's `<(...)`, or the PMI_FD of an MPI launcher."""
+    found = []
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+def main(descriptor: int) -> None:
+    """It starts with all signals blocked, and takes none but SIGCHLD."""
     launcher = os.getppid()
-    _catch(PASSED_SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    line = Connection(descriptor)
+    with socket.socket(fileno=descriptor) as connection:
+        destinations = socket.recv_fds(connection, 1, 2)[1]
+        line = Connection(connection.detach())
+    for own in (descriptor, *destinations):
+        os.set_inheritable(own, False)
     try:
         order: JobOrder = line.recv()
     except (EOFError, OSError):
         return
-    for number in order.ignored_signals:
-        signal.signal(number, signal.SIG_IGN)
     try:
-        job = start_job(order.command, order.cwd, order.environment, output)
+        guard = _Guard(line, order, destinations)
     except (OSError, ValueError) as error:
         line.send(JobState(error=f"cannot start {order.command[0]}: {getattr(error, 'strerror', error)}"))
         return
-    os.close(output)
-    guard = _Guard(line, job, order.settings)
-    if not guard.until_dismissed(launcher):
-        guard.finish_for_launcher()
-    line.close()
-
-
-def _catch(numbers: tuple[int, ...]) -> None:
-    for number in numbers:
-        signal.signal(number, lambda *_: None)  # A handler, since the job would inherit SIG_IGN.
+    guard.run(launcher)
 
 
 class _Guard:
     """The guardian's own side."""
 
-    def __init__(self, line: Connection, job: Any, settings: Settings) -> None:
-        self._line, self._job, self._settings = line, job, settings
-        self._state = JobState(job.pid)
+    def __init__(self, line: Connection, order: JobOrder, destinations: list[int]) -> None:
+        self._line, self._order, self._settings = line, order, order.settings
+        self._logs = Logs(order.settings)
+        self._relays = [
+            Relay(destination, order.settings.stream_socket(stream), self._logs, order.is_displayed)
+            for stream, destination in enumerate(destinations)
+        ]
         self._seen: set[psutil.Process] = set()
-        self._received: dict[int, float] = {}  # signals, and when
         self._doorbell = Doorbell()
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._job_group, self._started = os.getpgrp(), time.time_ns()
+        self._job = self._start_job()
+        self._state = JobState(self._job.pid)
+        self._step_aside()
+        self._logs.start()
+        for relay in self._relays:
+            relay.start(self._job.pid)
         signal.set_wakeup_fd(self._doorbell.outside.fileno(), warn_on_full_buffer=False)
-        _catch((*PASSED_SIGNALS, signal.SIGCHLD))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
-    def until_dismissed(self, launcher: int) -> bool:
-        """False if the launcher has gone without a word."""
+    def _start_job(self) -> Any:
+        order, channels = self._order, [relay.first_channel for relay in self._relays]
+        environment = {**order.environment, CHANNELS_VARIABLE: ":".join(["", *map(channel_id, channels)])}
+        return start_job(order, environment, {number: channels[stream] for number, stream in order.streams.items()})
+
+    def _step_aside(self) -> None:
+        """It keeps nothing that is the job's, since it may outlive the job."""
+        os.setsid()
+        os.chdir(os.sep)
+        for descriptor in (0, *_inheritable_descriptors()):
+            with contextlib.suppress(OSError):  # There may be no stdin.
+                if os.get_inheritable(descriptor):
+                    os.close(descriptor)
+
+    def run(self, launcher: int) -> None:
+        self._serve(launcher)
+        if not self._state.is_released:
+            self._finish_for_launcher()
+        for relay in self._relays:
+            relay.destination.wait_until_written()
+        self._line.close()
+        for relay in self._relays:
+            relay.dismiss()
+        for relay in self._relays:
+            while relay.thread.is_alive():
+                relay.thread.join(1)
+                self._reap()
+        self._logs.wait_until_saved()
+
+    def _serve(self, launcher: int) -> None:
+        """Until the launcher has dismissed it, or has gone without a word."""
         self._tell()
         while os.getppid() == launcher:
             if sys.platform != "linux":  # Orphans go elsewhere, so they must be remembered.
                 self._seen = set(filter(is_alive, self._seen)) | descendants([psutil.Process()])
             self._reap()
             ready = wait([self._line, self._doorbell.fileno()], 1.0 if sys.platform == "linux" else 0.1)
-            self._note_signals()
-            if self._line in ready:
-                try:
-                    caught = self._line.recv()
-                except (EOFError, OSError):
-                    return False
-                if caught is None:
-                    self._reap()
-                    return True
-                self._pass_on(caught)
-        return False
+            self._doorbell.answer()
+            if self._line not in ready:
+                continue
+            try:
+                message = self._line.recv()
+            except (EOFError, OSError):
+                return
+            if isinstance(message, Caught):
+                self._pass_on(message)
+            elif isinstance(message, Remark):
+                self._relays[self._order.streams[message.descriptor]].destination.say(message)
+            elif message is Request.RELEASE:
+                self._release()
+            else:
+                return
 
     def _tell(self) -> None:
         with contextlib.suppress(OSError):
@@ -194,36 +269,31 @@ class _Guard:
                 self._state.is_empty = True
                 self._tell()
 
-    def _note_signals(self) -> None:
-        self._received |= dict.fromkeys(self._doorbell.answer(), time.monotonic())
-
-    def _was_signalled_too(self, number: int) -> bool:
-        if number not in self._received:
-            time.sleep(_SIGNAL_LATER_S)
-            self._note_signals()
-        return number in self._received and time.monotonic() - self._received.pop(number) < _SIGNAL_EARLIER_S
-
     def _pass_on(self, caught: Caught) -> None:
-        has_it_already = self._was_signalled_too(caught.number)
-        self._state.signalled_alone = 0 if has_it_already or caught.to_group else caught.number
-        self._tell()
-        if has_it_already:
+        """The job has had its process group's signals already, unless it did not exist yet or has left that group."""
+        pid = self._job.pid
+        if self._state.status is not None:
             return
-        with contextlib.suppress(OSError, psutil.Error):
-            if self._state.status is not None:  # What outlives the first process stands in for it.
-                for orphan in psutil.Process().children():
-                    orphan.send_signal(caught.number)
-            elif caught.to_group:
-                os.killpg(self._job.pid, caught.number)
-            else:
-                os.kill(self._job.pid, caught.number)
+        with contextlib.suppress(OSError):
+            if not caught.to_group or caught.time < self._started:
+                os.kill(pid, caught.number)
+            elif os.getpgid(pid) != self._job_group:
+                os.killpg(pid, caught.number)
 
-    def finish_for_launcher(self) -> None:
+    def _release(self) -> None:
+        self._reap()
+        for relay in self._relays:
+            relay.drain()
+        self._logs.wait_until_saved()
+        self._state.is_released = True
+        self._tell()
+
+    def _finish_for_launcher(self) -> None:
         settings = self._settings
         append_end(settings.folder, settings.launch, AbandonedEntry(time.time_ns()))
         kill_all(self._seen, below=[psutil.Process()])
-        self._reap()
         shutil.rmtree(os.path.dirname(settings.socket), ignore_errors=True)
+        self._release()
 
         from ..diagnose.diagnosis import Diagnosis
         from .folder import write_verdict

@@ -1,4 +1,4 @@
-"""How long a job is given once the user, or a scheduler, has told it to end."""
+"""Once the user or a scheduler has told the job to end, it has all the time that it needs, until a second Ctrl-C."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from .identity import scheduler_job
 from .record import LaunchRecord
 from .signals import Caught
 
-GRACE_S = 3.0
-# A signal for every process, or for every node, can have killed ranks this long before it gets to the launcher.
+DEADLOCKED_GRACE_S = 3.0
+# A signal for the group, for every process or for every node can have killed ranks this long before it is seen here.
 SIGNAL_SPREAD_S = 0.5
+# A wrapper such as `timeout` sends one signal twice: to its child, and to the group.
+_ECHO_S = 0.25
 
 
 class Interruption:
-    def __init__(self, record: LaunchRecord, may_stop: bool) -> None:
-        self._record, self._may_stop = record, may_stop
-        self.signal: signal.Signals | None = None  # the first one
+    def __init__(self, record: LaunchRecord) -> None:
+        self._record = record
+        self.first: Caught | None = None
         self._deadline = math.inf
 
     @property
@@ -28,24 +30,14 @@ class Interruption:
 
     def add(self, caught: Caught) -> None:
         """A scheduler may send SIGTERM more than once, so only Ctrl-C cuts the wait short."""
-        number = caught.number
-        if self.signal:
-            if number is signal.SIGINT:
+        if self.first:
+            if caught.number is signal.SIGINT and caught.time - self.first.time > _ECHO_S * 1e9:
                 self._deadline = 0.0
             return
-        self.signal = number
-        came_to_others_first = scheduler_job() or (caught.to_group and number is not signal.SIGINT)
-        spread = SIGNAL_SPREAD_S if came_to_others_first and not self._record.launch.proof else 0.0
+        self.first, proof = caught, self._record.launch.proof
+        spread = SIGNAL_SPREAD_S if (scheduler_job() or caught.to_group) and not proof else 0.0
         self._record.mark_stopped(Outcome.INTERRUPTED, caught.time - int(spread * 1e9))
-        if self._has_no_limit(number):
-            self._record.say(f"{number.name}: waiting for the job to end by itself (Ctrl-C kills it)")
+        if proof and proof.outcome is Outcome.DEADLOCK and not scheduler_job():
+            self._deadline = time.monotonic() + DEADLOCKED_GRACE_S  # Ranks that are blocked for good run no handler.
         else:
-            self._deadline = time.monotonic() + GRACE_S
-
-    def _has_no_limit(self, number: signal.Signals) -> bool:
-        if scheduler_job():
-            return True
-        proof = self._record.launch.proof
-        if proof and proof.outcome is Outcome.DEADLOCK:
-            return False  # Ranks that are blocked for good can run no handler.
-        return number is signal.SIGTERM or not self._may_stop
+            self._record.say(f"{caught.number.name}: waiting for the job to end by itself (Ctrl-C kills it)")

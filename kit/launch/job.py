@@ -4,35 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import secrets
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
+from typing import NoReturn
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.kept import saved_finding
 from ..errors import RanktraceError
 from ..format import files
+from ..format.channels import channel_id
 from ..format.launch import Launch, Outcome, Proof
 from ..format.settings import ProbeMessage, Settings
 from ..frameworks.purposes import classify_stack
 from ..sources.run_folder import FolderReader
 from .claim import claim_folder
 from .command import check_environment, describe_hardware, job_command, job_environment
+from .console import Console
 from .doorbell import Doorbell
 from .folder import space_for_verdict, trim_traces, verdict_version, write_verdict
 from .guardian import Guardian, JobOrder
 from .identity import identify, scheduler_job
+from .inbox import Inbox
 from .interruption import SIGNAL_SPREAD_S, Interruption
 from .job_secrets import JobSecrets
+from .leftovers import Leftovers
 from .live_audit import LiveAudit
 from .node import NodeLock
 from .notices import StopNotice
 from .options import Options
-from .output import Output
 from .progress import Progress
 from .ranks import RankProcesses
 from .reading import BUSY_PAUSE_S
@@ -42,13 +49,29 @@ from .stack_dumps import record_fatal_stack
 from .watcher import Watcher
 
 CAP_VARIABLE = "RANKTRACE_CAP"
+_FLUSH_S = 1.0
 
 
 @dataclass(frozen=True)
 class Finished:
     diagnosis: Diagnosis
     signal: signal.Signals | None  # the one that told the launcher to end, if any did
-    exit_status: int  # of `ranktrace run`
+    exit_status: int  # of `ranktrace run`; negative to die of a signal, as the job did
+
+    def exit(self) -> NoReturn:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and change the status.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if self.exit_status >= 0:
+            sys.exit(self.exit_status)
+        number = -self.exit_status
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core of the launcher could replace the job's.
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        sys.exit(128 + number)
 
     def raise_signal(self) -> None:
         """Let the calling program have the signal that was held back while the job was being ended."""
@@ -91,30 +114,40 @@ class _Launcher:
         if options.out and str(folder) != os.path.abspath(options.out):
             record.say(f"{options.out} is in use, so this run goes to {folder.name}")
         self._reader = FolderReader([folder], classify_stack, launch)
-        self._interruption = Interruption(record, options.stop)
+        self._interruption = Interruption(record)
         self._node = NodeLock(folder, launch, options, is_shared=bool(identity.job))
-        self._output = Output(folder, launch.id, doorbell.ring)
-        self._guardian = self._start(capacity)
+        self._is_alone = not identity.job
+        self._inbox = Inbox(doorbell.ring)
+        self._settings = Settings(
+            str(folder), launch.id, self._inbox.socket_path, options.fix, options.ranks, options.device, capacity
+        )
+        self._guardian = self._start()
         self._ranks = RankProcesses(folder, launch.id, self._guardian.process.pid)
+        self._leftovers = Leftovers(self._guardian.process, self._ranks, record)
         self._watcher = Watcher(record, options, self._reader, self._node, self._ranks, LiveAudit(record, capacity))
         self._was_signalled = False
         self._reported: tuple[object, ...] = ()
 
-    def _start(self, capacity: int) -> Guardian:
-        options, output = self._options, self._output
-        settings = Settings(
-            str(self._folder), self._launch.id, output.socket_path, options.fix, options.ranks, options.device, capacity
-        )
+    def _start(self) -> Guardian:
+        options, show = self._options, self._show
+        descriptors = show.descriptors() if isinstance(show, Console) else None
+        is_displayed = descriptors is None
+        if descriptors is None:
+            descriptors = dict.fromkeys((1, 2), self._inbox.text_pipe)
+        destinations, streams = _merge_streams(descriptors)
         try:
-            environment = job_environment(options, settings, output.job_pipe)
-            order = JobOrder(job_command(options), str(options.cwd), environment, settings, self._signals.ignored)
-            return Guardian(order, output.job_pipe)
+            environment = job_environment(options, self._settings, is_displayed)
+            self._is_buffered = not environment.get("PYTHONUNBUFFERED")
+            command, signals = job_command(options), self._signals.inherited
+            order = JobOrder(command, str(options.cwd), environment, self._settings, signals, streams, is_displayed)
+            guardian = Guardian(order, destinations)
         except OSError as error:
-            output.close()
+            self._inbox.close()
             self._node.close()
             raise RanktraceError(f"cannot start the job: {error.strerror}") from None
-        finally:
-            os.close(output.job_pipe)
+        if isinstance(show, Console) and not is_displayed:
+            show.relay = guardian.send
+        return guardian
 
     def run(self) -> Finished:
         must_kill = True
@@ -129,20 +162,20 @@ class _Launcher:
                     self._end(must_kill)
             diagnosis = self._conclude()
         finally:
-            self._guardian.reap()
-        late = next((caught.number for caught in self._signals.take() if caught.is_ending), None)
-        return Finished(diagnosis, self._interruption.signal or late, self._exit_status(diagnosis))
+            self._guardian.dismiss(is_impatient=lambda: self._signals.has_ending or self._interruption.is_overdue)
+        late = next((caught for caught in self._signals.take() if caught.is_ending), None)
+        ending = self._interruption.first or late
+        return Finished(diagnosis, ending.number if ending else None, self._exit_status(diagnosis))
 
     def _watch(self) -> bool:
         """Whether what is left of the job is to be killed."""
         guardian, watcher = self._guardian, self._watcher
         while True:
-            is_busy = self._output.is_flowing or self._was_signalled or guardian.state.status is not None
+            is_busy = self._inbox.is_flowing or self._was_signalled or guardian.state.status is not None
             pause = min(watcher.pause, BUSY_PAUSE_S) if is_busy else watcher.pause
             wait([guardian.fileno(), self._doorbell.fileno()], 0 if self._record.has_messages else pause)
             self._doorbell.answer()
             guardian.catch_up()
-            self._output.job_pid = guardian.state.pid
             if guardian.state.is_empty and guardian.state.status and scheduler_job() and not self._was_signalled:
                 time.sleep(SIGNAL_SPREAD_S)  # The signal that ended the job may still be on its way here.
             self._pass_on_signals()
@@ -150,54 +183,71 @@ class _Launcher:
             if self._stop.is_set() or self._interruption.is_overdue:
                 self._record.mark_stopped(Outcome.INTERRUPTED)
                 return True
-            notice = watcher.finish() if guardian.state.is_empty else watcher.look(self._status_that_counts())
+            notice = watcher.finish() if guardian.state.is_empty else watcher.look(self._can_add_a_rank)
             if notice and self._options.stop:
                 self._record_stop(notice)
                 return True
-            if guardian.state.is_empty or (notice and not self._report_instead(notice.proof)):
+            if notice:
+                self._report_instead(notice.proof)
+            if self._is_over():
                 return False
 
+    def _is_over(self) -> bool:
+        state = self._guardian.state
+        if state.is_empty or state.status is None:
+            return state.is_empty
+        if self._leftovers.are_awaited(may_start_ranks=not (state.status or self._interruption.first)):
+            return False
+        self._watcher.find_ranks()
+        if self._ranks.alive:
+            return False
+        self._leftovers.say_which_are_left()
+        return True
+
+    def _can_add_a_rank(self) -> bool:
+        return not (self._is_alone and self._guardian.state.status) or self._leftovers.could_add_a_rank()
+
     def _pass_on_signals(self) -> None:
+        state = self._guardian.state
         for caught in self._signals.take():
-            is_first_ending = caught.is_ending and not self._interruption.signal
+            is_first_ending = caught.is_ending and not self._interruption.first
+            self._guardian.send(caught)
+            if state.status is not None and not caught.to_group:
+                self._leftovers.pass_on(caught.number)
             if caught.is_ending:
                 self._interruption.add(caught)
-            self._guardian.pass_on(caught)
-            self._was_signalled |= caught.number is not signal.SIGCONT
-            if is_first_ending and self._node.is_held and scheduler_job() and not self._guardian.state.is_empty:
+            if caught.number is signal.SIGCONT:
+                self._watcher.resume()
+            else:
+                self._was_signalled = True
+            if is_first_ending and self._node.is_held and scheduler_job() and not state.is_empty:
                 self._save_verdict_so_far()  # The scheduler's SIGKILL would leave no process to write it.
-
-    def _status_that_counts(self) -> int | None:
-        """Once the first process has ended, the rest are leftovers. Ranks that are saving their state are not."""
-        state = self._guardian.state
-        died_alone = state.signalled_alone and state.status == -state.signalled_alone
-        is_waited_for = not self._options.stop or (self._was_signalled and not died_alone)
-        return None if is_waited_for and self._ranks.alive else state.status
+        first = self._interruption.first
+        if first and not first.to_group and state.status == -first.number:
+            # A wrapper such as a shell dies of the signal without handing it down, and the ranks would train on.
+            self._leftovers.pass_on(first.number, once=True)
 
     def _record_stop(self, notice: StopNotice) -> None:
-        if notice.proof.outcome is not Outcome.COMPLETED and not self._launch.stopped:
+        if not self._launch.stopped:
             self._launch.proof = notice.proof
             self._record.mark_stopped(notice.proof.outcome, notice.local_time)
 
-    def _report_instead(self, proof: Proof) -> bool:
-        """What --no-stop does with a reason to stop. False if the job is over, but for its leftovers."""
+    def _report_instead(self, proof: Proof) -> None:
+        """What --no-stop does with a reason to stop."""
         if proof.outcome is Outcome.TIMEOUT:
             self._record.say(f"the time limit of {self._options.timeout:g} s has passed, and the run goes on")
-            return True
-        if not proof.trace:
-            return False
+            return
         if (proof.outcome, proof.trace, proof.blocked) == self._reported:
-            return True
+            return
         self._reported = proof.outcome, proof.trace, proof.blocked
         if proof.outcome is Outcome.STALLED and proof.finding:
             self._record.say(f"--patience has run out, and the run goes on\n{saved_finding(proof.finding)}")
-            return True
+            return
         self._launch.proof = proof
         self._record.save()
         if diagnosis := self._save_verdict_so_far():
             self._record.say(f"the job is left running, and its verdict is in {self._folder / files.VERDICT_FILE}")
             self._report(str(diagnosis.verdict))
-        return True
 
     def _save_verdict_so_far(self) -> Diagnosis | None:
         try:
@@ -221,13 +271,22 @@ class _Launcher:
 
     def _end(self, must_kill: bool) -> None:
         self._launch.status = self._guardian.state.status
+        self._inbox.take_the_rest_at_once()
         if must_kill:
+            self._let_ranks_flush()
             self._guardian.end_job(list(self._ranks.alive.values()))
-        self._guardian.dismiss()
-        self._output.close(job_goes_on=not must_kill and not self._guardian.state.is_empty)
+        self._guardian.release()
+        self._inbox.close()
         self._watcher.close()
         self._launch.ended = time.time_ns()
         self._record.save()
+
+    def _let_ranks_flush(self) -> None:
+        if self._is_buffered and not self._guardian.state.is_empty:
+            self._watcher.find_ranks()
+            with contextlib.suppress(OSError):
+                Path(self._settings.flush_request).touch()
+                self._inbox.wait_until_flushed(self._ranks.alive.keys(), _FLUSH_S)
 
     def _conclude(self) -> Diagnosis:
         self._report()
@@ -238,7 +297,7 @@ class _Launcher:
             self._launch.printed_secrets = printed
             self._record.save()
         # A command may have ranks on other hosts that are not quite dead yet.
-        if self._options.script and (self._options.stop or self._guardian.state.is_empty):
+        if self._options.script and self._guardian.state.is_empty:
             trim_traces(self._folder, self._launch.id)
         diagnosis = self._save_verdict()
         self._report()
@@ -247,12 +306,14 @@ class _Launcher:
     def _exit_status(self, diagnosis: Diagnosis) -> int:
         """A scheduler that has signalled a job goes by its status, so that status is the job's own."""
         status = self._launch.status
+        if not self._options.stop:
+            return 128 + signal.SIGKILL if status is None else status
         if self._was_signalled and scheduler_job() and status is not None:
             return status if status >= 0 else 128 - status
         return 0 if diagnosis.verdict.ok else 1
 
     def _report(self, verdict: str = "") -> None:
-        text, messages = self._output.take()
+        text, messages = self._inbox.take()
         for kind, message in messages:
             if kind is ProbeMessage.BLOCKED:
                 self._watcher.reader.hurry()
@@ -264,6 +325,13 @@ class _Launcher:
         progress = Progress(elapsed, self._watcher.progress, text, self._record.take_messages(), verdict)
         if self._show:
             self._show(progress)
+
+
+def _merge_streams(descriptors: dict[int, int]) -> tuple[list[int], dict[int, int]]:
+    """The distinct places that stdout and stderr lead to, and which of them each leads to."""
+    if len(set(map(channel_id, descriptors.values()))) == 1:
+        return list(descriptors.values())[:1], dict.fromkeys(descriptors, 0)
+    return list(descriptors.values()), {number: stream for stream, number in enumerate(descriptors)}
 
 
 def _new_launch(options: Options, restart: int) -> Launch:

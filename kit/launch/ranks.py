@@ -20,30 +20,37 @@ class RankProcesses:
     def __init__(self, folder: Path, launch: str, guardian_pid: int) -> None:
         self._folder, self._launch, self._guardian_pid = folder, launch, guardian_pid
         self._host = socket.gethostname()
-        self._known: set[str] = set()
-        self.alive: dict[str, psutil.Process] = {}  # by trace
+        self._known: set[str] = set()  # traces
+        self.alive: dict[int, psutil.Process] = {}  # by pid
+        self.starters: set[psutil.Process] = set()  # the job's processes that a rank has descended from
+        self.has_had_any = False
 
     def follow(self, traces: Iterable[Trace]) -> None:
-        for trace in traces:
-            process = trace.process
-            if trace.name not in self._known and (process.launch, process.host) == (self._launch, self._host):
-                self._known.add(trace.name)
-                with contextlib.suppress(psutil.Error):
-                    rank = psutil.Process(process.pid)
-                    # In a container a rank has another pid than the one it knows, and that one is a stranger's.
-                    if any(parent.pid == self._guardian_pid for parent in rank.parents()):
-                        self.alive[trace.name] = rank
+        own = {trace.name: trace.process.pid for trace in traces if self._is_own(trace)}
+        for pid in {own[name] for name in own.keys() - self._known} - self.alive.keys():
+            self.has_had_any = True
+            with contextlib.suppress(psutil.Error, ValueError):
+                rank = psutil.Process(pid)
+                parents = rank.parents()
+                # In a container a rank has another pid than the one it knows, and that one is a stranger's.
+                self.starters.update(parents[: [parent.pid for parent in parents].index(self._guardian_pid)])
+                self.alive[pid] = rank
+        self._known = set(own)
+
+    def _is_own(self, trace: Trace) -> bool:
+        return (trace.process.launch, trace.process.host) == (self._launch, self._host)
 
     def record_exits(self) -> None:
-        for name in [name for name, rank in self.alive.items() if not is_alive(rank)]:
-            pid = self.alive.pop(name).pid
+        for pid in [pid for pid, rank in self.alive.items() if not is_alive(rank)]:
+            del self.alive[pid]
             record_exit(str(self._folder), self._launch, pid, _zombie_status(pid))
 
     def record_stacks(self, traces: Iterable[Trace]) -> None:
         """This sends SIGURG to ranks and their workers."""
-        for trace in filter(may_hold_others_up, traces):
-            if rank := self.alive.get(trace.name):
-                record_live_stacks(self._folder, trace, rank)
+        own = sorted(filter(self._is_own, traces), key=lambda trace: trace.process.started)
+        for pid, latest in {trace.process.pid: trace for trace in own}.items():
+            if pid in self.alive and may_hold_others_up(latest):
+                record_live_stacks(self._folder, latest, self.alive[pid])
 
 
 def may_hold_others_up(trace: Trace) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..diagnose.live import Action, Decision, History, Snapshot, decide
 from ..diagnose.summary import describe_world
@@ -42,7 +42,7 @@ class Watcher:
         self.progress: list[RankProgress] = []
         self._began = time.monotonic()
         self._timeout = options.timeout
-        self._worlds_history, self._limits_history = History(), History()
+        self._worlds_history = History()
         self._told_to_stop: frozenset[str] = frozenset()
         self._announced = ""
         self._next_contact = 0.0
@@ -52,12 +52,22 @@ class Watcher:
         """How long the watch loop may sleep, unless something wakes it."""
         return min(self.reader.pause, self._audit.pause)
 
-    def look(self, status: int | None) -> StopNotice | None:
-        """The decider's reason to stop the job, if it has one. `status` is that of the job's first process."""
+    def look(self, can_add_a_rank: Callable[[], bool]) -> StopNotice | None:
+        """The decider's reason to stop the job, if it has one."""
         with self._surviving_faults():
-            if notice := self._hear_other_launchers() or self._look_at_ranks():
+            if notice := self._hear_other_launchers() or self._look_at_ranks(can_add_a_rank):
                 return notice
-        return self._check_limits(status)
+        return self._check_time_limit()
+
+    def find_ranks(self) -> None:
+        """Brings the list of live ranks up to date, whether or not a look is due."""
+        with self._surviving_faults():
+            self._ranks.follow(self.reader.read_tails(self._own).traces)
+            self._ranks.record_exits()
+
+    def resume(self) -> None:
+        """The job was suspended too, and that time is nobody's wait."""
+        self._worlds_history = History()
 
     def finish(self) -> StopNotice | None:
         """Ranks may have died of another launcher's stop before this one heard of it."""
@@ -92,18 +102,15 @@ class Watcher:
             self._notices.say_stacks_are_recorded()
         return self._notices.take_stop()
 
-    def _check_limits(self, status: int | None) -> StopNotice | None:
-        """The time limit and leftover processes, which no trace bears on."""
-        snapshot = Snapshot(Recording(), self._own, status, bool(self._ranks.alive), timeout=self._timeout)
-        decision = decide(snapshot, self._limits_history, self._now())
-        self._limits_history = decision.history
-        if decision.proof and decision.proof.outcome is Outcome.TIMEOUT:
+    def _check_time_limit(self) -> StopNotice | None:
+        decision = decide(Snapshot(Recording(), self._own, timeout=self._timeout), History(), self._now())
+        if decision.proof:
             self._timeout = None
             with self._surviving_faults():
                 self._record_own_stacks()
         return StopNotice.now(decision.proof) if decision.proof else None
 
-    def _look_at_ranks(self) -> StopNotice | None:
+    def _look_at_ranks(self, can_add_a_rank: Callable[[], bool]) -> StopNotice | None:
         self._audit.keep_findings()
         self._audit.look_for_drift()
         is_confirming = self._worlds_history.sightings and not self._record.launch.proof
@@ -124,15 +131,15 @@ class Watcher:
             self._show(tails.attempt)
             self._audit.start_if_due(tails.traces)
             recording = self.reader.read_enough(tails, launches)
-            decision = self._decide(recording, launches)
+            decision = self._decide(recording, launches, can_add_a_rank)
         if self._options.stop and _is_about_a_stall(decision):
             self._record_stacks(recording, launches)
             recording = self.reader.read_enough(self.reader.read_tails(launches), launches)
-            decision = self._decide(recording, launches)
+            decision = self._decide(recording, launches, can_add_a_rank)
         return self._act(decision, recording)
 
-    def _decide(self, recording: Recording, launches: frozenset[str]) -> Decision:
-        snapshot = Snapshot(recording, launches - self._told_to_stop, patience=self._options.patience)
+    def _decide(self, recording: Recording, launches: frozenset[str], can_add_a_rank: Callable[[], bool]) -> Decision:
+        snapshot = Snapshot(recording, launches - self._told_to_stop, not can_add_a_rank(), self._options.patience)
         return decide(snapshot, self._worlds_history, self._now())
 
     def _act(self, decision: Decision, recording: Recording) -> StopNotice | None:
@@ -144,7 +151,7 @@ class Watcher:
         if not decision.proof:
             return None
         notice = StopNotice.now(decision.proof)
-        if not self._options.stop:
+        if not (self._options.stop and decision.proof.trace):
             return notice
         concerned = _launches_of(decision.proof, recording)
         self._notices.send_stop(concerned, notice)

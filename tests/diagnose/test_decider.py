@@ -154,14 +154,14 @@ def test_the_time_limit():
     assert gist(replay(Recording(), timeout=5)) == [(5.1, Outcome.TIMEOUT)]
 
 
-@pytest.mark.parametrize(
-    ("status", "has_live_ranks", "outcome"),
-    [(0, True, None), (0, False, Outcome.COMPLETED), (1, True, Outcome.CRASHED)],
-)
-def test_what_a_first_process_leaves_behind(status, has_live_ranks, outcome):
-    acted = replay(Recording(), status=status, has_live_ranks=has_live_ranks)
+@pytest.mark.parametrize("no_rank_can_come", [False, True])
+def test_a_wait_for_a_missing_rank_is_ended_only_if_it_can_no_longer_come(no_rank_can_come):
+    recording = Simulation([[Op("new_group", A, 1)], []]).finish()
+    del recording.attempt.traces[1]
 
-    assert gist(acted) == ([(3.1, outcome)] if outcome else [])
+    acted = replay(recording, no_rank_can_come=no_rank_can_come)
+
+    assert gist(acted) == ([(2.1, Outcome.CRASHED)] if no_rank_can_come else [])
 
 
 @pytest.mark.parametrize(("exit_time", "when"), [(0, 10.1), (2000, 2.1)])

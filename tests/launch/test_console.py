@@ -1,4 +1,4 @@
-"""The console shows all that rank 0 prints, as it is, and nothing of a rank's making inside ranktrace's own lines."""
+"""A display that takes text gets all that rank 0 prints, and no rank puts terminal codes in ranktrace's lines."""
 
 import io
 import sys
@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 
 from kit.api import execute
-from kit.launch import output
+from kit.launch import inbox
 from kit.launch.console import Console
 from kit.launch.options import Options
 from kit.launch.progress import Activity, Progress, RankProgress
@@ -20,7 +20,7 @@ def watch(folder, script, show):
 
 
 def test_every_line_arrives_although_the_display_is_slow_and_little_is_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_BACKLOG", 20_000)
+    monkeypatch.setattr(inbox, "_BACKLOG", 20_000)
     shown = []
 
     def show(progress):
@@ -60,4 +60,4 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
     with closing(Console()) as console:
         console(Progress(0.0, output="é\n"))
 
-    assert (terminal.buffer.getvalue(), terminal.errors) == (b"\\xe9\n", "strict")
+    assert terminal.buffer.getvalue() == b"\\xe9\n"

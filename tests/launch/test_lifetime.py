@@ -1,16 +1,18 @@
 """However the launcher ends, no rank outlives it and the run stays readable."""
 
 import json
+import os
 import signal
 import subprocess
 import threading
+import time
 
 import psutil
 import pytest
 
 import kit
 from kit.api import execute
-from kit.launch import guardian, live_audit, output
+from kit.launch import guardian, live_audit
 from kit.launch.options import Options
 from kit.launch.processes import end_descendants, is_alive, kill_all
 from tests import jobs
@@ -22,23 +24,39 @@ def run_words(*program):
     return "run", "--out", "run", "--timeout", jobs.DEADLINE_S, jobs.PLAIN, *program
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_ranks_that_ignore_signals_in_sessions_of_their_own_end_with_the_launcher(tmp_path, number):
-    with jobs.started(tmp_path, *run_words("runs_for_ever", 2), forked=number != signal.SIGKILL) as launcher:
+def kill(launcher):
+    launcher.kill()
+
+
+def kill_its_group(launcher):
+    os.killpg(launcher.pid, signal.SIGKILL)
+
+
+def interrupt_twice(launcher):
+    launcher.send_signal(signal.SIGINT)
+    jobs.read_until(launcher, "Ctrl-C kills it")
+    time.sleep(0.3)
+    launcher.send_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("end", [kill, kill_its_group, interrupt_twice])
+def test_ranks_that_ignore_signals_in_sessions_of_their_own_end_with_the_launcher(tmp_path, end):
+    words = run_words("runs_for_ever", 2)
+    with jobs.started(tmp_path, *words, forked=end is not kill_its_group, start_new_session=True) as launcher:
         jobs.read_until(launcher, "ready")
         assert len(jobs.survivors(tmp_path)) == 3
         job = jobs.survivors(tmp_path)
         helpers = {*psutil.Process(launcher.pid).children(), *(each.parent() for each in job)} - {*job}
         assert helpers
 
-        launcher.send_signal(number)
+        end(launcher)
         launcher.communicate(timeout=60)  # The guardian shares the launcher's output, so this waits for it too.
 
     assert jobs.survivors(tmp_path) == []
     jobs.wait_until(
         lambda: not any(map(is_alive, helpers)), "the guardian, which has closed its output, is gone", timeout=10
     )
-    assert launcher.returncode == (-number if number == signal.SIGKILL else 1)
+    assert launcher.returncode == (1 if end is interrupt_twice else -signal.SIGKILL)
     assert json.loads((tmp_path / "run" / "verdict.json").read_text())["outcome"] == "interrupted"
     run = kit.load(tmp_path / "run")
     assert (run.outcome, run.findings) == ("interrupted", [])
@@ -132,13 +150,3 @@ def test_a_slow_audit_does_not_hold_up_the_verdict(tmp_path, monkeypatch):
 
     jobs.assert_ended_by_watcher(jobs.run(tmp_path, "train.py", ranks=2))
     assert audits == [3, 0]
-
-
-def test_a_log_is_capped_and_keeps_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "LOG_LIMIT", 100_000)
-    (tmp_path / "chatty.py").write_text("for number in range(100_000): print('line', number)")
-
-    run = jobs.run(tmp_path, "chatty.py")
-
-    assert sum(log.stat().st_size for log in run.folder.glob("*.log")) < 400_000
-    assert run.output(0).endswith("line 99999\n")

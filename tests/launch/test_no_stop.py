@@ -8,7 +8,6 @@ import pytest
 
 import kit
 from kit.launch import stack_dumps
-from kit.launch.processes import kill_all
 from tests import jobs
 
 PRELUDE = "import datetime, os, time, torch, torch.distributed as dist\n"
@@ -66,16 +65,3 @@ def test_the_limits_only_report_and_no_stack_is_asked_for(tmp_path, monkeypatch,
     shown = capsys.readouterr().err
     assert (shown.count("the time limit of 1 s has passed"), shown.count("stall: rank 0 waits for rank 1")) == (1, 1)
     assert (run.outcome, run.findings) == ("completed", [])
-
-
-def test_what_the_script_leaves_behind_lives_on_and_can_still_print(tmp_path):
-    leftover = "until [ -e go ]; do sleep 0.1; done; echo still here"
-    (tmp_path / "train.py").write_text(f"import subprocess; subprocess.Popen(['sh', '-c', {leftover!r}])")
-
-    try:
-        run = kit.run("train.py", cwd=tmp_path, out=tmp_path / "run", stop=False, quiet=True)
-        (tmp_path / "go").touch()
-
-        jobs.wait_until(lambda: run.output(0) == "still here\n", "the leftover has printed", timeout=20)
-    finally:
-        kill_all(jobs.survivors(tmp_path))

@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 import kit
-from kit.launch.interruption import GRACE_S
 from tests import jobs
 
 PROGRAM = jobs.PROGRAMS / "signals.py"
@@ -74,12 +73,12 @@ def test_the_same_processes_get_the_same_signals_as_untraced(tmp_path, last):
     assert jobs.survivors(tmp_path) == []
 
 
-def test_after_sigterm_the_job_is_not_killed_however_often_it_comes(tmp_path):
-    with traced(tmp_path, GRACE_S + 1.5, 0) as launcher:
-        send(tmp_path, launcher, (to_process, signal.SIGTERM), (to_process, signal.SIGTERM))
+def test_after_ctrl_c_the_job_has_time_to_save_however_often_sigterm_comes(tmp_path):
+    with traced(tmp_path, 4, 0) as launcher:
+        send(tmp_path, launcher, (to_group, signal.SIGINT), (to_process, signal.SIGTERM), (to_process, signal.SIGTERM))
         launcher.communicate(timeout=60)
 
-    assert logged(tmp_path) == ["0 task SIGTERM", "0 task SIGTERM", "0 saved"]
+    assert logged(tmp_path)[-3:] == ["0 task SIGTERM", "0 task SIGTERM", "0 saved"]
     assert launcher.returncode == 1
 
 
