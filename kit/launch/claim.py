@@ -37,6 +37,7 @@ def _claim(folder: Path, ours: RunFile, was_named: bool) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     marker, verdict = folder / files.RUN_FILE, folder / files.VERDICT_FILE
     if not any(folder.iterdir()) and _create(marker, ours):
+        (folder / ".gitignore").write_text("*\n")  # The folder holds all that the job printed, secrets included.
         return True
     theirs = _read(marker) if ours.job or ours.restart else None
     if theirs and ours.scheduler_job and theirs.scheduler_job == ours.scheduler_job and theirs.restart < ours.restart:
