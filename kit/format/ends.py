@@ -8,12 +8,17 @@ import socket
 import time
 
 from .entries import End, ExitEntry, KillEntry, encode_entry
-from .files import ENDS_LIMIT, ENDS_SUFFIX, TABLE_SUFFIX, TRACE_FOLDER, trace_name
+from .files import ENDS_LIMIT, ENDS_SUFFIX, process_of, trace_name
+from .spool import Spool, trace_folder
 
 
 def append_end(folder: str, launch: str, entry: End) -> None:
-    path = os.path.join(folder, TRACE_FOLDER, launch + ENDS_SUFFIX)
-    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+    spool, path = Spool.of(folder, launch), os.path.join(trace_folder(folder, launch), launch + ENDS_SUFFIX)
+    with (
+        contextlib.suppress(OSError),
+        spool.connect() if spool else contextlib.nullcontext(),
+        open(path, "ab", buffering=0) as file,
+    ):
         if file.tell() < ENDS_LIMIT:
             file.write(encode_entry(entry))
 
@@ -29,5 +34,8 @@ def record_kill(folder: str, launch: str, pid: int) -> None:
 
 
 def _was_a_rank(folder: str, launch: str, pid: int) -> bool:
-    name = trace_name(launch, socket.gethostname(), pid) + TABLE_SUFFIX
-    return os.path.exists(os.path.join(folder, TRACE_FOLDER, name))
+    """Its first trace may have been removed."""
+    prefix = process_of(trace_name(launch, socket.gethostname(), pid)) + "-"
+    with contextlib.suppress(OSError):
+        return any(name.startswith(prefix) for name in os.listdir(trace_folder(folder, launch)))
+    return False

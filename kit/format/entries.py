@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -184,6 +184,16 @@ class Whereabouts:
     # The rest before: a rank that was late may rest again, in its clean-up, once the job has failed.
     earlier_count: int = 0
     earlier_stack: Stack = ()
+
+
+@dataclass
+class Removed:
+    """The `.removed` file: the attempts whose traces a launcher has removed, once it had diagnosed them."""
+
+    attempts: int = 0
+    repeats: int = 0  # how many of them had a finding, of a kind that a kept attempt has too
+    before: dict[str, int] = field(default_factory=dict)  # for each attempt that was passed over, how many came earlier
+    lately: list[str] = field(default_factory=list)  # the traces whose files may not all have gone yet
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,13 @@ COUNT = struct.Struct("<Q")
 COUNT_OFFSET = PREAMBLE.size
 FAULT_OFFSET = COUNT_OFFSET + COUNT.size
 HEARTBEAT_OFFSET = FAULT_OFFSET + 8
+FLAGS_OFFSET = HEARTBEAT_OFFSET + 12
+STATE_OFFSET = 8  # in a collective's record
+
+
+def reach_offset(size: int, capacity: int) -> int:
+    """A copier overwrites many records before it raises the count, so it first notes the count to come, here."""
+    return HEADER_SIZE + capacity * size
 
 
 def packer(fields: Fields) -> struct.Struct:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 from collections import Counter
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 from . import files, records, training
 from .entries import Process, encode_entry
 
-_FIRST_SIZE = 1 << 16
+_FIRST_SIZE = 1 << 12
 _PROGRESS = records.packer(records.CALL_PROGRESS)
 _HEARTBEAT = records.packer(records.HEARTBEAT)
 
@@ -54,6 +55,12 @@ class Ring:
             offset = records.HEADER_SIZE + index % self._capacity * self._record.size
             self.memory[offset : offset + _PROGRESS.size] = _PROGRESS.pack(*fields)
 
+    def close(self) -> None:
+        """Another thread may be about to write, so from now on this is a ring of one record, in memory."""
+        self._capacity, self._size = 1, records.HEADER_SIZE + self._record.size
+        self.memory = mmap.mmap(-1, self._size)
+        self._file.close()
+
 
 class TraceWriter:
     """The files of one rank. Callers serialize access."""
@@ -62,7 +69,7 @@ class TraceWriter:
         self._stem, self._capacity, self._checks = stem, capacity, 0
         self.calls = Ring(stem + files.CALLS_SUFFIX, records.CALL, capacity)
         self.values = Ring(stem + files.VALUES_SUFFIX, records.VALUE, capacity)
-        self._table = open(stem + files.TABLE_SUFFIX, "xb", buffering=0)  # noqa: SIM115 - open for the rank's life
+        self._table: BinaryIO = open(stem + files.TABLE_SUFFIX, "xb", buffering=0)  # noqa: SIM115 - open for the rank's life
         self._entries: Counter[type] = Counter()
         self.add(process)
 
@@ -94,6 +101,15 @@ class TraceWriter:
     def heartbeat(self, *fields: int) -> None:
         start = records.HEARTBEAT_OFFSET
         self.calls.memory[start : start + _HEARTBEAT.size] = _HEARTBEAT.pack(*fields)
+
+    def close(self) -> None:
+        """Gives back the descriptors and mappings at once, whoever still refers to this."""
+        self.calls.memory[records.FLAGS_OFFSET] &= ~int(records.RankFlag.BLOCKED)
+        for ring in vars(self).values():
+            if isinstance(ring, Ring):
+                ring.close()
+        table, self._table = self._table, io.BytesIO()
+        table.close()
 
     def mark_incomplete(self) -> None:
         """Needs no new disk space, so it works when nothing else does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from pathlib import Path
@@ -60,7 +61,17 @@ class DriftAlarm:
 
     def _compare(self, own: dict[int, int]) -> None:
         if len(self._others) < self._world - 1:
-            found = (path for path in self._folder.glob("*" + files.WEIGHTS_SUFFIX) if path not in self._own)
-            self._others = sorted(found, key=lambda path: path.stat().st_mtime)[1 - self._world :]
+            own_names = {path.name for path in self._own}
+            # A spool's files are newer than their copies.
+            folders = (self._folder, *(path.parent for path in self._own))
+            found = {path.name: path for folder in folders for path in folder.glob("*" + files.WEIGHTS_SUFFIX)}
+            others = (path for name, path in found.items() if name not in own_names)
+            self._others = sorted(others, key=_changed_at)[1 - self._world :]
         for theirs in map(read_brief_checks, self._others):
             self._differing |= {point for point, checksum in theirs.items() if own.get(point, checksum) != checksum}
+
+
+def _changed_at(path: Path) -> float:
+    with contextlib.suppress(OSError):  # An old attempt's may be removed at any time.
+        return path.stat().st_mtime
+    return 0.0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import os
 import socket
 import sys
@@ -17,6 +17,7 @@ from ..format import files
 from ..format.entries import Process
 from ..format.moment import Moment
 from ..format.settings import ProbeMessage, Settings
+from ..format.spool import Spool, trace_folder
 from ..format.writer import TraceWriter
 from . import stacks
 from .in_flight import InFlight
@@ -38,6 +39,11 @@ class OpenTrace:
         self.sites = Sites(self.table, labels)
         self.in_flight = InFlight(writer.calls, self.lock)
 
+    def close(self) -> None:
+        with self.lock:
+            self.in_flight.abandon_all()
+            self.writer.close()
+
 
 class Recorder:
     def __init__(self, settings: Settings) -> None:
@@ -51,6 +57,15 @@ class Recorder:
         self.local = PerThread()
         self.trace: OpenTrace | None = None
         self.has_traced = self.broken = False
+        # Every process holds the spool, since a rank's parent records its end. A rank tries again, and says why not.
+        self._unheld_spool = Spool.of(settings.folder, settings.launch)
+        with contextlib.suppress(OSError):
+            self._hold_spool()
+
+    def _hold_spool(self) -> None:
+        if self._unheld_spool:
+            self._unheld_spool.hold_until_exit(has_launcher=os.path.exists(self.settings.socket))
+            self._unheld_spool = None
 
     def forget(self) -> None:
         """A forked child starts with no trace: its parent's is not its to write."""
@@ -70,9 +85,8 @@ class Recorder:
             return None
         host, pid, settings = socket.gethostname(), os.getpid(), self.settings
         stacks.adopt("__main__")
-        names = (files.trace_name(settings.launch, host, pid, number) for number in itertools.count())
-        stems = (os.path.join(settings.folder, files.TRACE_FOLDER, name) for name in names)
-        stem = next(stem for stem in stems if not os.path.exists(stem + files.CALLS_SUFFIX))
+        self._hold_spool()
+        stem = self._next_stem(host, pid)
         process = Process(
             rank,
             world,
@@ -89,11 +103,23 @@ class Recorder:
             torchmetrics=_version("torchmetrics"),
             own_roots=tuple(stacks.own_roots),
         )
-        self.trace, self.has_traced = None, True
+        previous, self.trace, self.has_traced = self.trace, None, True
+        if previous:
+            previous.close()
         trace = self.trace = OpenTrace(stem, TraceWriter(stem, process, settings.capacity), self.labels, solo)
         for callback in self.on_open:
             callback(trace)
         return trace
+
+    def _next_stem(self, host: str, pid: int) -> str:
+        folder = trace_folder(self.settings.folder, self.settings.launch)
+        prefix = files.process_of(files.trace_name(self.settings.launch, host, pid)) + "-"
+        if self.trace:
+            earlier = [self.trace.stem]
+        else:  # An exec keeps the pid, and a pid may be used again.
+            earlier = [name.partition(".")[0] for name in os.listdir(folder) if name.startswith(prefix)]
+        number = max((int(name.rpartition("-")[2]) + 1 for name in earlier), default=0)
+        return os.path.join(folder, f"{prefix}{number}")
 
     def end_training(self, module: Any = None, is_exit: bool = False) -> None:
         """Tell the listeners that training is over, for one module or for all."""

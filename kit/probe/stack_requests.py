@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..format import files
+from ..format.spool import trace_folder
 from . import inert
 from .patching import Function, wrap
 from .recorder import OpenTrace, Recorder
@@ -35,7 +36,7 @@ class StackRequests:
     def _path(self, pid: int) -> str:
         settings = self._recorder.settings
         name = files.trace_name(settings.launch, socket.gethostname(), pid)
-        return files.dump_file(os.path.join(settings.folder, files.TRACE_FOLDER, name))
+        return files.dump_file(os.path.join(trace_folder(settings.folder, settings.launch), name))
 
     def _answer_to(self, file: int) -> None:
         self._file = file

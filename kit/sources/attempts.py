@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..model.recording import Attempt
+from ..format.entries import Removed
+from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
 from .cancelled import reopen_cancelled
 
@@ -26,6 +27,14 @@ def split_attempts(traces: list[Trace], restarts: dict[str, int]) -> list[Attemp
     for attempt in attempts:
         reopen_cancelled(attempt)
     return sorted(attempts, key=lambda attempt: (restarts.get(_first(attempt).process.launch, 0), _started(attempt)))
+
+
+def count_removed(recording: Recording, removals: list[Removed]) -> None:
+    for removed in removals:
+        recording.removed_attempts += removed.attempts
+        recording.removed_repeats += removed.repeats
+        for attempt in recording.attempts:
+            attempt.removed_before += removed.before.get(attempt.name, removed.attempts)
 
 
 def _split_successive(traces: list[Trace]) -> list[Attempt]:

@@ -32,10 +32,12 @@ def parse_object(text: bytes) -> dict[str, Any]:
     return msgspec.convert(json.loads(text, parse_int=_int64), dict[str, Any])
 
 
-def read_small(path: Path) -> bytes:
+def read_small(path: Path, offset: int = 0) -> bytes:
     if path.stat().st_size > JSON_LIMIT:
         raise RanktraceError(f"{path} is refused: it is larger than {JSON_LIMIT >> 20} MiB")
-    return path.read_bytes()
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read()
 
 
 def read_record(path: Path, kind: type[T]) -> T:

@@ -17,10 +17,26 @@ from ..model.trace import Trace
 from .decoding import DAMAGE, failure_from, parse_object, read_small
 
 
-def read_ends(path: Path) -> list[End]:
+class EndsFile:
+    """A launch's ends, parsed a little further each time the file grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._ends: list[End] = []
+
+    def read(self) -> list[End]:
+        data = read_small(self._path, self._offset)
+        # NFS can show zeros for a part that has not arrived yet, so what follows them is parsed again next time.
+        settled = data.partition(b"\0")[0].rfind(b"\n") + 1
+        self._ends += _parse(data[:settled])
+        self._offset += settled
+        return self._ends + _parse(data[settled:])
+
+
+def _parse(lines: bytes) -> list[End]:
     """A line that is damaged, or of an unknown kind, is skipped."""
     ends: list[End] = []
-    for line in read_small(path).splitlines():
+    for line in lines.splitlines():
         with contextlib.suppress(*DAMAGE):
             fields = parse_object(line)
             ends.append(msgspec.convert(fields, entries.END_ENTRIES[fields["is"]]))

@@ -44,9 +44,15 @@ def read_ring(path: Path, dtypes: dict[int, np.dtype], tail: int | None) -> Ring
         if len(found) == wanted < count - first:
             found = np.concatenate([found, _read_records(file, dtypes[version], 0, count - first - wanted)])
         cut = len(found) < count - first
-        (now,) = records.COUNT.unpack(os.pread(file.fileno(), records.COUNT.size, records.COUNT_OFFSET))
+        now = _read_count(file, records.COUNT_OFFSET)
+        if records.reach_offset(size, capacity) < os.fstat(file.fileno()).st_size:
+            now = max(now, min(_read_count(file, records.reach_offset(size, capacity)), count + capacity - 1))
     overwritten = max(now - capacity + 1 - first, 0)
     return RingContents(found[overwritten:], first + overwritten, header, cut, version)
+
+
+def _read_count(file: BinaryIO, offset: int) -> int:
+    return int.from_bytes(os.pread(file.fileno(), records.COUNT.size, offset), "little")
 
 
 def has_impossible_time(found: np.ndarray) -> np.ndarray:

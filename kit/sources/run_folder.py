@@ -9,25 +9,26 @@ import msgspec
 
 from ..errors import RanktraceError
 from ..format import files
-from ..format.entries import AbandonedEntry, End
+from ..format.entries import AbandonedEntry
 from ..format.launch import Launch, Outcome
 from ..model.purposes import ClassifyStack
 from ..model.recording import Recording
 from ..model.trace import Trace
 from . import format_1
-from .attempts import split_attempts
+from .attempts import count_removed, split_attempts
 from .clocks import align_clocks
 from .decoding import DAMAGE, parse_object, read_small
-from .ends import apply_ends, read_ends
+from .ends import apply_ends
 from .rank_output import find_device_error, worded
 from .rings import UnreadableTraceError
 from .sampled_stacks import sampled_attempt
 from .structure import Structure
 from .table import EntryPool
 from .trace_files import TraceReader
+from .trace_folders import TraceFolders
 
 TABLES = f"{files.TRACE_FOLDER}/*{files.TABLE_SUFFIX}"
-_ENDS = f"{files.TRACE_FOLDER}/*{files.ENDS_SUFFIX}"
+_LAUNCHES = "launch-*.json"
 # Over all ranks, so that memory stays under 2 GB however many there are. Past these, each rank's newest are read.
 MOST_CALLS, MOST_VALUES, MOST_WEIGHTS = 16_000_000, 2_000_000, 2_000_000
 
@@ -48,45 +49,43 @@ class FolderReader:
     def __init__(self, folders: list[Path], classify: ClassifyStack, own_launch: Launch | None = None) -> None:
         self._folders, self._classify = folders, classify
         self._own_launch = own_launch  # A launcher trusts its memory: its record may not have fitted on the disk.
+        self._files = TraceFolders(folders)
         self._readers: dict[Path, TraceReader] = {}
         self._pool = EntryPool(classify, Structure(folders, own_launch.id if own_launch else ""))
-        self._ends: dict[Path, tuple[int, list[End]]] = {}
 
-    def _find(self, pattern: str, only: Set[str] | None) -> list[Path]:
-        paths = {path.name: path for folder in self._folders for path in folder.glob(pattern)}.values()
-        return sorted(path for path in paths if only is None or not only.isdisjoint(path.stem.split("-")[:2]))
+    def read(
+        self, tail: int | None = None, values: bool = True, only: Set[str] | None = None, whole: Set[str] | None = None
+    ) -> Recording:
+        """`values` includes steps and weights. With `only`, no file of any other launch is opened.
 
-    def read(self, tail: int | None = None, values: bool = True, only: Set[str] | None = None) -> Recording:
-        """`values` includes steps and weights. With `only`, no file of any other launch is opened."""
-        is_alone = self._own_launch and only == {self._own_launch.id}
-        saved = [] if is_alone else self._find("launch-*.json", only)
-        launches = {launch.id: launch for launch in map(read_launch, saved)}
-        if self._own_launch:
-            launches[self._own_launch.id] = self._own_launch
+        With `whole`, no records are read but those of the traces that it names.
+        """
         recording = Recording(
-            launches=sorted(launches.values(), key=lambda launch: launch.started),
+            launches=self._read_launches(only),
             read_by=self._own_launch.id if self._own_launch else "",
             is_tail=tail is not None,
         )
         if not self._own_launch:
             self._pool.structure.catch_up()
+        launches = only or {launch.id for launch in recording.launches}
         # Before the traces, so that a rank that has ended is never seen without its last records.
-        ends = {path.stem: self._read_ends(path) for path in self._find(_ENDS, only)}
+        ends = self._files.read_ends(launches, only)
         for launch in recording.launches:
             for end in ends.get(launch.id, ()):
                 if isinstance(end, AbandonedEntry) and not launch.stopped:
                     launch.stopped, launch.stopped_at = Outcome.INTERRUPTED, end.time
         stops = {launch.id: launch.stopped_at for launch in recording.launches if launch.stopped}
-        traces = self._read_traces(self._find(TABLES, only), recording, tail, values, stops)
+        found = self._read_traces(self._files.tables(launches, only), tail, values, stops, whole)
+        removals = self._files.read_removals()
+        for name in self._files.removed_lately:
+            found.pop(name, None)
+        self._forget_readers(found.keys(), only)
+        traces = [trace for trace in found.values() if isinstance(trace, Trace)]
+        recording.unreadable = [str(error) for error in found.values() if isinstance(error, UnreadableTraceError)]
         recording.stray_failures = [worded(each, self._folders) for each in apply_ends(traces, ends, stops)]
-        succeeded = {launch.id for launch in recording.launches if launch.status == 0 and not launch.stopped}
-        for trace in traces:
-            trace.exit.job_succeeded = trace.process.launch in succeeded
-            if trace.exit.failure:
-                trace.exit.failure = worded(trace.exit.failure, [trace.path.parents[1]], trace.rank)
-            if trace.exit.was_aborted:
-                trace.exit.device_error = find_device_error(trace.path.parents[1], trace.rank)
+        self._complete_exits(traces, recording.launches)
         recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})
+        count_removed(recording, removals)
         if tail is None:
             for attempt in recording.attempts:
                 align_clocks(attempt)
@@ -94,28 +93,60 @@ class FolderReader:
             recording.attempts = [sampled_attempt(recording.launches, self._classify)]
         return recording
 
+    def _complete_exits(self, traces: list[Trace], launches: list[Launch]) -> None:
+        succeeded = {launch.id for launch in launches if launch.status == 0 and not launch.stopped}
+        for trace in traces:
+            trace.exit.job_succeeded = trace.process.launch in succeeded
+            if trace.exit.failure:
+                trace.exit.failure = worded(trace.exit.failure, [self._files.run_folder_of(trace.path)], trace.rank)
+            if trace.exit.was_aborted:
+                trace.exit.device_error = find_device_error(self._files.run_folder_of(trace.path), trace.rank)
+
+    def _read_launches(self, only: Set[str] | None) -> list[Launch]:
+        is_alone = self._own_launch and only == {self._own_launch.id}
+        saved = {path.stem: path for folder in ([] if is_alone else self._folders) for path in folder.glob(_LAUNCHES)}
+        wanted = (path for name, path in sorted(saved.items()) if only is None or name.removeprefix("launch-") in only)
+        launches = {launch.id: launch for launch in map(read_launch, wanted)}
+        if self._own_launch:
+            launches[self._own_launch.id] = self._own_launch
+        return sorted(launches.values(), key=lambda launch: launch.started)
+
     def _read_traces(
-        self, paths: list[Path], recording: Recording, tail: int | None, values: bool, stops: dict[str, int]
-    ) -> list[Trace]:
+        self,
+        tables: dict[str, list[Path]],
+        tail: int | None,
+        values: bool,
+        stops: dict[str, int],
+        whole: Set[str] | None,
+    ) -> dict[str, Trace | UnreadableTraceError]:
+        wanted = tables.keys() if whole is None else whole
         limits = (MOST_CALLS, MOST_VALUES, MOST_WEIGHTS) if values else (MOST_CALLS, 0, 0)
-        most_calls, most_values, most_weights = (limit // max(len(paths), 1) for limit in limits)
+        most_calls, most_values, most_weights = (limit // max(len(wanted), 1) for limit in limits)
         most_calls = most_calls if tail is None else min(tail, most_calls)
-        traces = []
-        for path in paths:
-            if path not in self._readers:
-                self._readers[path] = TraceReader(path, self._pool)
-            try:
-                traces.append(self._readers[path].read(most_calls, most_values, stops, most_weights))
-            except UnreadableTraceError as error:
-                recording.unreadable.append(str(error))
-        return traces
+        return {
+            name: self._read_trace(paths, stops, *((most_calls, most_values, most_weights) if name in wanted else ()))
+            for name, paths in tables.items()
+        }
 
-    def has_news(self, only: Set[str] | None = None) -> bool:
+    def _read_trace(
+        self, tables: list[Path], stops: dict[str, int], calls: int = 0, values: int = 0, weights: int = 0
+    ) -> Trace | UnreadableTraceError:
+        table, *copies = tables
+        if table not in self._readers:
+            self._readers[table] = TraceReader(table, self._pool)
+        try:
+            return self._readers[table].read(calls, values, stops, weights)
+        except UnreadableTraceError as error:
+            return self._read_trace(copies, stops, calls, values, weights) if copies else error
+
+    def _forget_readers(self, present: Set[str], only: Set[str] | None) -> None:
+        looked_for = (path for path in self._readers if only is None or path.stem.partition("-")[0] in only)
+        if gone := [path for path in looked_for if path.stem not in present]:
+            self._pool = EntryPool(self._classify, self._pool.structure)  # The old one goes with its last reader.
+            for path in gone:
+                del self._readers[path]
+
+    def has_news(self, only: Set[str]) -> bool:
         """Whether a trace has appeared since the last read, or a rank's probe says that it is blocked."""
-        return any(path not in self._readers or self._readers[path].is_blocked() for path in self._find(TABLES, only))
-
-    def _read_ends(self, path: Path) -> list[End]:
-        size = path.stat().st_size
-        if path not in self._ends or self._ends[path][0] != size:
-            self._ends[path] = size, read_ends(path)
-        return self._ends[path][1]
+        tables = (paths[0] for paths in self._files.tables(only, only).values())
+        return any(path not in self._readers or self._readers[path].is_blocked() for path in tables)

@@ -81,6 +81,8 @@ class TraceTable:
         self.training: list[Any] = []
 
     def catch_up(self) -> None:
+        """Damage is looked at afresh each time: NFS can show zeros for a part that has not arrived yet."""
+        self.damage = ""
         with open(self._path, "rb") as file:
             file.seek(self._offset)
             while not self.damage and (line := file.readline(JSON_LIMIT)):
@@ -96,7 +98,8 @@ class TraceTable:
             self._add(self._pool.decode(line, self.process.format if self.process else 0, self._path))
         except DAMAGE:
             self.damage = f"its table is damaged at byte {self._offset}"
-        self._offset += len(line)
+        else:
+            self._offset += len(line)
 
     def _add(self, entry: Any) -> None:
         match entry:

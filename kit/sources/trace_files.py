@@ -120,11 +120,14 @@ class TraceReader:
     def _add_exit(self, trace: Trace, stop: int | None) -> None:
         table = self._table
         choose_failure(trace, [failure for failure in table.failures if not stop or failure.time <= stop])
+        began: dict[str | None, int] = {}  # by the group's name, or None for all groups
         for destroyed, site, time in table.destructions:
             if not stop or time <= stop:
-                gone = [each for each in table.communicators if not destroyed or each.name == destroyed.name]
-                trace.exit.destroyed = dict.fromkeys(gone, time) | trace.exit.destroyed
+                began.setdefault(destroyed.name if destroyed else None, time)
                 trace.exit.left_at = site
+        for communicator in table.communicators:
+            if (name := communicator.name if communicator.name in began else None) in began:
+                trace.exit.destroyed[communicator] = began[name]
 
 
 def _undo_after(trace: Trace, stop: int) -> None:

@@ -18,6 +18,7 @@ from kit.format.records import State
 from kit.format.writer import TraceWriter
 from kit.frameworks.purposes import classify_stack
 from kit.sources.format_1 import CALL_DTYPE_1
+from kit.sources.structure import Structure
 from kit.sources.table import EntryPool
 from kit.sources.trace_files import TraceReader
 from kit.view.perfetto import write_chrome_trace
@@ -34,7 +35,7 @@ def write_trace(stem, count, capacity):
     writer.add(SiteEntry())
     for position in range(count):
         writer.calls.append(0, State.DONE, 0, 0, 0, 0, 0, *Moment(), 100 + position, 0, position, 0, 0)
-    return TraceReader(stem.with_suffix(files.TABLE_SUFFIX), EntryPool(classify_stack))
+    return TraceReader(stem.with_suffix(files.TABLE_SUFFIX), EntryPool(classify_stack, Structure([])))
 
 
 @pytest.mark.parametrize("count", [0, 1, 1999, 2000, 2001, 5555])
