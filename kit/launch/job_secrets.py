@@ -23,7 +23,7 @@ from .options import Options
 # Of each file's end. It is more than a report shows.
 _MOST_BYTES = 256 << 10
 _LOOK_EVERY_S = 2.0
-_TRACE_TEXTS = (files.TABLE_SUFFIX, files.ENDS_SUFFIX, files.WHERE_SUFFIX)
+_TRACE_TEXTS = (files.TABLE_SUFFIX, files.ENDS_SUFFIX, files.WHERE_SUFFIX, files.STRUCTURE_SUFFIX)
 _JSON_STRING = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
 
 

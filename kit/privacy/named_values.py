@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .names import Secrecy, is_secret, looks_random, secrecy_of
+from .names import Secrecy, has_other_meanings, is_secret, looks_random, secrecy_of
 from .prose import is_prose, may_be_prose
 
 Span = tuple[int, int]
@@ -24,25 +24,29 @@ _REST_OF_NAME = re.compile(r"(?:(?!___)[.-]?\w){0,60}", re.ASCII)
 _SPELLED_OUT = re.compile(r"(?i)\b(?:api|access|secret|private|wandb|auth|hf|db) $")
 _LINE_OPENING = re.compile(r"(?:^|\n|\\n)(?:\[[^\]\n]*\]|[\W\d_]|INFO|DEBUG|WARNING)*$")
 
-_QUOTE = r"""\\{0,3}["'`]"""
+_QUOTE = r"""(?:\\{0,3}["'`]|&quot;|&#(?:34|39|x27);)"""
 _SIGN = r"[-=]{1,2}>|<-|:?={1,3}|:|[|,;>]|%3[AD]|\\t|[._-]{3,200}|[^\w\s\x00-\x7f]{1,200}"
 _LINK = (
-    r"(?:is|was|(?:is |was )?set to|to|as)(?= )|(?:for|of) [\w@.'-]{1,60}(?: [\w@.'-]{1,60})?(?=:| is )"
+    r"(?:is|was|(?:is |was )?set to|to|as)(?= )|(?:for|of) \S{1,80}?(?: \S{1,80}?)?(?=: | is )"
     r"|\([\w ]{1,30}\)(?= ?[:=])|(?:str|Optional\[str\]|str \| None)(?= ?=)"
 )
 _FIELD_FOR_VALUE = rf"(?:</\w{{1,20}}>|,)?\s{{0,80}}(?:{_QUOTE}|<)?(?:[vV]alue|default)(?:{_QUOTE})?(?= ?[:=>])"
+_LEADER = r"(?:[.·-] ){2,100}"
 _NEXT_LINE = r":(?: [|>][+-]?)?[ \t]{0,9}\n[ \t]{1,80}(?:- )?(?![ \t]|[\w.-]{1,60}:\s)"
 _SEPARATOR = re.compile(
     rf"(?:{_QUOTE}|\*\*)?[\])]?(?:{_FIELD_FOR_VALUE})?"
-    rf"""(?:{_NEXT_LINE}|(?:[^\S\n]{{0,200}}(?:{_LINK}|[^\w\s"'`*]{{1,200}}(?=[^\S\n]))){{0,4}}"""
+    rf"""(?:{_NEXT_LINE}|(?:[^\S\n]{{0,200}}(?:{_LINK}|{_LEADER}|[^\w\s"'`*]{{1,200}}(?=[^\S\n]))){{0,4}}"""
     rf"[^\S\n]{{0,200}}(?:{_SIGN})?(?:\s{{0,80}}<(?:string|value)>)?)(?:<!\[CDATA\[)?"
 )
 _BAR = "|│┃║"
 _QUOTED = re.compile(
-    rf"(?:[bfru]|Secret\w{{0,5}}\()?(?P<quote>\"\"\"|{_QUOTE})(?:Bearer |Basic )?"
+    rf"(?:[bfru]|Secret\w{{0,5}}\()?(?P<quote>\"\"\"|{_QUOTE})(?:Bearer |Basic |Token )?"
     r"(?P<value>(?:\\.|[^\\\n]){0,4000}?)(?P=quote)"
 )
-_WORD = re.compile(r"""["']?(?:Bearer |Basic )?(?P<value>(?:(?![&;,]\w{1,60}=|\\[n"']|</)[^\s"'`]){1,2000})""")
+_WORD = re.compile(
+    r"""["']?(?:Bearer |Basic |Token )?"""
+    r"""(?P<value>(?:(?![&;,]\w{1,60}=|\\[n"']|</)[^\s"'`]|(?<=\w)["'](?=\w)){1,2000})"""
+)
 _CELL = re.compile(rf"(?P<value>[^{_BAR}\n]{{1,2000}}?) {{0,200}}[{_BAR}]")
 _ELEMENT = re.compile(r"(?P<value>[^<\n]{1,2000}?)(?:\]\]>)?</")
 _CONNECTION_FIELD = re.compile(r"""\{(?P<braced>(?!\w{1,60}\})[^\n]{1,200}?)\}(?!\})|(?P<value>[^;\n"']{1,200});""")
@@ -50,8 +54,8 @@ _MORE_WORDS = re.compile(r"""(?: (?![#(|-]|[\w.-]{1,60}[=:])(?:(?!\\n|["']\W|["'
 
 _ANOTHER_SETTING = re.compile(r"[A-Za-z_][\w.-]{0,60}(?:=[^\s=]|:\s)")
 _CODE = re.compile(
-    r"""[A-Za-z_][\w.]{0,100}(?:\((?:[)"']|[\w.]{1,60}[,)=(\[]|$)|\[(?:["']|[A-Za-z_]{1,60}\]))|[\[({](?:\W|$)"""
-    r"|(?:args|self|cfg|config|os|opts?|settings|hparams|FLAGS|tokenizer)\.\w|\$?\{|<hidden>",
+    r"""[A-Za-z_][\w.]{0,100}(?:\((?:[)"']|[\w.]{1,60}[,)=(\[]|$)|\[(?:["']|[A-Za-z_]{1,60}\]))|"""
+    r"[\[({](?:\W|$|\d{1,9}[,\])])|(?:args|self|cfg|config|os|opts?|settings|hparams|FLAGS|tokenizer)\.\w|\$?\{|<hidden>",
     re.MULTILINE,
 )
 _NEARBY_WORD = re.compile(r"[^\n]{1,40}?(?<![\w./-])([\w+-]{12,200}=*)(?![\w/(\[=+-]|\.\w)")
@@ -88,8 +92,10 @@ class _Name:
         if spelled_out := _SPELLED_OUT.search(self.before[-9:]):
             return secrecy_of(spelled_out[0] + self.text)
         is_setting = "=" in self.separator or self.separator[:1] in ("'", '"')
-        if self.text.lower() == "pass" and (is_setting or (self.text == "pass" and self.opens_line)):
+        if self.text.lower() == "pass" and (is_setting or (self.text + self.separator == "pass: " and self.opens_line)):
             return Secrecy.UNLESS_SMALL
+        if has_other_meanings(self.text) and not is_setting and ":" not in self.separator:
+            return min(secrecy_of(self.text), Secrecy.IF_RANDOM)
         return secrecy_of(self.text)
 
     @property
@@ -97,7 +103,10 @@ class _Name:
         signs = re.sub(r"""[\s"'`\\\])]""", "", self.separator)
         if signs == "," and (self.separator[0] in "\\\"'" or (self.separator == "," and self.opens_line)):
             return _Bond.LOOSE  # A tuple, a list of arguments, or a row of a CSV file.
-        if not self.separator.strip("\\\"'`])") or re.fullmatch(r"[,;.?!/+&(\[{}]{1,2}|!=|::", signs):
+        is_next_line = bool(re.match(r".*:.*\n", self.separator))
+        if self.separator.startswith(")") and signs not in (":", "="):
+            return _Bond.FAINT
+        if re.fullmatch(r"[,;.?!/+&#(\[{}]{1,2}|!=", signs) or (is_next_line and not self.opens_line):
             return _Bond.FAINT
         return _Bond.LOOSE if self.separator == " " or signs.isalpha() else _Bond.FIRM
 
@@ -131,10 +140,16 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
 def _value_of(name: _Name, text: str, start: int) -> list[Span]:
     secrecy, bond = name.secrecy, name.bond
     if secrecy is Secrecy.IF_RANDOM:
-        is_joined = bond is _Bond.FIRM or name.is_option or (bond is _Bond.LOOSE and not name.is_plain_word)
+        is_joined = (
+            bond is _Bond.FIRM or name.is_option or (bond is _Bond.LOOSE and name.text.lower() not in ("key", "pass"))
+        )
         if not is_joined or not looks_random(text[start : start + 100]):
             return []
-    if not name.separator.strip("\\\"'`") or not text[start : start + 1].strip():
+    if (
+        not name.separator.strip("\\\"'`])")
+        or name.separator == ":" == text[start : start + 1]
+        or not text[start : start + 1].strip()
+    ):
         return []
     if quoted := _QUOTED.match(text, start):
         is_listed = "," in name.separator and is_prose(quoted["value"])
@@ -167,15 +182,14 @@ def _bare_value(name: _Name, text: str, start: int) -> list[Span]:
     start, word = found.start("value"), _without_closing(found["value"])
     if not is_secret(name.secrecy, found["value"]) or not is_secret(name.secrecy, word):
         return []
-    if text.startswith(("<hidden>", "{", "${"), start) or (
-        not looks_random(word) and _is_code(name, word, text, start)
-    ):
+    may_be_code = not looks_random(word) or (name.separator == " = " and "(" in word)
+    if text.startswith(("<hidden>", "{", "${"), start) or (may_be_code and _is_code(name, word, text, start)):
         return []
     if name.separator in ("= ", " ") and not name.is_option and _ANOTHER_SETTING.match(text, start):
         return []
     end = start + len(word)
     more = _rest_of_phrase(name, word, text, end)
-    if not looks_random(word) and _reads_as_sentence(name, word, more):
+    if not looks_random(word) and _reads_as_sentence(name, word, more, text[end : end + 1]):
         return []
     # Should the rest prove to be no part of it, the first word is still known when it comes again.
     is_telling = not word.isalpha() or len(word) >= 8
@@ -185,7 +199,8 @@ def _bare_value(name: _Name, text: str, start: int) -> list[Span]:
 def _without_closing(word: str) -> str:
     """Without what closes the sentence or the brackets about it."""
     stripped = word.rstrip(".,;:)]}")
-    return word[: len(stripped) + max(stripped.count("(") - stripped.count(")"), 0)]
+    still_open = sum(map(stripped.count, "([")) - sum(map(stripped.count, ")]"))
+    return word[: len(stripped) + max(still_open, 0)]
 
 
 def _is_code(name: _Name, word: str, text: str, start: int) -> bool:
@@ -214,7 +229,7 @@ def _rest_of_phrase(name: _Name, word: str, text: str, end: int) -> str:
     return more if more and name.opens_line and not looks_random(word) and not may_be_prose(more.split()[0]) else ""
 
 
-def _reads_as_sentence(name: _Name, word: str, more: str) -> bool:
+def _reads_as_sentence(name: _Name, word: str, more: str, next_character: str) -> bool:
     is_wordlike = bool(re.fullmatch(r"[^\W\d]+(?:[-'/][^\W\d]+)*[?!]?|\d{1,3}|\W+", word.lstrip("([")))
     if name.bond is _Bond.FAINT:
         return is_wordlike or not re.search(r"\d", word) or name.secrecy < Secrecy.ALWAYS
@@ -224,7 +239,8 @@ def _reads_as_sentence(name: _Name, word: str, more: str) -> bool:
         if name.is_option or (name.is_plain_word and not name.opens_line):
             return is_prose(word)
         return all(map(is_prose, (word + more).split()))
-    if name.is_option:
+    is_whole_line = name.opens_line and next_character in ("", "\n") and name.secrecy is not Secrecy.UNLESS_SMALL
+    if name.is_option or (is_whole_line and name.text.lower() != "secret"):
         return is_prose(word)
     is_surely_password = name.secrecy is Secrecy.ALWAYS and name.text.lower() != "secret"
     if is_surely_password or not name.is_plain_word:

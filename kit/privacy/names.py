@@ -26,7 +26,10 @@ _PASSWORD = re.compile(rf"(?:pass(?:word|wd|phrase|code)s?|secret|(?:{_SERVICE})
 _ABBREVIATED = re.compile(
     r"(?:^|_)(?:pwd?|pswd|pin|otp)$|(?:^|_)pass(?:word|wd|phrase)_(?:prod|dev|test|old|new|value|text|plain|str)\w*$"
 )
-_PASS_AS_PASSWORD = re.compile(r"--?pass|(?!\w*(?:WARD|FIRST|SECOND|LAST|SINGLE|MULTI|ONE|TWO)_)[A-Z\d_]+_PASS")
+_OF_A_COMPUTATION = re.compile(
+    r"(?:for|back)ward|[fb]wd|first|second|last|single|multi|one|two|low|high|band|per|pre|post|num|n|by|must|all"
+    r"|train|eval|val|tests?|grad|graph|custom|fusion|compiler?|warmup"
+)
 _CREDENTIAL = re.compile(
     r"(?:credentials?|authorization|(?:api|access|private|secret|auth|license|encryption|signing|master|client|app"
     r"|account|subscription|service|storage|deploy|ssh|wandb|comet|neptune|mlflow|clearml|openai|anthropic|aws|azure"
@@ -40,13 +43,14 @@ _DOUBTFUL = re.compile(r"\w*(?:key|token|secret|password)|secrets|pass|pwd|auth|
 _NOT_SECRET = re.compile(
     r"^(?:use|no|ask|has)_|(?:public|cache|sort|hash|rng)_key$|_(?:name|path|file|dir|id|ids|stdin)$|conv_pw$"
 )
+_AMBIGUOUS = re.compile(r"(?<!hf)(?<!api)(?<!auth)(?<!access)_token$|(?i:pin|otp)$|_pass$")
 _NO_VALUE = re.compile(
     r"(?i:none|null|true|false|yes|no|str|int|bytes|n/a)|[*?.…x•-]*|\$[A-Z_]+|\$?\{.*\}|\$\(.*|<.*>|%s"
     r"|--[a-z][a-z_-]*(?:=.*)?|-[a-zA-Z]"
 )
 _NUMBER = re.compile(r"-?\d{1,7}|-?\d*\.\d+(?:e[+-]?\d+)?[a-z%]{0,2}")
 _SMALL_NUMBER = re.compile(r"-?\d{1,3}|-?\d*\.\d+(?:e[+-]?\d+)?[a-z%]{0,2}")
-_PATH = re.compile(r"(?:~|\.{1,2})?/[\w./-]+")
+_PATH = re.compile(r"(?:~|\.{1,2}|/[\w.-]+)/[\w./-]*|/[a-z.]+")
 _RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _CAMEL_CASE = re.compile(r"[A-Z]?[a-z]{3,14}\d{0,3}(?:[A-Z][a-z]{2,14}\d{0,3}|[A-Z]\d{1,2})*|[A-Z][a-z]+[A-Z]{2,5}")
 _TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
@@ -61,13 +65,19 @@ def secrecy_of(name: str) -> Secrecy:
         return Secrecy.NONE
     if _PASSWORD.search(joined):
         return Secrecy.ALWAYS
-    if _ABBREVIATED.search("_".join(words)) or _PASS_AS_PASSWORD.fullmatch(name):
+    is_pass = words[-1] == "pass" and (not _OF_A_COMPUTATION.fullmatch(words[-2]) if words[1:] else name[0] == "-")
+    if is_pass or _ABBREVIATED.search("_".join(words)):
         return Secrecy.UNLESS_SMALL
     if _CREDENTIAL.search(joined) or name in ("--token", "TOKEN"):
         return Secrecy.UNLESS_NUMBER
     if words[-1] == "token" and len(words) > 1 and not _OF_A_TOKENIZER.fullmatch(words[-2]):
         return Secrecy.UNLESS_NUMBER
     return Secrecy.IF_RANDOM if any(map(_DOUBTFUL.fullmatch, words)) else Secrecy.NONE
+
+
+def has_other_meanings(name: str) -> bool:
+    """Such as `reg_token` or `pin`, which a model's summary or a sentence may put beside anything."""
+    return bool(_AMBIGUOUS.search(name)) and not name.startswith("-")
 
 
 def is_secret(secrecy: Secrecy, value: str) -> bool:

@@ -29,6 +29,8 @@ FORMS = [
     ),
     *("password: str = 'X'", "add_argument('--pw', default='X')", "password=SecretStr('X')", "auth=('me', 'X')"),
     *("curl -u me:X https://h", "curl -sS --user 'me:X' h", "curl -su me:X h", "['curl', '-u', 'me:X', 'h']"),
+    *("Password for 'https://me@h': X", "password . . . . X", "password :: X", "my_pass=X", "Authorization: Token X"),
+    "&quot;password&quot;: &quot;X&quot;",
     *("mysql -u me -pX db", "sshpass -p X ssh h", "docker login -u me -p X h", "redis-cli -h h -a X ping"),
 ]
 
@@ -76,6 +78,8 @@ def test_braces_quote_a_field_of_a_connection_string():
         "| user | password | host |\n| password |  | x |\npassword= user=me\npassword: ****\npassword:\n  file: x",
         "ssh -p 22 h; mkdir -p out; docker run -p 80:80 -u 1000:1000 x; mysql -p db; curl -u me h",
         "2 secret values were hidden. No value looked secret, so none was hidden. The secret sauce",
+        "reg_token (1, 4, 768)\n| dist_token | 1.5K |\nval_token accuracy 0.9\npin 0-15\npass  # nothing to do",
+        "if len(password) > LONGEST_PASSWORD:\n    shorten(x)\nseen_keys = WeakIdKeyDictionary()\nPassword::Check",
         "missing key encoder.layer0conv1x1, token 50256, passed 3 tests, author: ada, bypass=on",
     ],
 )

@@ -2,11 +2,14 @@
 
 import base64
 import html
+import json
 import random
 import re
 import shlex
+import shutil
 import string
 import zlib
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -17,6 +20,7 @@ from kit.notebook.render import render_notebook
 from kit.view.perfetto import export_run
 from tests import jobs
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ALPHANUMERIC = string.ascii_letters + string.digits
 NAMES = ["wandb_key", "api_key", "logger.api_key", "HF_TOKEN", "db-password", "clientSecret", "AWS_SECRET_ACCESS_KEY"]
 NAMED = [
@@ -132,3 +136,27 @@ def test_a_rendered_notebook_hides_in_every_cell_what_its_last_one_names(tmp_pat
 
     assert_holds_none(page, [secret, parameter], "page")
     assert "2 secret values were hidden" in page
+
+
+def test_the_secrets_that_an_older_folder_lists_are_hidden(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1/crossed-keys", tmp_path / "run")
+    (record,) = folder.glob("launch-*.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"printed_secrets": ["okapi-17"]}))
+    (folder / "rank0.log").write_text("trying okapi-17\n")
+
+    assert "trying &lt;hidden&gt;" in kit.load(folder).report(tmp_path / "report.html").read_text()
+
+
+def test_a_password_that_is_one_of_our_words_is_hidden_only_where_the_job_says_it(tmp_path, monkeypatch):
+    lines = ["[rank1]: Traceback (most recent call last):", '[rank1]:   File "train.py", line 3, in <module>']
+    lines += ["[rank1]:     log_in(rank)", "[rank1]: ValueError: cannot log in with rank today"]
+    (tmp_path / "slurm-1.out").write_text("\n".join(lines) + "\n")
+    plain = shared_forms(tmp_path / "slurm-1.out", tmp_path)
+    monkeypatch.setenv("DB_PASSWORD", "rank")
+
+    forms = shared_forms(tmp_path / "slurm-1.out", tmp_path)
+
+    for form in ("Markdown", "JSON"):
+        assert "with rank today" in plain[form]
+        assert forms[form] == plain[form].replace("with rank today", "with <hidden> today")
+    assert "with rank today" not in forms["report"] and "crash: rank 1 raised" in forms["report"]
