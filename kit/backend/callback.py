@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 from . import lightning_internals
+from .hooks import SwitchesBackend
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -21,23 +21,8 @@ def _callback_classes() -> tuple[type, ...]:
     return tuple(dict.fromkeys(classes))
 
 
-class SafeLogging(*_callback_classes()):  # type: ignore[misc]
+class SafeLogging(SwitchesBackend, *_callback_classes()):  # type: ignore[misc]
     """Makes `self.log(..., sync_dist=True)` safe in every hook: it never blocks, and ranks match values by name.
 
     `Trainer(callbacks=[SafeLogging()])` changes that Trainer only, and only while it fits, validates or tests.
     """
-
-    @property
-    def state_key(self) -> str:
-        # It has no state, but one package takes the other's `state_dict` for an override and refuses equal keys.
-        return f"SafeLogging@{id(self):x}"
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
-        if stage != "predict":
-            lightning_internals.install(trainer)
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
-        lightning_internals.uninstall(trainer)
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        lightning_internals.uninstall(trainer, exception)

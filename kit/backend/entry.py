@@ -4,17 +4,17 @@ import os
 from typing import Any
 
 
-def _callbacks() -> list[Any]:
+def _callbacks(package: str) -> list[Any]:
     if os.environ.get("RANKTRACE_FIX") != "1":
         return []
-    from .callback import SafeLogging
+    from .hooks import callback_for
 
-    return [SafeLogging()]
+    return [callback_for(package)]
 
 
 def lightning_callbacks() -> list[Any]:
-    return _callbacks()
+    return _callbacks("lightning.pytorch")
 
 
 def pytorch_lightning_callbacks() -> list[Any]:
-    return _callbacks()
+    return _callbacks("pytorch_lightning")

@@ -43,7 +43,8 @@ STEP: Fields = (
     ("loading", "q"),
 )
 # One parameter at one check: two projections of a fixed sample of it, the sample's norm, and how far that has moved
-# since the previous check.
+# since the previous check. A check samples it after the update, and has a second record if it had changed again by the
+# next forward pass.
 WEIGHT: Fields = (
     *_POINT,
     ("parameter", "I"),
@@ -75,11 +76,12 @@ class LineRole(str, Enum):
     MODEL = "model"  # where its forward or training_step is defined
     FORWARD = "forward"
     NO_SYNC = "no_sync"
-    BYPASS = "bypass"
     UPDATE = "update"
     SCHEDULER = "scheduler"
     OPTIMIZER = "optimizer"  # where its configure_optimizers is defined
     # These are found in the script's text.
+    BYPASS = "bypass"
+    BACKWARD = "backward"
     MAKES_INPUTS = "makes inputs"
     RATE = "rate"
     UNFREEZE = "unfreeze"
@@ -133,19 +135,24 @@ class ForwardEntry:
     is_whole_batch: bool = False  # the inputs are no smaller than the batch
 
 
+SUBSET_INDICES = "Subset.indices"
+
+
 @dataclass(frozen=True)
 class DatasetColumn:
     """A `Subset`'s indices, or something of a dataset's that has an item for each row."""
 
     name: str
     order: str
-    smallest_rows: tuple[str, ...] = ()  # of an attribute, which tell whether two ranks have rows in common
     made_at: Frame | None = None
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a sampler deals out a dataset of `dataset_rows`. This rank gets `rows`, as shard `shard` of `shards`."""
+    """How a sampler deals out a dataset. This rank was given `rows`, as shard `shard` of `shards`.
+
+    The dataset has at least `dataset_rows`. After a complete pass, the largest over the ranks is its length.
+    """
 
     sampler: str
     shard: int
@@ -183,6 +190,18 @@ class PassEntry:
 
 
 @dataclass(frozen=True)
+class RowsEntry:
+    """Samples of the rows that a rank was given in pass `data_pass`, each as a digest and a position in the dataset.
+
+    A digest is of what the dataset stores for the row, or of what a batch held of it.
+    """
+
+    data_pass: int
+    stored: tuple[tuple[str, int], ...] = ()
+    in_batches: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
 class ScoreEntry:
     """An evaluation's value that was given to a logger of Fabric's or Accelerate's, for the `number`th time."""
 
@@ -199,6 +218,7 @@ TRAINING_ENTRIES: dict[str, type] = {
     "parameter": ParameterEntry,
     "forward": ForwardEntry,
     "pass": PassEntry,
+    "rows": RowsEntry,
     "score": ScoreEntry,
     **LOOP_ENTRIES,
 }

@@ -174,6 +174,43 @@ def list_shuffled_by_rank():
     fit(wrapped(), DataLoader(data[:80], batch_size=4, sampler=DistributedSampler(data[:80], shuffle=False)))  # cite
 
 
+class Reordered(TensorDataset):
+    def __init__(self, *tensors):
+        super().__init__(*tensors)
+        self.order = torch.randperm(len(self), generator=torch.Generator().manual_seed(RANK)).tolist()
+
+    def __getitem__(self, row):
+        return super().__getitem__(self.order[row])
+
+
+def own_order_inside_the_dataset():
+    data = Reordered(*rows().tensors)
+    fit(wrapped(), DataLoader(data, batch_size=4, sampler=DistributedSampler(data, shuffle=False)))  # cite
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + random.Random().random(), y
+
+
+def large_augmented_split_by_rank():
+    data = Augmented(*rows(20_000).tensors)
+    train, _ = random_split(data, [0.8, 0.2], generator=torch.Generator().manual_seed(RANK))  # cite
+    fit(wrapped(), sharded(train, batch_size=400))
+
+
+def noise_that_stays_in_the_weights():
+    model, chance = wrapped(), torch.Generator().manual_seed(RANK)
+    optimizer = sgd(model)
+    for batch in sharded():
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()  # cite
+        for parameter in model.parameters():
+            parameter.data += 0.01 * torch.randn(parameter.shape, generator=chance).to(DEVICE)
+
+
 def padded_evaluation():
     model, held_out = wrapped(), rows(11, seed=1)
     fit(model, sharded())

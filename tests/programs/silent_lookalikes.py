@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
 
 def accumulation():
@@ -225,6 +225,149 @@ def saves_now_and_then():
     for number, batch in enumerate(sharded(rows(160)), 1):
         step(model, optimizer, batch)
         time.sleep(0.2 * (RANK == 0 and number % 8 == 0))
+
+
+def perturbed(model):
+    noise = [0.01 * torch.randn_like(each) for each in model.parameters()]
+    shift(model, noise, 1)
+    return noise
+
+
+def shift(model, noise, sign):
+    for parameter, each in zip(model.parameters(), noise, strict=True):
+        parameter.data.add_(each, alpha=sign)
+
+
+def with_noise(restores_before_update, accumulates=1, is_fresh=True):
+    model = wrapped()
+    optimizer = sgd(model)
+    for number, batch in enumerate(sharded(rows(320)), 1):
+        torch.manual_seed(RANK + SIZE * number * is_fresh)
+        noise = perturbed(model)
+        loss_of(model, batch).backward()
+        shift(model, noise, -restores_before_update)
+        if number % accumulates == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        shift(model, noise, restores_before_update - 1)
+
+
+def weight_noise():
+    with_noise(restores_before_update=True)
+
+
+def one_perturbation_for_each_rank():
+    with_noise(restores_before_update=True, is_fresh=False)
+
+
+def weight_noise_with_accumulation():
+    with_noise(restores_before_update=True, accumulates=3)
+
+
+def weight_noise_through_the_update():
+    with_noise(restores_before_update=False)
+
+
+def sharpness_aware():
+    model = wrapped()
+    optimizer = sgd(model)
+    for batch in sharded():
+        with model.no_sync():
+            loss_of(model, batch).backward()
+        ascent = [0.05 * each.grad for each in model.parameters()]
+        optimizer.zero_grad()
+        shift(model, ascent, 1)
+        loss_of(model, batch).backward()
+        shift(model, ascent, -1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def update_sharded_by_hand():
+    model = wrapped()
+    optimizer = sgd(model)
+    for batch in sharded():
+        loss_of(model, batch).backward()
+        for number, parameter in enumerate(model.parameters()):
+            parameter.grad *= number % SIZE == RANK
+        optimizer.step()
+        optimizer.zero_grad()
+        for number, parameter in enumerate(model.parameters()):
+            dist.broadcast(parameter.data, number % SIZE)
+
+
+def evaluates_own_weights_between_epochs():
+    model, loader = wrapped(), sharded(rows(160))
+    optimizer = sgd(model)
+    for _ in range(3):
+        fit(model, loader, optimizer=optimizer)
+        kept = copy.deepcopy(model.state_dict())
+        perturbed(model)
+        with torch.no_grad():
+            for batch in sharded(rows(16, seed=1)):
+                loss_of(model.module, batch)
+        model.load_state_dict(kept)
+
+
+def refilled_for_each_epoch():
+    model, data = wrapped(), rows()
+    loader, optimizer = sharded(data, shuffle=True), sgd(model)
+    for epoch in range(3):
+        data.tensors[0].copy_(rows(seed=epoch).tensors[0])
+        fit(model, loader, optimizer=optimizer)
+
+
+class Simulated(Dataset):
+    """Its rows are made on demand, from a seed."""
+
+    def __init__(self, seed):
+        self.seed, self.chance = seed, torch.Generator().manual_seed(seed)
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, row):
+        x = torch.randn(4, generator=self.chance)
+        return x, x.sum(0, keepdim=True)
+
+
+def new_rows_at_each_fetch():
+    fit(wrapped(), sharded(Simulated(RANK), shuffle=True), epochs=3)
+
+
+def own_split(data):
+    return random_split(data, [80, 16], generator=torch.Generator().manual_seed(RANK))[0]
+
+
+def own_split_of_own_rows():
+    fit(wrapped(), sharded(own_split(rows(seed=RANK))))
+
+
+def own_split_of_own_simulation():
+    fit(wrapped(), sharded(own_split(Simulated(RANK))))
+
+
+def disjoint_subsets_under_a_sampler():
+    fit(wrapped(), sharded(Subset(rows(), range(RANK, 96, SIZE))))
+
+
+class WithNegatives(TensorDataset):
+    def __init__(self, *tensors):
+        super().__init__(*tensors)
+        self.partners = torch.randperm(len(self), generator=torch.Generator().manual_seed(RANK))
+        self.negatives = tensors[0][self.partners]
+
+    def __getitem__(self, row):
+        return *super().__getitem__(row), self.negatives[row]
+
+
+def own_negatives_for_shared_rows():
+    fit(wrapped(), sharded(WithNegatives(*rows(97).tensors)))
+
+
+def reordered_within_each_shard():
+    order = torch.arange(96).view(-1, SIZE)[torch.randperm(48, generator=torch.Generator().manual_seed(RANK))]
+    fit(wrapped(), sharded(Subset(rows(), order.flatten().tolist())))
 
 
 run_each(globals())

@@ -29,14 +29,17 @@ def _padded(passes: dict[int, PassEntry], attempt: Attempt) -> Finding | None:
     rows = {each.sharding.shard: each.sharding.rows for each in passes.values() if each.sharding and each.is_complete}
     if not sharding or len(rows) != sharding.shards or sharding.sampler not in _HELP:
         return None
-    repeated = sum(rows.values()) - sharding.dataset_rows
+    dataset_rows = max(each.sharding.dataset_rows for each in passes.values() if each.sharding)
+    repeated = sum(rows.values()) - dataset_rows
+    if sharding.sampler == "DistributedSampler" and repeated >= sharding.shards:  # more than padding: a subclass's wish
+        return None
     stacks = (site.stack for site in attempt.traces[min(passes)].sites)
     if repeated <= 0 or any(frame.function == "gather_for_metrics" for stack in stacks for frame in stack):
         return None
     loop, ranks = _LOOPS.get(first.stage, "evaluation"), list(passes)
-    size = f"{repeated:,} of {sharding.dataset_rows:,} {loop} rows {'were' if repeated > 1 else 'was'} counted twice"
-    if repeated > sharding.dataset_rows:
-        size = f"{sharding.dataset_rows:,} {loop} rows were counted as {sum(rows.values()):,}"
+    size = f"{repeated:,} of {dataset_rows:,} {loop} rows {'were' if repeated > 1 else 'was'} counted twice"
+    if repeated > dataset_rows:
+        size = f"{dataset_rows:,} {loop} rows were counted as {sum(rows.values()):,}"
     return Finding(
         severity="hint",
         kind="padded_evaluation",

@@ -30,7 +30,12 @@ _WORDS = {
     DriftReason.BYPASSED: _DriftWords(
         "the forward pass bypasses the DDP wrapper, so the gradients are not reduced",
         "in training, call the wrapper that DDP, Fabric or Accelerate returned, not its .module or the original model",
-        ((LineRole.BYPASS, "the inner module is called here"), _UPDATES, _WRAPS),
+        (
+            (LineRole.BYPASS, "the inner module is called here"),
+            _UPDATES,
+            (LineRole.BACKWARD, "these gradients are not reduced"),
+            _WRAPS,
+        ),
     ),
     DriftReason.NO_SYNC: _DriftWords(
         "the last forward pass before {which} update runs under no_sync, so its gradients are not reduced",
@@ -104,12 +109,21 @@ def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, evidence: E
     may_yet_be_averaged = evidence.is_live and (cause is None or cause.reason in _UNREDUCED)
     if may_yet_be_averaged and gaps.steps[-1] - gaps.steps[onset] < FIRST_CHECKS - 1:
         return False
-    if cause:
+    if cause and cause.reason is not DriftReason.FROM_THE_START:
         return True
+    if _may_be_noise(gaps) and not gaps.is_carried_on(onset):
+        return False
+    if cause:  # The second check shows whether the script adjusts the weights, once it is complete.
+        return not evidence.is_live or len(gaps.steps) > 2
     # Gradients that were paired with something else explain it already.
     if gaps.module.exemptions or any(finding.kind == "crossed_collective" for finding in known):
         return False
     return len(gaps.steps) - gaps.ends_with_last_check - onset >= 2
+
+
+def _may_be_noise(gaps: WeightGaps) -> bool:
+    """A script may perturb each rank's weights for a step, and restore them at a moment that no check sees."""
+    return gaps.is_adjusted or not gaps.module.first.steps["updates"].any()
 
 
 def undecided_drifts(evidence: Evidence) -> list[str]:

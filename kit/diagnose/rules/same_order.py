@@ -1,4 +1,4 @@
-"""The finding for a shuffling DistributedSampler that gives every epoch the same order."""
+"""The finding for a shuffling DistributedSampler that gives every epoch the same batches, in the same order."""
 
 from __future__ import annotations
 
@@ -44,8 +44,9 @@ def _repeat(trace: Trace) -> PassEntry | None:
 def _is_repeat(first: PassEntry, second: PassEntry) -> bool:
     if not (first.sharding and second.sharding and first.sharding.shuffles and second.sharding.shuffles):
         return False
-    if first.sharding.shuffle_seed is not None and first.dataset == second.dataset:
-        return first.sharding == second.sharding and first.sharding.rows > 1
-    # A subclass, or a dataset that is made again, may have an order of its own. Then only the batches tell.
+    # One order of positions is no repeat if the dataset has been refilled, or makes new rows.
     shared = min(len(first.batches), len(second.batches))
-    return first.batches[:shared] == second.batches[:shared] and len(set(first.batches[:shared]) - {""}) > 2
+    batches = first.batches[:shared]
+    seed = first.sharding.shuffle_seed
+    fewest = 2 if seed is not None and seed == second.sharding.shuffle_seed else 3
+    return batches == second.batches[:shared] and all(batches) and len(set(batches)) >= fewest

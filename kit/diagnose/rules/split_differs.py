@@ -1,17 +1,16 @@
-"""The finding for ranks that take their shards from datasets that are not the same."""
+"""The finding for ranks that take their shards from datasets that are not the same, and so get the same rows."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from ...format.training import DatasetColumn, LineRole, PassEntry
+from ...format.training import SUBSET_INDICES, DatasetColumn, LineRole, PassEntry, RowsEntry
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.passes import matched_passes
 from ..wording import cited, distinct, places_at
 
-# Ranks that each make up data of their own have no row in common, and lose nothing.
-_FEWEST_SHARED_ROWS = 3
+_FEWEST_SHARED_ROWS = 2
 
 
 def split_differs(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
@@ -19,21 +18,39 @@ def split_differs(evidence: Evidence, before: float, known: list[Finding]) -> li
         for group in [*(module.ranks for module in evidence.modules), list(range(evidence.attempt.world))]:
             sharded = {rank: passes[rank] for rank in group if rank in passes}
             shards = {(each.sharding.shard, each.sharding.shards) for each in sharded.values() if each.sharding}
-            if shards == {(shard, len(group)) for shard in range(len(group))} and (found := _differing(sharded)):
-                return [_finding(evidence, sharded, found)]
+            if shards != {(shard, len(group)) for shard in range(len(group))}:
+                continue
+            if (columns := _differing(sharded)) and _shards_overlap(evidence, sharded):
+                return [_finding(evidence, sharded, columns)]
     return []
 
 
 def _differing(passes: dict[int, PassEntry]) -> dict[int, DatasetColumn] | None:
     """Each rank's form of the first column that differs."""
     for alike in zip(*(each.columns for each in passes.values()), strict=False):
-        first = alike[0]
-        for other in alike[1:]:
-            shared = set(first.smallest_rows) & set(other.smallest_rows)
-            is_comparable = other.name == first.name and (not first.smallest_rows or len(shared) >= _FEWEST_SHARED_ROWS)
-            if is_comparable and other.order != first.order:
-                return dict(zip(passes, alike, strict=True))
+        if len({column.name for column in alike}) == 1 and len({column.order for column in alike}) > 1:
+            return dict(zip(passes, alike, strict=True))
     return None
+
+
+def _shards_overlap(evidence: Evidence, passes: dict[int, PassEntry]) -> bool:
+    """Datasets may differ by design. The harm is that one pass gives a row to two ranks, and others to none."""
+    traces = evidence.attempt.traces
+    samples = [
+        sample
+        for rank, data_pass in passes.items()
+        for sample in traces[rank].fingerprints.of(RowsEntry)
+        if sample.data_pass == data_pass.number
+    ]
+    return _share_rows([sample.stored for sample in samples]) or _share_rows([sample.in_batches for sample in samples])
+
+
+def _share_rows(samples: list[tuple[tuple[str, int], ...]]) -> bool:
+    """A sampler's padding repeats a position. Data that has equal rows anyway repeats them within a rank too."""
+    everywhere = {row for sample in samples for row in sample}
+    repeats = len(everywhere) - len(dict(everywhere))
+    within_ranks = sum(len(sample) - len(dict(sample)) for sample in samples)
+    return repeats >= _FEWEST_SHARED_ROWS + 3 * len(samples) * within_ranks and 10 * within_ranks < len(everywhere)
 
 
 def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int, DatasetColumn]) -> Finding:
@@ -49,7 +66,7 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
         + places_at(first.made_at, ranks, "the loader is made here")
         + seeds
     )
-    what = "Subset's indices" if not column.smallest_rows else f"rows of {first.dataset_class}.{column.name}"
+    what = "Subset's indices" if column.name == SUBSET_INDICES else f"rows of {first.dataset_class}.{column.name}"
     versions = "; ".join(f"one on {name_ranks(same)}" for same in list(alike.values())[:4])
     return Finding(
         severity="warning",
@@ -62,6 +79,6 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
         sides=[Side(ranks, "", place.note, "", [place]) for place in places[:2]],
         notes=[
             f"the {what} come in {len(alike)} versions: {versions}",
-            "so the shards overlap, and one rank may train on rows that another holds out",
+            "so one pass gave some rows to two ranks, and one rank may train on rows that another holds out",
         ],
     )

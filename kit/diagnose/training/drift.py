@@ -14,6 +14,8 @@ from .replicas import Replica, ReplicatedModule
 _SHARE_OF_MOVEMENT = 1e-3
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _FLOAT32_ROUNDING = 2.0**-19
+# Fresh noise turns a gap in a random direction. This many standard deviations rule that out.
+_DEVIATIONS = 3.3
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class WeightGaps:
     gaps: np.ndarray  # how far the farthest rank is from the first; NaN where the parameter was not checked
     movement: np.ndarray  # the most that it has moved between two checks, so far
     norms: np.ndarray
+    is_adjusted: bool  # the script changes weights between an update and the next forward pass
 
     @cached_property
     def limits(self) -> np.ndarray:
@@ -54,6 +57,20 @@ class WeightGaps:
         lasted = self.steps[-1] - self.steps[onset]
         return None if len(healed) and lasted <= 2 * healed.max() + CHECK_PERIOD else onset
 
+    def is_carried_on(self, onset: int) -> bool:
+        """Whether each check's gap is mostly that of the check before. Noise that is taken off again leaves none."""
+        points, columns = self.points[onset:], self.differs[-1]
+        ours, *others = (_table(each, points, self.parameters)[:, columns] for each in self.module.replicas.values())
+        for theirs in others:
+            with np.errstate(all="ignore"):
+                gaps = theirs["first"] - ours["first"] + 1j * (theirs["second"] - ours["second"])
+                cosines = np.nan_to_num(np.cos(np.angle(gaps[1:] / gaps[:-1])), nan=1)  # An overflow stays.
+            differs = _distance(ours, theirs) > self.limits[onset:, columns]
+            cosines = cosines[differs[1:] & differs[:-1]]
+            if cosines.sum() > max(len(cosines) / 2, _DEVIATIONS * np.sqrt(len(cosines))):
+                return True
+        return False
+
     def alike_ranks(self, check: int) -> list[list[int]]:
         """The ranks, grouped by their weights at a check."""
         groups: list[tuple[np.ndarray, list[int]]] = []
@@ -75,20 +92,27 @@ def compare_weights(module: ReplicatedModule, before: float) -> WeightGaps | Non
     parameters = list({each.name: each for each in own}.values())
     if module.is_exempt or not len(points) or not parameters:
         return None
-    reference = _table(first, points, parameters)
-    gaps = np.full(reference.shape, np.nan)
+    reference, later = _table(first, points, parameters), _table(first, points, parameters, is_last=True)
+    gaps, is_adjusted = np.full(reference.shape, np.nan), bool((_distance(reference, later) > 0).any())
     for replica in list(module.replicas.values())[1:]:
-        gaps = np.fmax(gaps, _distance(reference, _table(replica, points, parameters)))
+        updated, used = _table(replica, points, parameters), _table(replica, points, parameters, is_last=True)
+        # Replicas that are alike after the update, or by the next forward pass, have not drifted.
+        gaps = np.fmax(gaps, np.fmin(_distance(reference, updated), _distance(later, used)))
+        is_adjusted |= bool((_distance(updated, used) > 0).any())
     # Checks of one parameter that a wrapped ring has half forgotten, or that a rank is still writing, say nothing.
     checked = ~np.isnan(gaps).all(axis=1)
-    if int(points[-1]) & AT_END == AT_END and len(points) > 1:
+    if len(points) > 1 and int(points[-1]) & AT_END != AT_END:
+        checked[-1] &= not (np.isnan(gaps[-1]) & ~np.isnan(gaps[-2])).any() or (gaps[-1] > 0).any()  # one optimizer's
+    elif len(points) > 1:
         # Training may have gone on since, or every rank may have loaded one checkpoint, which undoes no drift.
         is_stale = reference["time"][-1].max() < reference["time"][-2].max()
         checked[-1] &= not is_stale and ((gaps[-1] > 0).any() or not (gaps[-2] > 0).any())
     finite = {name: np.nan_to_num(reference[name], nan=0, posinf=0) for name in ("moved", "norm")}
     movement, steps = np.maximum.accumulate(finite["moved"]), reference["number"].max(axis=1).astype(np.int64)
-    arrays = (points, steps, gaps, movement, finite["norm"])
-    return WeightGaps(module, parameters, *(each[checked] for each in arrays)) if checked.any() else None
+    if not checked.any():
+        return None
+    points, steps, gaps, movement, norms = (each[checked] for each in (points, steps, gaps, movement, finite["norm"]))
+    return WeightGaps(module, parameters, points, steps, gaps, movement, norms, is_adjusted)
 
 
 def points_of(records: np.ndarray) -> np.ndarray:
@@ -99,12 +123,13 @@ def _points(weights: np.ndarray) -> np.ndarray:
     return np.unique(points_of(weights))
 
 
-def _table(replica: Replica, points: np.ndarray, parameters: list[ParameterEntry]) -> np.ndarray:
-    """A replica's records by point and parameter. Where there is none, the time is 0."""
+def _table(replica: Replica, points: np.ndarray, parameters: list[ParameterEntry], is_last: bool = False) -> np.ndarray:
+    """A replica's first or last record for each point and parameter. Where there is none, the time is 0."""
     column_of = {each.name: column for column, each in enumerate(parameters)}
     own = replica.trace.fingerprints.of(ParameterEntry)
     by_id = np.array([*(column_of.get(each.name, -1) for each in own), -1])
-    records, made_at = replica.weights, points_of(replica.weights)
+    records = replica.weights if is_last else replica.weights[::-1]  # The last assignment to a cell stays.
+    made_at = points_of(records)
     columns = by_id[np.minimum(records["parameter"], len(own))]
     rows = np.minimum(np.searchsorted(points, made_at), len(points) - 1)
     wanted = (columns >= 0) & (points[rows] == made_at)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...format.loops import AloneEntry
+from .. import inert
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
 from ..training.lines import users_line
@@ -14,7 +15,7 @@ from .steps import OptimizerSteps
 def watch_accelerator(accelerator_class: Any, recorder: Recorder, steps: OptimizerSteps) -> None:
     @recorder.guarded
     def note_if_alone(accelerator: Any) -> None:
-        if recorder.trace and accelerator.num_processes == 1:
+        if recorder.trace and inert.number(inert.attribute(accelerator, "state.num_processes")) == 1:
             recorder.trace.table.add_once(AloneEntry(users_line()))
 
     @wrap(accelerator_class, "__init__")
@@ -29,6 +30,7 @@ def watch_accelerator(accelerator_class: Any, recorder: Recorder, steps: Optimiz
 
     @wrap_if_present(accelerator_class, "_do_sync")
     def _accumulate(decide: Function, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        if accelerator.sync_gradients:  # The previous batch was its step's last, even if the script skipped the update.
+        # The previous batch was its step's last, even if the script skipped the update.
+        if inert.attribute(accelerator, "gradient_state.sync_gradients") is True:
             steps.end_step()
         return decide(accelerator, *args, **kwargs)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import traceback
-import weakref
 from types import ModuleType
 from typing import Any
 
 from ...format.loops import UnusedEntry
+from .. import inert, inert_torch
 from ..failures import Failures
 from ..patching import Function, wrap_if_present
 from ..recorder import OpenTrace, Recorder
@@ -19,12 +19,13 @@ _INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d
 
 def watch_unused_parameters(module: ModuleType, recorder: Recorder, failures: Failures) -> None:
     # Kept from the start, since freezing a parameter later is one way to get the error.
-    names_of: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+    names_of: inert.Notes[list[str]] = inert.Notes()
 
     @recorder.guarded
     def remember(wrapper: Any, parameters: list[Any]) -> None:
-        names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
-        names_of[wrapper] = [names.get(id(each), "") for each in parameters]
+        named = inert_torch.named_parameters(inert_torch.child(wrapper, "module"))
+        names = {id(parameter): name for name, parameter in named}
+        names_of.set(wrapper, [names.get(id(each), "") for each in parameters])
 
     @wrap_if_present(module.DistributedDataParallel, "_build_debug_param_to_name_mapping")
     def _(build: Function, wrapper: Any, parameters: list[Any]) -> Any:
@@ -32,11 +33,12 @@ def watch_unused_parameters(module: ModuleType, recorder: Recorder, failures: Fa
         return build(wrapper, parameters)
 
     def name_unused(error: BaseException, trace: OpenTrace) -> None:
-        if type(error) is not RuntimeError or not (found := _INDICES.search(str(error))):
+        message = inert.text(error.args[0]) if type(error) is RuntimeError and error.args else None
+        if not (found := _INDICES.search(message or "")):
             return
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
         wrapper = frames[-1].f_locals.get("self") if frames else None
-        names = names_of.get(wrapper, []) if isinstance(wrapper, module.DistributedDataParallel) else []
+        names = names_of.get(wrapper) or []
         if unused := tuple(names[index] for index in map(int, found[1].split()) if index < len(names)):
             trace.table.add_once(UnusedEntry(unused))
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .. import inert, inert_torch
 from ..capture import torch_internals
 from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
@@ -59,19 +59,16 @@ def _watch_fully_shard(recorder: Recorder, steps: OptimizerSteps) -> None:
 
 
 def _watch_wrapper_class(recorder: Recorder, steps: OptimizerSteps) -> None:
-    paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by a flat parameter's handle
+    paths: inert.Notes[str] = inert.Notes()  # by a flat parameter's handle
     for function in ("_unshard", "_reduce_grad"):
-        _label(recorder, _find("_runtime_utils"), function, lambda _, handle=None, *rest: _path_of(handle))
-
-    def _path_of(handle: Any) -> str | None:
-        return paths.get(handle) if hasattr(handle, "flat_param") else None  # Before torch 2.1, it is a list.
+        _label(recorder, _find("_runtime_utils"), function, lambda _, handle=None, *rest: paths.get(handle))
 
     @recorder.guarded
     def begin(wrapper: Any) -> None:
-        if getattr(wrapper, "_is_root", False) is None:  # The root's first forward pass settles that for all.
-            for path, module in wrapper.named_modules():
-                if hasattr(handle := vars(module).get("_handle"), "flat_param"):
-                    paths[handle] = path
+        if inert.attribute(wrapper, "_is_root", False) is None:  # The root's first forward pass settles that for all.
+            for path, module in inert_torch.named_modules(wrapper):
+                if "flat_param" in inert.attributes(handle := inert_torch.state_of(module).get("_handle")):
+                    paths.set(handle, path)
         steps.forward()
 
     @wrap_if_present(_find("fully_sharded_data_parallel"), "_root_pre_forward")

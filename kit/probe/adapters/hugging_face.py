@@ -7,7 +7,10 @@ import threading
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ...format.moment import Moment, Phase, Stage
+from .. import inert
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
 from .loops import Loops
@@ -33,7 +36,7 @@ class HuggingFaceAdapter:
         @wrap(module.Trainer, "train")
         def _train(train: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
             recorder.labels.thread, recorder.labels.current_hook = threading.get_ident(), lambda: self._event
-            with loops.run(trainer.args.world_size):
+            with loops.run(torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1):
                 return train(trainer, *args, **kwargs)
 
         for name, stage in (("evaluate", Stage.VALIDATE), ("predict", Stage.PREDICT)):
@@ -48,7 +51,7 @@ class HuggingFaceAdapter:
         # The ranks add up a step's labels before the step is announced.
         @wrap_if_present(module.Trainer, "get_batch_samples")
         def _fetch(fetch: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            begin_step(trainer.state)
+            begin_step(inert.attribute(trainer, "state"))
             return fetch(trainer, *args, **kwargs)
 
         @wrap_if_present(callbacks.CallbackHandler, "call_event")
@@ -69,19 +72,23 @@ class HuggingFaceAdapter:
                 return evaluate(*args, **kwargs)
 
     def _begin_step(self, state: Any) -> None:
-        self._move(_IN_STEP, self._recorder.moment.epoch, state.global_step + 1)
+        self._move(_IN_STEP, self._recorder.moment.epoch, _count(state, "global_step") + 1)
 
     def _follow(self, event: str, state: Any) -> None:
         moment = self._recorder.moment
         if event == "on_epoch_begin":
             # A resumed run starts in a later epoch.
-            self._move(_IN_STEP, max(moment.epoch + 1, int(state.epoch or 0)), state.global_step)
+            self._move(_IN_STEP, max(moment.epoch + 1, _count(state, "epoch")), _count(state, "global_step"))
         elif event == "on_step_begin":
             self._begin_step(state)
         elif event == "on_epoch_end":
-            self._move(_AFTER_STEPS, moment.epoch, state.global_step)
+            self._move(_AFTER_STEPS, moment.epoch, _count(state, "global_step"))
         elif event in _AFTER_EVALUATION and moment.evaluating:
             self._loops.end_evaluation_steps()
 
     def _move(self, phase: int, epoch: int, step: int) -> None:
-        self._recorder.moment = Moment(self._recorder.moment.run, Stage.TRAIN, phase, 0, epoch, int(step))
+        self._recorder.moment = Moment(self._recorder.moment.run, Stage.TRAIN, phase, 0, epoch, step)
+
+
+def _count(state: Any, name: str) -> int:
+    return int(inert.number(inert.attribute(state, name)) or 0)

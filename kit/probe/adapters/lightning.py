@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -14,14 +13,14 @@ from typing import Any
 from ...format.entries import FactsEntry, MonitorEntry
 from ...format.moment import Stage
 from ...format.records import ValueKind
-from .. import stacks
+from .. import inert, inert_torch, stacks
 from ..failures import Failures
 from ..patching import Function, wrap
 from ..recorder import OpenTrace, Recorder
 from ..threads import Reducing
 from .lightning_setup import find, has_backend
 from .loops import Loops
-from .values import KeyIdentity, LogOptions, Values
+from .values import KeyIdentity, LogOptions, Values, is_set, key_identity
 
 _STAGES = {"sanity_check": Stage.SANITY, "validate": Stage.VALIDATE, "test": Stage.TEST}
 _FIXABLE = ("DDPStrategy", "DDPSpawnStrategy", "SingleDeviceStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -32,24 +31,23 @@ class LightningAdapter:
     def __init__(self, package: str, recorder: Recorder, loops: Loops, values: Values, failures: Failures) -> None:
         self._package, self._recorder, self._failures = package, recorder, failures
         self._loops, self._values = loops, values
-        self._module: Any = None
+        self._module: Any = None  # only during a call of the Trainer, which holds it too
         self._started_loops: set[int] = set()  # in this call of the Trainer
         self._loop_depth = 0
-        self._metric_names: dict[int, tuple[weakref.ref, str]] = {}
-        self._descriptions: dict[int, tuple[Any, KeyIdentity, LogOptions]] = {}
+        self._metric_names: inert.Notes[str] = inert.Notes()
+        self._descriptions: inert.Notes[tuple[KeyIdentity, LogOptions]] = inert.Notes()
         self._unfollowed = ""
 
     def _current_hook(self) -> str:
-        return getattr(self._module, "_current_fx_name", "") or ""
+        module = self._module
+        hook = None if module is None else inert_torch.state_of(module).get("_current_fx_name")
+        return hook if type(hook) is str else ""
 
     def _name_metric(self, metric: Any) -> str:
-        known = self._metric_names.get(id(metric))
-        if known and known[0]() is metric:
-            return known[1]
-        modules = () if self._module is None else self._module.named_modules()
-        name = next((name for name, module in modules if module is metric), "")
-        if name:
-            self._metric_names[id(metric)] = weakref.ref(metric), name
+        name = self._metric_names.get(metric)
+        if not name:
+            name = next((name for name, module in inert_torch.named_modules(self._module) if module is metric), "")
+            self._metric_names.set(metric, name)
         return name
 
     def watch(self) -> None:
@@ -77,32 +75,31 @@ class LightningAdapter:
         recorder, values = self._recorder, self._values
 
         @recorder.guarded
-        def enter(trainer: Any, model: Any) -> int:
-            self._module, self._started_loops, self._loop_depth = getattr(model, "_orig_mod", model), set(), 0
-            values.is_stock = not has_backend(trainer.callbacks)
+        def enter(trainer: Any, model: Any) -> bool:
+            self._module, self._started_loops, self._loop_depth = inert_torch.uncompiled(model), set(), 0
+            values.is_stock = not has_backend(inert.attribute(trainer, "callbacks"))
             labels = recorder.labels
             labels.thread, labels.current_hook = threading.get_ident(), self._current_hook
             labels.find_callback, labels.name_metric = _find_callback, self._name_metric
-            stacks.adopt(type(self._module).__module__)
+            stacks.adopt(inert.text(inert.class_attribute(self._module, "__module__")) or "")
             values.start_run()
-            return trainer.world_size
+            return _is_distributed(_strategy_of(trainer))
 
         @wrap(find(self._package, "trainer.trainer:Trainer"), "_run")
         def _(run: Function, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
             outer = self._module, self._started_loops, self._loop_depth, values.is_stock
-            with self._loops.run(enter(trainer, model) or 1):
+            with self._loops.run(bool(enter(trainer, model))):
                 try:
                     result = run(trainer, model, *args, **kwargs)
                     recorder.end_training(model)
                     return result
                 except Exception as error:
                     # Lightning's clean-up comes next. It may hang, or make the other ranks fail first.
-                    if recorder.trace and "Tuner" not in type(error).__name__:
+                    if recorder.trace and "Tuner" not in inert.class_name(error):
                         self._failures.record(error, callers=sys._getframe())
                     raise
                 finally:
                     self._module, self._started_loops, self._loop_depth, values.is_stock = outer
-                    self._descriptions.clear()
 
     @contextmanager
     def _running(self, loop: Any) -> Iterator[None]:
@@ -138,7 +135,7 @@ class LightningAdapter:
         evaluate = find(package, "loops.evaluation_loop:_EvaluationLoop", "loops.dataloader:EvaluationLoop")
 
         def fit_began(loop: Any) -> None:
-            loops.begin_epoch(loop.trainer.current_epoch)
+            loops.begin_epoch(loop.epoch_progress.current.completed)
             self._note_strategy(loop.trainer)
 
         def train_steps_ended(loop: Any) -> None:
@@ -167,12 +164,12 @@ class LightningAdapter:
 
         @recorder.guarded
         def describe_evaluation(trainer: Any) -> tuple[int, bool]:
-            stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), Stage.VALIDATE)
+            stage = _STAGES.get(inert.attribute(trainer, "state.stage._value_"), Stage.VALIDATE)
             self._note_strategy(trainer)
             in_fit = recorder.moment.stage == Stage.TRAIN
             if in_fit:
                 self._note_monitors(trainer)
-            return stage, in_fit and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+            return stage, in_fit and inert.attribute(trainer, "fit_loop").epoch_loop.batch_progress.is_last_batch
 
         @wrap(fit, "run")
         def _fit(run: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
@@ -195,31 +192,33 @@ class LightningAdapter:
 
     def _note_strategy(self, trainer: Any) -> None:
         """A finding must not promise a cure under a strategy that the fixed backend refuses."""
-        kind, trace = type(trainer.strategy), self._recorder.trace
-        reduces = next(each.__name__ for each in kind.__mro__ if "reduce" in vars(each))
-        if trace and (reduces not in _FIXABLE or "DeepSpeed" in str(kind.__mro__)):
-            trace.table.add_once(FactsEntry(unfixable_strategy=kind.__name__))
+        classes, trace = inert.classes_of(_strategy_of(trainer)), self._recorder.trace
+        reduces = next((name for name, namespace in classes if "reduce" in namespace), "")
+        if trace and (reduces not in _FIXABLE or any("DeepSpeed" in name for name, _ in classes)):
+            trace.table.add_once(FactsEntry(unfixable_strategy=classes[0][0]))
 
     def _note_monitors(self, trainer: Any) -> None:
-        plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-        watchers = [(config.monitor, config.scheduler) for config in plateaus]
-        watchers += [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
-        for key, watcher in watchers:
-            if isinstance(key, str) and (trace := self._recorder.trace):
-                trace.table.add_once(MonitorEntry(key, type(watcher).__name__))
+        configs = inert.elements(inert.attribute(_strategy_of(trainer), "lr_scheduler_configs"))
+        watchers = [(config.monitor, config.scheduler) for config in configs if is_set(config.reduce_on_plateau)]
+        callbacks = inert.elements(inert.attribute(trainer, "callbacks"))
+        watchers += [(inert.attribute(callback, "monitor"), callback) for callback in callbacks]
+        for monitored, watcher in watchers:
+            if (key := inert.text(monitored)) is not None and (trace := self._recorder.trace):
+                trace.table.add_once(MonitorEntry(key, inert.class_name(watcher)))
 
-    def _describe(self, meta: Any) -> tuple[Any, KeyIdentity, LogOptions]:
-        """Lightning refuses to change a key's options, so they are read once. `meta` is kept, so that its id is."""
-        synced = bool(meta.sync.should and not meta.sync.rank_zero_only)
-        loader = meta.dataloader_idx if meta.add_dataloader_idx else None
-        identity = KeyIdentity(meta.fx.partition(".")[0], meta.name, loader)
-        options = LogOptions(bool(meta.on_step), bool(meta.on_epoch), meta.reduce_fx.__name__, synced)
-        if self._module is not None:
-            self._descriptions[id(meta)] = meta, identity, options
-        return meta, identity, options
+    def _describe(self, meta: Any) -> tuple[KeyIdentity, LogOptions]:
+        """Lightning refuses to change a key's options, so they are read once."""
+        description = self._descriptions.get(meta)
+        if description is None:
+            synced = is_set(meta.sync.should) and not is_set(meta.sync.rank_zero_only)
+            loader = meta.dataloader_idx if is_set(meta.add_dataloader_idx) else None
+            options = LogOptions(is_set(meta.on_step), is_set(meta.on_epoch), meta.reduce_fx.__name__, synced)
+            description = key_identity(meta.fx.partition(".")[0], meta.name, loader), options
+            self._descriptions.set(meta, description)
+        return description
 
     def _watch_results(self) -> None:
-        recorder, values, descriptions = self._recorder, self._values, self._descriptions
+        recorder, values = self._recorder, self._values
         result_class = find(self._package, "trainer.connectors.logger_connector.result:_ResultMetric")
         forward, compute = result_class.forward, result_class.compute
         describe, reported = recorder.guarded(self._describe), recorder.guarded(values.reported)
@@ -230,7 +229,7 @@ class LightningAdapter:
             if values.is_stock:
                 try:
                     meta = result.meta
-                    _, identity, options = descriptions.get(id(meta)) or self._describe(meta)
+                    identity, options = self._describe(meta)
                     values.logged(identity, value, batch_size, options, meta.sync.group, result.has_reset)
                     if options.synced and options.on_step and result.is_tensor:
                         reducing = Reducing(identity.name, "step", values.lines.get(identity))
@@ -252,7 +251,7 @@ class LightningAdapter:
             description = describe(result.meta) if values.is_stock else None
             if not description:
                 return compute(result)
-            thread, identity = recorder.local.state, description[1]
+            thread, identity = recorder.local.state, description[0]
             thread.reducing = Reducing(identity.name, "epoch", values.lines.get(identity))
             try:
                 value = compute(result)
@@ -264,8 +263,20 @@ class LightningAdapter:
         result_class.forward, result_class.compute = traced_forward, traced_compute
 
 
+def _strategy_of(trainer: Any) -> Any:
+    return inert.attribute(trainer, "_accelerator_connector.strategy")
+
+
+def _is_distributed(strategy: Any) -> bool:
+    """Its `world_size` would ask the cluster environment, which may be the script's own."""
+    devices = inert.elements(inert.attribute(strategy, "_parallel_devices"))
+    nodes = inert.number(inert.attribute(strategy, "_num_nodes")) or 1
+    is_launched_by_others = inert.class_name(inert.attribute(strategy, "cluster_environment")) != "LightningEnvironment"
+    return len(devices) * nodes > 1 or (bool(devices) and is_launched_by_others)
+
+
 def _find_callback(frames: list[FrameType]) -> str:
     for frame in frames:
-        if frame.f_code.co_name == "_call_callback_hooks" and (callback := frame.f_locals.get("callback")):
-            return type(callback).__name__
+        if frame.f_code.co_name == "_call_callback_hooks" and (callback := frame.f_locals.get("callback")) is not None:
+            return inert.class_name(callback)
     return ""

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import inert
 from ..patching import Function, wrap
 
 
@@ -60,4 +61,6 @@ def add_fixed_backend(package: str) -> None:
 
 
 def has_backend(callbacks: list[Any]) -> bool:
-    return any(kind.__name__ == "SafeLogging" for callback in callbacks for kind in type(callback).__mro__)
+    return any(
+        name == "SafeLogging" for callback in inert.elements(callbacks) for name, _ in inert.classes_of(callback)
+    )

@@ -22,10 +22,10 @@ class Loops:
         self._evaluation_steps: Counter[int] = Counter()
 
     @contextmanager
-    def run(self, world: int) -> Iterator[None]:
+    def run(self, is_distributed: bool) -> Iterator[None]:
         """One fit, validate, test or predict. One-device runs get number 0, since other ranks need not make them."""
         recorder = self._recorder
-        outer, recorder.moment = recorder.moment, Moment(self._next_run() if world > 1 else 0)
+        outer, recorder.moment = recorder.moment, Moment(self._next_run() if is_distributed else 0)
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from ..failures import Failures
 from ..in_flight import WAITING, Call
 from ..recorder import OpenTrace, Recorder
 from .loops import Loops
-from .values import KeyIdentity, LogOptions, Values
+from .values import LogOptions, Values, is_set, key_identity
 
 
 class BackendObserver:
@@ -76,9 +76,9 @@ class BackendObserver:
         synced: bool,
         group: Any,
     ) -> None:
-        options = LogOptions(on_step, on_epoch, reduce, synced)
-        self._values.logged(KeyIdentity(hook, key, dataloader), value, batch_size, options, group)
+        options = LogOptions(is_set(on_step), is_set(on_epoch), reduce, is_set(synced))
+        self._values.logged(key_identity(hook, key, dataloader), value, batch_size, options, group)
 
     def reported(self, hook: str, key: str, dataloader: int | None, value: Any, batch: int | None) -> None:
         kind = ValueKind.REPORTED_EPOCH if batch is None else ValueKind.REPORTED_STEP
-        self._values.reported(KeyIdentity(hook, key, dataloader), value, kind, self._loops.moment_of(hook, batch))
+        self._values.reported(key_identity(hook, key, dataloader), value, kind, self._loops.moment_of(hook, batch))

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ...format.loops import PipelineEntry
+from .. import inert
 from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
 from ..training.lines import users_line
@@ -15,11 +16,11 @@ from .steps import OptimizerSteps
 def watch_schedules(recorder: Recorder, steps: OptimizerSteps) -> None:
     @recorder.guarded
     def note(schedule: Any) -> None:
-        stages = getattr(schedule, "_stages", None) or [getattr(schedule, "_stage", None)]
-        trace, microbatches = recorder.trace, getattr(schedule, "_n_microbatches", 0)
+        stages = inert.elements(inert.attribute(schedule, "_stages")) or [inert.attribute(schedule, "_stage")]
+        trace, microbatches = recorder.trace, _count(schedule, "_n_microbatches")
         if trace and stages[0] is not None and not trace.table.is_full(PipelineEntry):
-            numbers = tuple(int(stage.stage_index) for stage in stages)
-            trace.table.add_once(PipelineEntry(numbers, int(stages[0].num_stages), int(microbatches), users_line()))
+            numbers = tuple(_count(stage, "stage_index") for stage in stages)
+            trace.table.add_once(PipelineEntry(numbers, _count(stages[0], "num_stages"), microbatches, users_line()))
 
     begin = recorder.guarded(steps.forward)
     schedules = sys.modules.get("torch.distributed.pipelining.schedules")
@@ -32,6 +33,10 @@ def watch_schedules(recorder: Recorder, steps: OptimizerSteps) -> None:
 
         @wrap_if_present(getattr(schedules, name, None), "step")
         def _step(step: Function, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if getattr(schedule, "_has_backward", True):  # It is off in eval(), and without a loss.
+            if inert.attribute(schedule, "_has_backward") is not False:  # It is off in eval(), and without a loss.
                 begin()
             return step(schedule, *args, **kwargs)
+
+
+def _count(owner: Any, name: str) -> int:
+    return int(inert.number(inert.attribute(owner, name)) or 0)

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from ...format.loops import FlagEntry, ValidationPlanEntry
-from .. import stacks
+from .. import inert, inert_torch, stacks
 from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
 from .lightning_setup import find
@@ -20,14 +20,19 @@ class WatchedFlag:
         self._recorder, self._name, self._shown = recorder, name, f"{owner_name}.{name}"
 
     def __set__(self, owner: Any, value: Any) -> None:
-        vars(owner)[self._name] = value
+        inert.attributes(owner)[self._name] = value
         if value is not False:
             self._recorder.guarded(self._note)(value, sys._getframe(1))
 
     def _note(self, value: Any, caller: FrameType) -> None:
         # A framework raises its own flags on all ranks together.
         trace = self._recorder.trace
-        if trace and stacks.is_users(caller.f_code) and not trace.table.is_full(FlagEntry) and value:
+        if (
+            trace
+            and stacks.is_users(caller.f_code)
+            and not trace.table.is_full(FlagEntry)
+            and inert_torch.number(value)
+        ):
             line = stacks.stack_of([caller])[0]
             trace.table.add(FlagEntry(self._shown, line, self._recorder.moment, trace.writer.calls.count))
 
@@ -43,7 +48,11 @@ def watch_lightning_steering(package: str, recorder: Recorder) -> None:
 
     @recorder.guarded
     def note_plan(trainer: Any) -> None:
-        plan = getattr(trainer, "num_training_batches", None), getattr(trainer, "val_check_batch", None)
+        in_lightning_1 = inert.attribute(trainer, "num_training_batches")
+        plan = (
+            inert.attribute(trainer, "fit_loop.max_batches", in_lightning_1),
+            inert.attribute(trainer, "val_check_batch"),
+        )
         trace = recorder.trace
         # Each is infinite for a loader without a length.
         if trace and type(plan[0]) is int and type(plan[1]) is int and not trace.table.is_full(ValidationPlanEntry):

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .. import stacks
+from .. import inert, stacks
 from ..capture import torch_internals
 from ..patching import Function, wrap
 from ..recorder import Recorder
@@ -32,7 +32,8 @@ def watch_metrics(module: ModuleType, recorder: Recorder, loops: Loops, values: 
         while frame and frame.f_code.co_name == "reset":  # a subclass's or a collection's
             frame = stacks.outside_probe(frame.f_back)
         kept = not values.is_stock and loops.steps_are_over  # by the fixed backend
-        if frame and stacks.is_users(frame.f_code) and metric._update_count and not kept:
+        has_updates = inert.number(inert.attribute(metric, "_update_count"))
+        if frame and stacks.is_users(frame.f_code) and has_updates and not kept:
             values.reset(values.metrics[id(metric)], metric, frame)
 
     @wrap(module.Metric, "reset")

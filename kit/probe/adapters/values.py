@@ -16,7 +16,7 @@ import torch
 from ...format.entries import KeyEntry
 from ...format.moment import Moment, Stage
 from ...format.records import ValueKind
-from .. import stacks
+from .. import inert, inert_torch, stacks
 from ..capture import device, torch_internals
 from ..in_flight import Question
 from ..recorder import OpenTrace, Recorder
@@ -26,6 +26,7 @@ _DROPPED = (
     "two hooks took turns to log in an epoch's first batch, where Lightning then forgets the earlier calls; "
     "the audit forgets them too, and the fixed backend keeps them"
 )
+_UNREADABLE = "a logged value was a tensor subclass that computes its own operations, and was not audited"
 
 
 class KeyIdentity(NamedTuple):
@@ -39,6 +40,14 @@ class LogOptions(NamedTuple):
     on_epoch: bool
     reduce: str
     synced: bool
+
+
+def key_identity(hook: str, name: Any, loader: int | None) -> KeyIdentity:
+    return KeyIdentity(hook, name if type(name) is str else inert.text(name) or "", loader)
+
+
+def is_set(option: Any) -> bool:
+    return option if type(option) is bool else bool(inert_torch.number(option))
 
 
 class _RunningTotals:
@@ -73,6 +82,7 @@ class Values:
 
     def _start_trace(self, trace: OpenTrace | None) -> None:
         self._keys: dict[Any, tuple[int, int | None]] = {}
+        self._unreadable: set[KeyIdentity] = set()
         self._queue: deque[tuple[Question | None, Any, Callable[..., None], tuple]] = deque()
         self.lines = {}
 
@@ -89,38 +99,49 @@ class Values:
         if not trace:
             return
         metric = ""
-        if type(value) is not torch.Tensor and isinstance(value, torch.nn.Module):
+        if type(value) is not torch.Tensor and inert_torch.is_module(value):
             if options.on_epoch:
                 self.metrics[id(value)] = identity
-            metric, value = type(value).__name__, getattr(value, "_forward_cache", None)
+            metric, value = inert.class_name(value), inert_torch.state_of(value).get("_forward_cache")
+        number, dtype, ready = inert_torch.unobserved(_read, value)
+        if number is None:
+            self._unreadable.add(identity)
+            trace.table.note_limit(_UNREADABLE)
+            return
         frame = stacks.users_frame(sys._getframe())
-        dtype = getattr(value, "dtype", None)
         lookup = (identity, options, id(group), dtype, metric, frame and stacks.place_id(frame))
         known = self._keys.get(lookup)
         if known is None:
             entry = _entry(identity, dtype=str(dtype or "").removeprefix("torch."), metric=metric, **options._asdict())
-            if isinstance(group, torch.distributed.ProcessGroup):
+            if inert.is_a(group, torch.distributed.ProcessGroup):
                 entry = replace(entry, ranks=torch_internals.group_ranks(group))
             elif group is not None:  # torch's stand-in for a group that this rank is not in
                 entry = replace(entry, synced=False)
             known = self._intern(trace, lookup, entry, frame)
         if known:
             self.lines[identity] = known[1]
-            details = (recorder.moment, known[0], identity, batch_size, options.reduce, restart)
-            self._when_ready(trace, value, self._write_logged, details)
+            # A batch size on the GPU cannot be read without waiting, so that key's epoch value goes unchecked.
+            rows = batch_size if type(batch_size) is int else inert_torch.number(batch_size)
+            weight = math.nan if rows is None else float(rows)
+            details = (recorder.moment, known[0], identity, weight, options.reduce, restart)
+            self._when_ready(trace, number, ready, self._write_logged, details)
 
     def reported(self, identity: KeyIdentity, value: Any, kind: int, moment: Moment) -> None:
-        if trace := self._recorder.trace:
+        if (trace := self._recorder.trace) and identity not in self._unreadable:
             known = self._keys.get(identity) or self._intern(trace, identity, _entry(identity), None)
-            if known:
-                self._when_ready(trace, value, self._write, (kind, moment, known[0]))
+            number, _, ready = inert_torch.unobserved(_read, value)
+            if known and number is not None:
+                self._when_ready(trace, number, ready, self._write, (kind, moment, known[0]))
 
     def reset(self, identity: KeyIdentity, metric: Any, frame: FrameType) -> None:
         """The user's code at `frame` has reset a logged metric that held updates."""
         if trace := self._recorder.trace:
-            lookup, entry = ("reset", identity, stacks.place_id(frame)), _entry(identity, metric=type(metric).__name__)
+            lookup, entry = (
+                ("reset", identity, stacks.place_id(frame)),
+                _entry(identity, metric=inert.class_name(metric)),
+            )
             if known := self._keys.get(lookup) or self._intern(trace, lookup, entry, frame):
-                self._when_ready(trace, None, self._write, (ValueKind.RESET, self._recorder.moment, known[0]))
+                self._when_ready(trace, math.nan, None, self._write, (ValueKind.RESET, self._recorder.moment, known[0]))
 
     def _intern(
         self, trace: OpenTrace, lookup: Any, entry: KeyEntry, frame: FrameType | None
@@ -132,18 +153,12 @@ class Values:
         known = self._keys[lookup] = trace.table.add(replace(entry, line=line)), line
         return known
 
-    def _when_ready(self, trace: OpenTrace, value: Any, write: Callable[..., None], details: tuple) -> None:
-        ready = None
-        if isinstance(value, torch.Tensor):
-            if value.numel() != 1:
-                value = None
-            elif getattr(value, "is_cpu", False):  # Far cheaper than making a torch.device, where torch has it.
-                value = value.item()
-            else:
-                value, ready = _fetch(value)
+    def _when_ready(
+        self, trace: OpenTrace, value: Any, ready: Question | None, write: Callable[..., None], details: tuple
+    ) -> None:
         with trace.lock:
             if ready is None and not self._queue:
-                write(trace, _number(value), time.time_ns(), *details)
+                write(trace, value, time.time_ns(), *details)
             else:
                 self._queue.append((ready, value, write, (time.time_ns(), *details)))
                 self.flush()
@@ -153,7 +168,7 @@ class Values:
             with trace.lock:
                 while self._queue and (self._queue[0][0] is None or self._queue[0][0]()):
                     _, value, write, details = self._queue.popleft()
-                    write(trace, _number(value), *details)
+                    write(trace, inert_torch.unobserved(float, value), *details)
 
     def _write_logged(
         self,
@@ -163,7 +178,7 @@ class Values:
         moment: Moment,
         key: int,
         identity: KeyIdentity,
-        rows: int,
+        weight: float,
         reduce: str,
         restart: bool,
     ) -> None:
@@ -174,8 +189,6 @@ class Values:
             trace.table.note_limit(_DROPPED)
         if restart or totals is None or totals.scope != scope:
             totals = self._totals[identity] = _RunningTotals(scope, reduce)
-        # A batch size on the GPU cannot be read without waiting, so that key's epoch value goes unchecked.
-        weight = math.nan if getattr(rows, "is_cuda", False) else float(rows)
         totals.add(value, weight, reduce)
         trace.writer.values.append(
             _LOGGED, *moment, key, totals.count, now, value, weight, totals.total, totals.weight, totals.magnitude
@@ -189,23 +202,28 @@ def _entry(identity: KeyIdentity, **fields: Any) -> KeyEntry:
     return KeyEntry(identity.name, identity.hook, identity.loader, **fields)
 
 
-def _fetch(value: Any) -> tuple[Any, Question | None]:
-    """Reading a GPU value would wait for the device, so it is copied in the background, to be read when ready."""
-    if value.device.type == "cpu":
-        return value.item(), None
-    if value.is_complex() or not value.is_cuda or device.capturing():
-        return None, None
+def _read(value: Any) -> tuple[Any, Any, Question | None]:
+    """A value as a float, or None if it cannot be read; its dtype; and what to ask before a GPU's value is used."""
+    if type(value) is torch.Tensor and getattr(value, "is_cpu", False):  # The usual case, in the fewest operations.
+        number = value.item() if value.numel() == 1 else None
+        return number if type(number) is float else _as_float(number), value.dtype, None
+    if not inert_torch.is_tensor(value):
+        return _as_float(value), None, None
+    tensor = inert_torch.plain(value)
+    if tensor is None:
+        return None, None, None
+    if tensor.numel() != 1 or tensor.is_complex() or not tensor.is_cuda or device.capturing():
+        return _as_float(inert_torch.number(tensor)), tensor.dtype, None
+    # Reading it would wait for the device, so it is copied in the background.
     device.watch_captures()
     try:
-        copy = value.detach().to("cpu", non_blocking=True)
+        copy = tensor.to("cpu", non_blocking=True)
     except RuntimeError as error:
         device.note_fault(error)
-        return None, None
-    return copy, device.marker(torch.cuda.current_stream(value.device))
+        return math.nan, tensor.dtype, None
+    return copy, tensor.dtype, device.marker(torch.cuda.current_stream(tensor.device))
 
 
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return math.nan
+def _as_float(value: Any) -> float:
+    number = inert.number(value)
+    return math.nan if number is None else float(number)

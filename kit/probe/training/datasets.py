@@ -1,125 +1,153 @@
-"""Describes a data loader's sampler and dataset. It fetches no row, since that may draw a random number."""
+"""Describes a dataset from what it stores. It fetches no row, since that may draw a random number."""
 
 from __future__ import annotations
 
-import heapq
-import math
-import os
+import bisect
+import pathlib
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...format.frames import Frame
-from ...format.training import DatasetColumn, Sharding
-from .digests import digest_of, is_numpy_array
-from .lines import ByIdentity
-from .readback import is_readable, sample_of, stride_for
+from ...format.training import SUBSET_INDICES, DatasetColumn
+from .. import inert, inert_torch
+from .digests import digest_of, is_numpy_array, numbers_on_host, row_keys
+from .readback import sample_of, stride_for
 
-_SAMPLE, _SMALLEST, _MOST_COLUMNS, _DEEPEST = 1024, 16, 8, 4
+_SAMPLE, _MOST_COLUMNS, _MOST_ATTRIBUTES, _DEEPEST = 1024, 8, 64, 4
 # A few labels can all differ by chance.
-_FEWEST_ROWS, _MOST_ROWS, _MOST_TENSORS = 32, 200_000, 20_000
+_FEWEST_ROWS, _MOST_ROWS, _MOST_TENSORS, _MOST_INDICES = 32, 200_000, 20_000, 2_000_000
+
+# For a position in a dataset, a number that is the same wherever that row is stored, or None if it is not known.
+RowKey = Callable[[int], "int | None"]
 
 
-class Datasets:
-    def __init__(self) -> None:
-        self.made_at: ByIdentity[Frame | None] = ByIdentity()  # samplers and subsets
-        self.shuffle_seeds: ByIdentity[int] = ByIdentity()  # each DistributedSampler's, when it last dealt out rows
+class StoredRows:
+    """It keeps numbers of its own, and nothing of the dataset's."""
 
-    def sharding(self, loader: Any) -> Sharding | None:
-        data: Any = torch.utils.data
-        batches = loader.batch_sampler
-        if type(batches).__name__ == "BatchSamplerShard":
-            return _accelerate_sharding(batches)
-        sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
-        if not (isinstance(sampler, data.DistributedSampler) and hasattr(sampler, "total_size")):
-            return None
-        is_plain = type(sampler).__iter__ is data.DistributedSampler.__iter__
-        is_plain &= batches is None or type(batches) is data.BatchSampler
-        rows = len(sampler)
-        if getattr(batches, "drop_last", False):
-            rows -= rows % batches.batch_size
-        return Sharding(
-            sampler="DistributedSampler",
-            shard=int(sampler.rank),
-            shards=int(sampler.num_replicas),
-            rows=rows,
-            dataset_rows=len(sampler.dataset),
-            shuffles=bool(sampler.shuffle),
-            shuffle_seed=self.shuffle_seeds.get(sampler) if is_plain else None,
-            made_at=self.made_at.get(sampler),
-        )
+    def __init__(self, dataset: Any, made_at: inert.Notes[Frame | None]) -> None:
+        self._made_at = made_at
+        self.columns: list[DatasetColumn] = []
+        self.key_at = self._read(dataset, 0)
 
-    def columns(self, dataset: Any) -> tuple[DatasetColumn, ...]:
-        return tuple(column for _, column in zip(range(_MOST_COLUMNS), self._columns(dataset, 0), strict=False))
-
-    def _columns(self, dataset: Any, depth: int) -> Iterator[DatasetColumn]:
+    def _read(self, dataset: Any, depth: int) -> RowKey:
         data = torch.utils.data
-        if isinstance(dataset, data.Subset) and (indices := _sample(dataset.indices)) is not None:
-            order = digest_of((len(dataset.indices), [int(index) for index in indices]))
-            yield DatasetColumn("Subset.indices", order, made_at=self.made_at.get(dataset))
-        attributes = vars(dataset) if isinstance(dataset, data.Dataset) else {"rows": dataset}
-        for name, value in list(attributes.items()):
-            parts = value if name in ("tensors", "datasets") and isinstance(value, list | tuple) else [value]
-            for part in parts[:_MOST_COLUMNS]:
-                if isinstance(part, data.Dataset) and depth < _DEEPEST:
-                    yield from self._columns(part, depth + 1)
-                elif not isinstance(dataset, data.Subset) and (rows := _row_keys(part)):
-                    smallest = tuple(map(digest_of, heapq.nsmallest(_SMALLEST, rows)))
-                    yield DatasetColumn(name, digest_of(_sample(rows)), smallest)
+        if depth > _DEEPEST or len(self.columns) >= _MOST_COLUMNS:
+            return _unknown
+        if inert.is_a(dataset, data.Subset):
+            return self._read_subset(dataset, depth)
+        if inert.is_a(dataset, data.ConcatDataset):
+            parts = inert.elements(inert.attribute(dataset, "datasets"), _MOST_COLUMNS)
+            ends = _integers(inert.attribute(dataset, "cumulative_sizes"))
+            return _joined([self._read(part, depth + 1) for part in parts], ends)
+        stored = _stored_in(dataset)
+        inner = [self._read(part, depth + 1) for _, part in stored if inert.is_a(part, data.Dataset)]
+        own = [keys for name, part in stored if (keys := self._read_column(name, part))]
+        if inner and not own:  # a wrapper, as for a transform
+            return inner[0] if len(inner) == 1 else _unknown
+        # Ranks whose datasets differ in a seed or a folder may well have rows of their own at the same positions.
+        settings = int(digest_of([_setting(part) for _, part in stored]), 16)
+        if not own:
+            return lambda position: hash((settings, position))
+        return lambda position: hash((settings, *(keys[position] for keys in own if position < len(keys))))
+
+    def _read_subset(self, subset: Any, depth: int) -> RowKey:
+        indices = _integers(inert.attribute(subset, "indices"))
+        if indices:
+            self.columns.append(DatasetColumn(SUBSET_INDICES, _order(indices), self._made_at.get(subset)))
+        key_at = self._read(inert.attribute(subset, "dataset"), depth + 1)
+        return lambda position: key_at(indices[position]) if position < len(indices) else None
+
+    def _read_column(self, name: str, column: Any) -> Sequence[int]:
+        """A key for each row. There are none unless they tell the rows apart, which labels do not."""
+        if len(self.columns) >= _MOST_COLUMNS:
+            return ()
+        integers = _integers(column, _MOST_ROWS)
+        keys = integers or _keys_of(column)
+        if len(keys) < _FEWEST_ROWS or len(set(keys)) < 0.99 * len(keys):
+            return ()
+        self.columns.append(DatasetColumn(name, _order(keys)))
+        # Integers may point at the rows, or only at a partner for each, so they do not say what a row holds.
+        return () if integers else array("q", keys)
 
 
-def _accelerate_sharding(batches: Any) -> Sharding | None:
-    """Accelerate deals out whole batches, and fills the last ones with rows from the start."""
-    plain: Any = torch.utils.data.BatchSampler
-    if not batches.batch_size or type(batches.batch_sampler) is not plain:
-        return None
-    shards, dataset_rows = batches.num_processes, len(batches.batch_sampler.sampler)
-    size = batches.batch_size // shards if batches.split_batches else batches.batch_size
-    rows = len(batches) * size if batches.even_batches else dataset_rows // shards
-    return Sharding("Accelerate", batches.process_index, shards, rows, dataset_rows)
+def _unknown(position: int) -> None:
+    return None
 
 
-def _is_on_host(value: Any) -> bool:
-    return is_numpy_array(value) or (is_readable(value) and not value.is_cuda)
+def _joined(parts: list[RowKey], ends: Sequence[int]) -> RowKey:
+    def key_at(position: int) -> int | None:
+        part = bisect.bisect_right(ends, position)
+        return parts[part](position - (ends[part - 1] if part else 0)) if part < min(len(parts), len(ends)) else None
+
+    return key_at
 
 
-def _sample(items: Any) -> list[Any] | None:
-    if isinstance(items, list | tuple | range):
-        return list(items[:: stride_for(len(items), _SAMPLE)])
-    return items[:: stride_for(len(items), _SAMPLE)].tolist() if _is_on_host(items) else None
+def _order(keys: Sequence[int]) -> str:
+    return digest_of((len(keys), list(keys[:: stride_for(len(keys), _SAMPLE)])))
 
 
-def _row_keys(column: Any) -> list[Any]:
-    """A number for each row. There are none unless they tell the rows apart, which labels do not."""
-    keys: list[Any] = []
-    if type(column) in (list, tuple) and _FEWEST_ROWS <= len(column) <= _MOST_ROWS:
-        keys = _item_keys([row[0] if type(row) is tuple and row else row for row in column])
-    elif _is_on_host(column) and column.ndim and _FEWEST_ROWS <= len(column) <= _MOST_ROWS:
-        if isinstance(column, torch.Tensor):
-            keys = _number_keys(column.detach(), column.is_contiguous())
-        elif column.dtype.kind in "iuf":
-            keys = _number_keys(column, column.flags.c_contiguous)
-    return keys if len(set(keys)) >= 0.99 * len(keys) else []
+def _stored_in(dataset: Any) -> list[tuple[str, Any]]:
+    if inert.is_a(dataset, list) or inert.is_a(dataset, tuple) or numbers_on_host(dataset) is not None:
+        return [("rows", dataset)]
+    stored = []
+    for key, value in inert.items(inert.attributes(dataset))[:_MOST_ATTRIBUTES]:
+        name = inert.text(key) or ""
+        parts = inert.elements(value, _MOST_COLUMNS) if name in ("tensors", "datasets") else []
+        stored += [(name, part) for part in parts or [value]]
+    return stored
 
 
-def _item_keys(items: list[Any]) -> list[Any]:
-    if all(type(item) is int for item in items):
-        return items
-    if all(isinstance(item, str | os.PathLike) for item in items):  # Folders may differ between nodes.
-        return [zlib.crc32(ascii(os.path.basename(item)).encode()) for item in items]
-    if len(items) <= _MOST_TENSORS and all(is_readable(item) and not item.is_cuda for item in items):
-        return [zlib.crc32(ascii(sample_of(item, 4).tolist()).encode()) for item in items]
-    return []
+def _setting(value: Any) -> Any:
+    """Of an attribute that is too small to be a column of rows."""
+    numbers = numbers_on_host(value)
+    if numbers is not None:
+        return row_keys(numbers) if len(numbers) < _FEWEST_ROWS else None
+    return _name(value) or inert.number(value)
 
 
-def _number_keys(rows: Any, is_contiguous: bool) -> list[Any]:
-    width = math.prod(rows.shape[1:])
-    if not width or not (is_contiguous or rows.ndim <= 2):
+def _name(value: Any) -> str | None:
+    return str(value) if type(value) is pathlib.PosixPath else inert.text(value)
+
+
+def _integers(column: Any, most: int = _MOST_INDICES) -> Sequence[int]:
+    """Empty unless it is a flat sequence of integers."""
+    if type(column) is range:
+        return column if len(column[: most + 1]) <= most else ()
+    numbers = numbers_on_host(column)
+    if numbers is not None and (numbers.ndim != 1 or len(numbers) > most):
+        return ()
+    items = inert.elements(column, most + 1) if numbers is None else numbers.tolist()
+    if not items or len(items) > most or type(inert.number(items[0])) is not int:
+        return ()
+    values = [item if type(item) is int else inert.number(item) for item in items]
+    integers = [value for value in values if type(value) is int and abs(value) < 2**63]
+    return array("q", integers) if len(integers) == len(items) else ()
+
+
+def _keys_of(column: Any) -> list[int]:
+    numbers = numbers_on_host(column)
+    if numbers is not None:
+        return row_keys(numbers) if len(numbers) <= _MOST_ROWS else []
+    rows = inert.elements(column, _MOST_ROWS + 1)
+    if not _FEWEST_ROWS <= len(rows) <= _MOST_ROWS:
         return []
-    flat, keys = rows.reshape(len(rows), width), [0] * len(rows)
-    for column in range(0, width, stride_for(width, 4)):
-        values = (0 if each != each else each for each in flat[:, column].tolist())  # A NaN's hash is its address.
-        keys = list(map(hash, zip(keys, values, strict=True)))
+    keys = []
+    for row in rows:
+        key = _item_key(row[0] if type(row) is tuple and row else row, len(rows))
+        if key is None:
+            return []
+        keys.append(key)
     return keys
+
+
+def _item_key(item: Any, rows: int) -> int | None:
+    if (name := _name(item)) is not None:
+        return zlib.crc32(ascii(name).encode()) << 16 | len(name) & 0xFFFF
+    if is_numpy_array(item) and rows <= _MOST_TENSORS:
+        return zlib.crc32(ascii(item.flat[:: stride_for(item.size, 4)].tolist()).encode())
+    tensor = inert_torch.plain(item) if rows <= _MOST_TENSORS else None
+    return None if tensor is None or tensor.is_cuda else zlib.crc32(ascii(sample_of(tensor, 4).tolist()).encode())

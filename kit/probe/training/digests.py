@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 
-from .readback import Numbers, Readback, is_readable, sample_of, stride_for
+from .. import inert, inert_torch
+from .readback import Numbers, Readback, sample_of, stride_for
 
 _SAMPLE, _MOST_PARTS, _DEEPEST = 512, 64, 6
+_NUMBERS_A_ROW = 4
 
 
 def digest_of(value: Any) -> str:
@@ -23,49 +26,80 @@ def is_numpy_array(value: Any) -> bool:
     return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.kind in "biufSU"
 
 
+def numbers_on_host(value: Any) -> Any:
+    """A plain tensor on the CPU or an array of numbers, if it has rows. Otherwise None."""
+    if is_numpy_array(value):
+        return value if value.ndim and value.dtype.kind in "iuf" else None
+    tensor = inert_torch.plain(value)
+    return tensor if tensor is not None and tensor.ndim and not (tensor.is_cuda or tensor.is_complex()) else None
+
+
+def row_keys(rows: Any) -> list[int]:
+    """A hash of a few numbers of each row, or none if they would have to be copied. `rows` are `numbers_on_host`."""
+    width = math.prod(rows.shape[1:])
+    is_contiguous = rows.flags.c_contiguous if is_numpy_array(rows) else rows.is_contiguous()
+    if not width or not (is_contiguous or rows.ndim <= 2):
+        return []
+    sampled = rows.reshape(len(rows), width)[:, :: stride_for(width, _NUMBERS_A_ROW)][:, : 2 * _NUMBERS_A_ROW]
+    # A NaN's hash is its address.
+    return [hash(tuple([number if number == number else 0 for number in row])) for row in sampled.tolist()]
+
+
+def batch_row_keys(batch: Any, rows: int) -> list[int]:
+    """A hash of each row of a batch, over all of its tensors that have as many rows."""
+    parts = [numbers for numbers in map(numbers_on_host, _parts(batch)) if numbers is not None and len(numbers) == rows]
+    return list(map(hash, zip(*filter(None, map(row_keys, parts)), strict=True)))
+
+
 class BatchDigest:
     """`text` is set once the device has delivered. It stays empty if some part of the batch cannot be looked into."""
 
     def __init__(self, batch: Any, readback: Readback) -> None:
         self.text = ""
         self.largest = 0  # the elements of its largest tensor
-        self._tensors: list[Any] = []
+        samples = []
         self._others: list[Any] = []
-        if self._collect(batch, 0) and (self._tensors or self._others):
-            readback.read(self._tensors, self._finish)
-        self._tensors = []
-
-    def _collect(self, part: Any, depth: int) -> bool:
-        # Plain numbers are left out: a batch's index varies even where its data never does.
-        if part is None or isinstance(part, int | float) or len(self._tensors) + len(self._others) >= _MOST_PARTS:
-            return True
-        if isinstance(part, torch.Tensor):
-            if not is_readable(part):
-                return False
-            self._tensors.append(sample_of(part, _SAMPLE))
-            self.largest = max(self.largest, part.numel())
-        elif isinstance(part, str | bytes):
-            self._others.append(part[:: stride_for(len(part), _SAMPLE)])
-        elif is_numpy_array(part):
-            self._others.append(part.flat[:: stride_for(part.size, _SAMPLE)].tolist())
-            self.largest = max(self.largest, part.size)
-        else:
-            inner = _contents(part)
-            return depth < _DEEPEST and inner is not None and all(self._collect(each, depth + 1) for each in inner)
-        return True
+        for part in _parts(batch):
+            if (tensor := inert_torch.plain(part)) is not None:
+                samples.append(sample_of(tensor, _SAMPLE))
+                self.largest = max(self.largest, tensor.numel())
+            elif is_numpy_array(part):
+                self._others.append(part.flat[:: stride_for(part.size, _SAMPLE)].tolist())
+                self.largest = max(self.largest, part.size)
+            elif (text := part if type(part) is bytes else inert.text(part)) is not None:
+                self._others.append(text[:: stride_for(len(text), _SAMPLE)])
+            else:
+                return
+        if samples or self._others:
+            readback.read(samples, self._finish)
 
     def _finish(self, numbers: list[Numbers]) -> None:
         self.text, self._others = digest_of((numbers, self._others)), []
 
 
+def _parts(batch: Any) -> Iterator[Any]:
+    return islice(_leaves(batch, 0), _MOST_PARTS)
+
+
+def _leaves(part: Any, depth: int) -> Iterator[Any]:
+    """Plain numbers are left out: a batch's index varies even where its data never does."""
+    if part is None or inert.is_a(part, int) or inert.is_a(part, float):
+        return
+    contents = _contents(part) if depth < _DEEPEST and not inert_torch.is_tensor(part) else None
+    if contents is None:
+        yield part
+    for inner in contents or ():
+        yield from _leaves(inner, depth + 1)
+
+
 def _contents(container: Any) -> list[Any] | None:
     """By way of its storage, since a container's own methods may load or decode something."""
-    if isinstance(container, list | tuple):
-        return list(container[:_MOST_PARTS])
-    if isinstance(container, dict):
-        return list(dict.values(container))
-    if isinstance(container, Mapping) or dataclasses.is_dataclass(container):
-        return list(vars(container).values()) if hasattr(container, "__dict__") else None
+    if inert.is_a(container, list) or inert.is_a(container, tuple):
+        return inert.elements(container, _MOST_PARTS)
+    if inert.is_a(container, dict):
+        return list(islice(dict.values(container), _MOST_PARTS))
+    if inert.is_a(container, Mapping) or inert.class_attribute(container, "__dataclass_fields__") is not None:
+        return list(inert.attributes(container).values()) or None
     return None
 
 

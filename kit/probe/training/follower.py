@@ -6,25 +6,22 @@ import functools
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-import torch
-
+from ...format.frames import Frame
 from ...format.training import ForwardEntry, LineRole, ReplicaEntry, ScoreEntry
-from .. import stacks
+from .. import inert, inert_torch, stacks
 from ..capture import device, torch_internals
 from ..recorder import OpenTrace, Recorder
 from ..sites import is_in_autograd
 from . import internals, lines
-from .datasets import Datasets
 from .digests import BatchDigest, generator_states
-from .lines import ByIdentity
-from .passes import FIRST_BATCHES, Passes
-from .readback import Readback, is_readable, sample_of
+from .passes import FIRST_BATCHES, FollowedPass, Passes
+from .readback import Readback, sample_of
 from .replica import FollowedReplica
+from .samplers import Samplers
 
 _MOST_REPLICAS, _MOST_FORWARDS, _MOST_SCORES, _SCORES_A_NAME = 200, 2000, 600, 3
 _DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
@@ -42,47 +39,51 @@ _EVALUATION_NAME = re.compile(r"(^|[^a-z])(val|valid|validation|test|eval)([^a-z
 
 
 class TrainingFollower:
-    def __init__(self, recorder: Recorder, trace: OpenTrace, datasets: Datasets) -> None:
+    def __init__(
+        self, recorder: Recorder, trace: OpenTrace, samplers: Samplers, made_at: inert.Notes[Frame | None]
+    ) -> None:
         self._recorder, self.trace = recorder, trace
         self.readback = Readback()
-        self.passes = Passes(trace.table, self.readback, datasets)
+        self.passes = Passes(trace.table, self.readback, samplers, made_at)
         self.models = 0
         self._wrapped: Counter[str] = Counter()
         self._replicas: dict[int, FollowedReplica] = {}  # by the id of their reducer
-        self._of_optimizer: ByIdentity[list[FollowedReplica]] = ByIdentity()
+        self._of_optimizer: inert.Notes[list[FollowedReplica]] = inert.Notes()
         self._seen_batches: dict[int, BatchDigest] = {}
         self._forward: tuple[FollowedReplica, ForwardEntry, BatchDigest, BatchDigest | None] | None = None
         self._forwards = 0
         self._scores: Counter[str] = Counter()
-        self._bypass_hook: Any = None
 
     def wrapped(self, wrapper: Any) -> None:
-        group = wrapper.process_group
+        group, reducer = inert.attribute(wrapper, "process_group"), inert.attribute(wrapper, "reducer")
         name = torch_internals.group_name(group)
         self.models += 1
-        if name is None or not hasattr(wrapper, "reducer") or group.size() < 2:
+        if name is None or reducer is None or len(torch_internals.group_ranks(group)) < 2:
             return
         if self._wrapped.total() >= _MOST_REPLICAS:
             self.trace.table.note_limit("too many DDP modules: the later ones were not compared between ranks")
             return
         modules = [stacks.module_of(frame) for frame in stacks.outward(sys._getframe())]
         by = next((package for package in _FRAMEWORKS if any(each.startswith(package) for each in modules)), "")
-        module = getattr(wrapper.module, "_orig_mod", wrapper.module)
-        entry = ReplicaEntry(name, self._wrapped[name], torch_internals.group_ranks(group), type(module).__name__, by)
+        module = inert_torch.child(wrapper, "module")
+        kind = inert.class_name(inert_torch.uncompiled(module))
+        entry = ReplicaEntry(name, self._wrapped[name], torch_internals.group_ranks(group), kind, by)
         self._wrapped[name] += 1
-        kept = (None, wrapper.module)
-        self._replicas = {key: each for key, each in self._replicas.items() if each.module() not in kept}
-        self._replicas[id(wrapper.reducer)] = FollowedReplica(self._recorder, self.trace, self.readback, entry, wrapper)
-        self._of_optimizer = ByIdentity()
+        self._drop_replicas(module, id(reducer))
+        self._replicas[id(reducer)] = FollowedReplica(self._recorder, self.trace, self.readback, entry, wrapper)
+        self._of_optimizer = inert.Notes()
 
-    def wrapper_freed(self, reducer: int) -> None:
-        """Its module is often freed next, long before the process ends. It may also train on without the wrapper."""
-        replica = self._replicas.get(reducer)
-        if replica and not replica.is_over and replica.wrapper() is None:
-            replica.check_at_end()
+    def _drop_replicas(self, rewrapped: Any, reducer: int) -> None:
+        """Those of freed modules, and those whose module or whose reducer's id a new wrapper has taken."""
+        for key, replica in list(self._replicas.items()):
+            module = replica.module()
+            if module is not rewrapped and not replica.is_over and (module is None or key == reducer):
+                replica.finish(may_use_device=True)
+            if module is None or module is rewrapped:
+                del self._replicas[key]
 
     def hook_registered(self, reducer: Any, hook: Any) -> None:
-        module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+        module = inert.text(inert.attribute(inert.function_of(hook), "__module__")) or ""
         if replica := self._replicas.get(id(reducer)):
             if module in _HOOKS_THAT_DIFFER:
                 replica.exempt("its communication hook does not reduce over all ranks")
@@ -92,15 +93,17 @@ class TrainingFollower:
     def forward(self, reducer: Any, caller: FrameType) -> None:
         replica = self._replicas.get(id(reducer))
         wrapper = replica.wrapper() if replica and not replica.is_over else None
-        if not replica or wrapper is None:
+        if not replica or wrapper is None or replica.module() is None:
             return
         if not replica.is_exempt and internals.is_under_join(wrapper):
             replica.exempt("it trains under Join")
         if replica.gpu is not None:  # When the last step's collectives ended tells whether the device was kept waiting.
             self.trace.in_flight.poll_queues()
-        if wrapper.module.training:
+        if inert_torch.state_of(replica.module()).get("training") is True:
             self.passes.stepped()
-        is_first = replica.forward(wrapper.require_backward_grad_sync)
+        is_first = replica.forward(
+            bool(inert_torch.number(inert_torch.state_of(wrapper).get("require_backward_grad_sync")))
+        )
         if is_first and (self.passes.latest or replica.reductions < FIRST_BATCHES):
             self._begin_forward(replica, caller)
 
@@ -143,56 +146,42 @@ class TrainingFollower:
             replicas = [each for each in self._replicas.values() if not is_partial and each.adopt(optimizer)]
             self._of_optimizer.set(optimizer, replicas)
         self.passes.stepped()
-        self._stop_looking_for_bypass()
         for replica in replicas:
             is_repeated = replica.has_just_had(optimizer) and internals.runs_hooks_twice(optimizer)
-            if not (replica.is_over or is_repeated) and replica.updated(optimizer):
-                self._look_for_bypass(replica)
+            if not (replica.is_over or is_repeated):
+                replica.updated(optimizer)
 
-    def _look_for_bypass(self, replica: FollowedReplica) -> None:
-        """For one step, to learn the line that calls the inner module. A compiled model would notice the hook."""
-        if self._bypass_hook or replica.has_cited(LineRole.BYPASS) or internals.has_compiled():
-            return
-        module = replica.module()
-        inner = set() if module is None else set(map(id, module.modules()))
-
-        @self._recorder.guarded
-        def before_any_forward(called: Any, _: Any) -> None:
-            if id(called) in inner and torch.is_grad_enabled():
-                replica.cite(LineRole.BYPASS)
-                self._stop_looking_for_bypass()
-
-        self._bypass_hook = torch.nn.modules.module.register_module_forward_pre_hook(before_any_forward), replica
-
-    def _stop_looking_for_bypass(self) -> None:
-        if self._bypass_hook:
-            (handle, replica), self._bypass_hook = self._bypass_hook, None
-            handle.remove()
-            replica.cite(LineRole.BYPASS, [])
+    def pass_ended(self, followed: FollowedPass | None) -> None:
+        if followed:
+            self.passes.exhausted(followed)
+        for replica in list(self._replicas.values()):
+            if not replica.is_over:
+                replica.pass_ended()
 
     def scheduled(self, scheduler: Any) -> None:
-        for replica in self._of_optimizer.get(getattr(scheduler, "optimizer", None)) or ():
+        for replica in self._of_optimizer.get(inert.attribute(scheduler, "optimizer")) or ():
             replica.cite(LineRole.SCHEDULER)
 
     def scored(self, values: Any) -> None:
         """Nothing but its name tells that a value given to Fabric's or Accelerate's logger is an evaluation's."""
-        for name, value in values.items() if isinstance(values, Mapping) else ():
-            if not (isinstance(name, str) and _EVALUATION_NAME.search(name)) or device.capturing():
+        for key, value in inert.items(values) or inert.items(inert.attribute(values, "data")):  # or a UserDict's
+            name = inert.text(key) or ""
+            if not _EVALUATION_NAME.search(name) or device.capturing():
                 continue
             if self._scores[name] < _SCORES_A_NAME and self._scores.total() < _MOST_SCORES:
                 entry = ScoreEntry(name[:200], self._scores[name], 0.0, lines.users_line())
                 self._scores[name] += 1
-                if isinstance(value, int | float):
-                    self._add_score(entry, [[value]])
-                elif is_readable(value) and value.numel() == 1 and not value.is_complex():
-                    self.readback.read([sample_of(value, 1)], functools.partial(self._add_score, entry))
+                tensor = inert_torch.plain(value)
+                if (number := inert.number(value)) is not None:
+                    self._add_score(entry, [[number]])
+                elif tensor is not None and tensor.numel() == 1 and not tensor.is_complex():
+                    self.readback.read([sample_of(tensor, 1)], functools.partial(self._add_score, entry))
 
     def _add_score(self, entry: ScoreEntry, numbers: list[list[float]]) -> None:
         self.trace.table.add(replace(entry, value=float(numbers[0][0])))
 
     def finish(self, module: Any = None, may_use_device: bool = True) -> None:
         """Training is over: that of one module, or all."""
-        self._stop_looking_for_bypass()
         self.passes.finish()
         for replica in self._replicas.values():
             if not replica.is_over and (module is None or replica.module() is module):

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from .. import stacks
+from .. import inert, inert_torch, stacks
 
 _REMAKES_LOADER = ("_reinstantiate_wrapped_cls", "prepare_data_loader")  # Lightning's and Accelerate's
 
 
 def ddp_inputs(before_forward: FrameType) -> Any:
+    """`f_locals` leaves a copy in the frame. That is harmless only in a short call whose caller holds the same."""
     names = before_forward.f_locals
     return [names.get("inputs"), names.get("kwargs")]
 
@@ -24,7 +25,7 @@ def ddp_output(after_forward: FrameType) -> Any:
 
 
 def is_under_join(wrapper: Any) -> bool:
-    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))
+    return getattr(inert_torch.state_of(wrapper).get("_join_config"), "enable", False) is True
 
 
 def after_each_optimizer_step(hook: Callable[..., None]) -> None:
@@ -42,7 +43,7 @@ def is_in_outer_optimizer(optimizer: Any) -> bool:
 
 def runs_hooks_twice(optimizer: Any) -> bool:
     """As a subclass does whose step calls its parent's."""
-    return sum(hasattr(vars(kind).get("step"), "hooked") for kind in type(optimizer).__mro__) > 1
+    return sum("hooked" in inert.attributes(namespace.get("step")) for _, namespace in inert.classes_of(optimizer)) > 1
 
 
 def scheduler_classes() -> list[type]:
@@ -54,10 +55,14 @@ def loader_iterator_class() -> Any:
     return sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
 
 
+def dataset_and_sampler(iterator: Any) -> tuple[Any, Any]:
+    """A loader's iterator has both, and may outlive the loader."""
+    return inert.attribute(iterator, "_dataset"), inert.attribute(iterator, "_index_sampler")
+
+
+def persistent_iterator(loader: Any) -> Any:
+    return inert.attribute(loader, "_iterator")
+
+
 def is_remaking_loader() -> bool:
     return any(frame.f_code.co_name in _REMAKES_LOADER for frame in stacks.outward(sys._getframe()))
-
-
-def has_compiled() -> bool:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return bool(counters.get("frames"))

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import linecache
+import dis
 import math
 import re
 import sys
-import weakref
-from collections.abc import Iterable
-from types import CodeType
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 from ...format.frames import Frame
-from .. import stacks
+from .. import inert, stacks
+from ..source_lines import lines_of
 
-T = TypeVar("T")
 # None of these can be seen as it happens without slowing or changing torch, so the script's text is searched.
 UNFREEZES = re.compile(r"requires_grad(\s*=(?!=)(?!\s*False)|_\((?!False))|\.unfreeze\(")
 SEEDS = re.compile(r"\b((torch|cuda|random)\.manual_seed(_all)?|seed_everything|set_seed)\(")
 SETS_RATE = re.compile(r"""\[["']lr["']\]\s*[-+*/]?=(?!=)""")
 _MAKES_TENSOR = re.compile(r"torch\.(randn?|full|ones|zeros|arange|linspace|tensor|normal)\(")
+RUNS_BACKWARD = re.compile(r"\bbackward\(")
+_INNER_MODULE = r"\.module(\.forward)?\(|unwrap_model\(.*\)\("
+_WRAPPED_NAME = re.compile(r"(?:DDP|Parallel|setup|prepare)\w*\(\s*([\w.]+?)(?:\.to\(|\.cuda\(|\s*[,)])")
 _MOST_FOUND = 3
 
 
@@ -32,20 +33,20 @@ def users_line() -> Frame | None:
 
 def users_files(*objects: Any) -> list[str]:
     """Those on this thread's stack, and those that define the objects' classes."""
-    files = [frame.f_code.co_filename for frame in stacks.outward(sys._getframe()) if stacks.is_users(frame.f_code)]
-    methods = (method for each in objects for method in vars(type(each)).values())
+    files = [frame.f_code.co_filename for frame in _users_frames()]
+    methods = (method for each in objects for method in inert.classes_of(each)[0][1].values())
     return list(dict.fromkeys(files + [code.co_filename for code in map(_users_code, methods) if code]))
 
 
 def definition(owner: Any, *methods: str) -> Frame | None:
     """The first line of the first of these methods that the user wrote."""
-    code = next(filter(None, (_users_code(getattr(type(owner), name, None)) for name in methods)), None)
+    code = next(filter(None, (_users_code(inert.class_attribute(owner, name)) for name in methods)), None)
     return _line(code.co_filename, code.co_firstlineno, code.co_name) if code else None
 
 
 def search(files: Iterable[str], pattern: re.Pattern[str]) -> list[Frame]:
     """Lines of the functions that are running come first, the shortest function's before a whole script's."""
-    running = [frame.f_code for frame in stacks.outward(sys._getframe()) if stacks.is_users(frame.f_code)]
+    running = [frame.f_code for frame in _users_frames()]
     spans = [(code.co_filename, [line for *_, line in code.co_lines() if line]) for code in running]
 
     def distance(found: Frame) -> float:
@@ -55,42 +56,63 @@ def search(files: Iterable[str], pattern: re.Pattern[str]) -> list[Frame]:
     found = [
         _line(file, number, "")
         for file in files
-        for number, text in enumerate(linecache.getlines(file), 1)
+        for number, text in enumerate(lines_of(file), 1)
         if pattern.search(text.partition("#")[0])
     ]
     return sorted(found, key=distance)[:_MOST_FOUND]
 
 
 def making_tensors() -> list[Frame]:
-    """The lines of the running loop, before the one that it is at, that make up a tensor."""
-    for frame in stacks.outward(sys._getframe()):
-        if stacks.is_users(frame.f_code) and (line := stacks.stack_of([frame])[0]).loops:
-            in_loop = (_line(line.file, number, "") for number in range(line.loops[-1], line.line + 1))
-            return [each for each in (line, *in_loop) if _MAKES_TENSOR.search(each.source)][:1]
+    """A line of the running loop, up to the one that it is at, that makes up a tensor."""
+    for frame in _users_frames():
+        if (start := _loop_start(frame)) is not None:
+            return _matching(frame, start, _MAKES_TENSOR)[:1]
     return []
 
 
+def calling_inner_module(wrapped_at: Frame | None) -> list[Frame]:
+    """A line of this step that calls a wrapper's `.module`, or the variable that was wrapped."""
+    wrapped = _WRAPPED_NAME.search(wrapped_at.source) if wrapped_at else None
+    found = earlier_in_step(re.compile(_INNER_MODULE))
+    return found or (earlier_in_step(re.compile(rf"(?<![\w.]){re.escape(wrapped[1])}\(")) if wrapped else [])
+
+
+def earlier_in_step(pattern: re.Pattern[str]) -> list[Frame]:
+    """The nearest matching line that the running functions have passed, out to the innermost loop."""
+    for frame in _users_frames():
+        start = _loop_start(frame)
+        found = _matching(frame, start or frame.f_code.co_firstlineno, pattern)
+        if found or start:
+            return found[-1:]
+    return []
+
+
+def _users_frames() -> Iterator[FrameType]:
+    return (frame for frame in stacks.outward(sys._getframe()) if stacks.is_users(frame.f_code))
+
+
+def _loop_start(frame: FrameType) -> int | None:
+    """The first line of the innermost loop that a frame is in: a later instruction jumps back to there."""
+    code, now = frame.f_code, frame.f_lasti
+    jumps = (each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs)
+    line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    # An exception's handler also jumps back, from the end of the code, but to a later line than its own.
+    starts = [
+        (jump.argval, line_at[jump.argval])
+        for jump in jumps
+        if jump.argval <= now < jump.offset and (line_at[jump.argval] or math.inf) <= (line_at[jump.offset] or math.inf)
+    ]
+    return max(starts)[1] if starts else None
+
+
+def _matching(frame: FrameType, first: int, pattern: re.Pattern[str]) -> list[Frame]:
+    passed = (_line(frame.f_code.co_filename, number, "") for number in range(first, frame.f_lineno))
+    return [line for line in (*passed, *stacks.stack_of([frame])) if pattern.search(line.source.partition("#")[0])]
+
+
 def _users_code(function: Any) -> CodeType | None:
-    code = getattr(function, "__code__", None) if callable(function) else None
-    return code if isinstance(code, CodeType) and stacks.is_users(code) else None
+    return function.__code__ if type(function) is FunctionType and stacks.is_users(function.__code__) else None
 
 
 def _line(file: str, number: int, function: str) -> Frame:
-    return Frame(file, number, function, linecache.getline(file, number).strip()[:300], user=True)
-
-
-class ByIdentity(Generic[T]):
-    """Notes about the script's objects, which neither keep them alive nor call their own hash."""
-
-    def __init__(self) -> None:
-        self._notes: dict[int, tuple[weakref.ref, T]] = {}
-
-    def get(self, owner: Any) -> T | None:
-        known = self._notes.get(id(owner))
-        return known[1] if known else None
-
-    def set(self, owner: Any, note: T) -> None:
-        """Nothing is noted about an object that allows no weak reference, such as a list."""
-        notes, identity = self._notes, id(owner)
-        with contextlib.suppress(TypeError):
-            notes[identity] = weakref.ref(owner, lambda _: notes.pop(identity, None)), note
+    return Frame(file, number, function, "".join(lines_of(file)[number - 1 : number]).strip()[:300], user=True)

@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...format.frames import Frame
 from ...format.moment import Moment
-from ...format.training import DatasetColumn, PassEntry
+from ...format.training import PassEntry, RowsEntry
+from .. import inert
 from ..interning import InternedTable
-from . import lines
-from .datasets import Datasets
-from .digests import BatchDigest
-from .lines import ByIdentity
+from . import internals, lines
+from .datasets import StoredRows
+from .digests import BatchDigest, batch_row_keys, digest_of
 from .readback import Readback
+from .samplers import MOST_POSITIONS, DealtRows, Plan, Samplers
 
 FIRST_BATCHES = 12
 _PASSES_A_LOOP, _MOST_PASSES = 3, 300
+_MOST_SAMPLED_PASSES, _SAMPLED_ROWS = 12, 256
+
+
+class _KnownDataset(NamedTuple):
+    number: int
+    rows: StoredRows | None  # only where a sampler shards it
 
 
 @dataclass(eq=False)
 class FollowedPass:
     entry: PassEntry
-    length: int | None
+    plan: Plan | None
+    dealt: DealtRows
+    stored: StoredRows | None  # until the sample of its rows is written
     digests: list[BatchDigest] = field(default_factory=list)
+    rows_in_batches: list[tuple[int, int]] = field(default_factory=list)  # keys and positions
     fetched: int = 0
     steps: int = 0
     trains: bool = False
@@ -35,53 +47,69 @@ class FollowedPass:
     is_written: bool = False
 
 
+@dataclass(eq=False)
+class Reading:
+    """The note on a loader's iterator. Its workers are given their first indices before anything else is known."""
+
+    dealt: DealtRows = field(default_factory=DealtRows)
+    lines: tuple[Frame | None, Frame | None] | None = None  # where it was made and is read, until its first batch
+    followed: FollowedPass | None = None
+
+
 class Passes:
-    def __init__(self, table: InternedTable, readback: Readback, datasets: Datasets) -> None:
-        self._table, self._readback, self._datasets = table, readback, datasets
+    def __init__(
+        self, table: InternedTable, readback: Readback, samplers: Samplers, made_at: inert.Notes[Frame | None]
+    ) -> None:
+        self._table, self._readback, self._samplers, self._made_at = table, readback, samplers, made_at
         self._loops: dict[tuple, int] = {}
         self._passes_of_loop: Counter[int] = Counter()
-        self._known_datasets: ByIdentity[tuple[int, tuple[DatasetColumn, ...]]] = ByIdentity()
+        self._known_datasets: inert.Notes[_KnownDataset] = inert.Notes()
         self._dataset_numbers = itertools.count()
+        self._sampled_passes = 0
         self._open: list[FollowedPass] = []
         self._since_step: dict[FollowedPass, None] = {}  # those that gave a batch, the latest last
         self.latest: tuple[int, BatchDigest] | None = None  # the latest batch, if it has a digest, and its pass
 
-    def begin(
-        self, loader: Any, made_at: Frame | None, read_at: Frame | None, moment: Moment, models: int
-    ) -> FollowedPass | None:
+    def begin(self, iterator: Any, reading: Reading, moment: Moment, models: int) -> FollowedPass | None:
         """Its first batch has come, so the sampler has dealt out its rows. `models` counts the modules so far."""
-        dataset = loader.dataset
-        identity = (made_at, read_at, type(dataset), moment.run, moment.stage, moment.loader, models)
+        (dataset, source), (made_at, read_at) = internals.dataset_and_sampler(iterator), reading.lines or (None, None)
+        identity = (made_at, read_at, inert.class_name(dataset), moment.run, moment.stage, moment.loader, models)
         number = self._passes_of_loop.total()
         loop = self._loops.get(identity, len(self._loops))
         for earlier in [each for each in self._open if each.is_complete or each.entry.loop == loop]:
-            self._write(earlier)
+            self._close(earlier)
         if self._passes_of_loop[loop] >= _PASSES_A_LOOP or number >= _MOST_PASSES:
             return None
         self._loops[identity] = loop
         self._passes_of_loop[loop] += 1
-        sharding, is_iterable = self._datasets.sharding(loader), isinstance(dataset, torch.utils.data.IterableDataset)
-        owner = dataset if isinstance(dataset, torch.utils.data.Dataset) else loader
-        known = self._known_datasets.get(owner)
-        if not known:
-            known = next(self._dataset_numbers), self._datasets.columns(dataset) if sharding else ()
-            self._known_datasets.set(owner, known)
+        plan, is_iterable = self._samplers.plan(source), inert.is_a(dataset, torch.utils.data.IterableDataset)
+        known = self._know(dataset, source, is_sharded=plan is not None)
         entry = PassEntry(
             number,
             loop,
-            dataset=known[0],
-            dataset_class=type(dataset).__name__,
+            dataset=known.number,
+            dataset_class=inert.class_name(dataset),
             is_iterable=is_iterable,
             stage=moment.stage,
-            sharding=sharding,
-            columns=known[1],
+            columns=tuple(known.rows.columns) if known.rows else (),
             made_at=made_at,
             read_at=read_at,
             rows_from=lines.definition(dataset, "__iter__" if is_iterable else "__getitem__"),
         )
-        followed = FollowedPass(entry, len(loader) if sharding else None)
+        is_sampled = bool(plan and entry.columns) and self._sampled_passes < _MOST_SAMPLED_PASSES
+        self._sampled_passes += is_sampled
+        followed = FollowedPass(entry, plan, reading.dealt, known.rows if is_sampled else None)
         self._open.append(followed)
         return followed
+
+    def _know(self, dataset: Any, source: Any, is_sharded: bool) -> _KnownDataset:
+        # A list or a tensor can take no note, so its sampler stands in.
+        owner = dataset if inert.is_a(dataset, torch.utils.data.Dataset) else source
+        known = self._known_datasets.get(owner) or _KnownDataset(next(self._dataset_numbers), None)
+        if is_sharded and not known.rows:
+            known = known._replace(rows=StoredRows(dataset, self._made_at))
+        self._known_datasets.set(owner, known)
+        return known
 
     def fetched(self, followed: FollowedPass | None, batch: Any) -> None:
         self.latest = None
@@ -89,15 +117,29 @@ class Passes:
             self._since_step.clear()
             return
         followed.fetched += 1
-        followed.is_complete = followed.fetched == followed.length
         self._since_step.pop(followed, None)
         self._since_step[followed] = None
         if followed.fetched <= FIRST_BATCHES:
             followed.digests.append(BatchDigest(batch, self._readback))
             self.latest = followed.entry.number, followed.digests[-1]
-        # In a shorter pass, a loader that fetches ahead may not have fed two steps yet.
-        if (followed.trains and followed.fetched > FIRST_BATCHES) or (followed.is_complete and followed.fetched > 3):
+            if followed.stored:
+                _note_rows(followed, batch)
+        plan, dealt = followed.plan, followed.dealt
+        # Lightning stops at the loader's length, and never asks for the batch after the last.
+        if plan and dealt.rows == plan.sharding.rows and followed.fetched == dealt.batches:
+            self.exhausted(followed)
+        if followed.trains and followed.fetched > FIRST_BATCHES:
             self._write(followed)
+        if followed.stored and len(dealt.positions) >= MOST_POSITIONS and followed.fetched >= FIRST_BATCHES:
+            self._write_rows(followed)
+        if followed.is_written and not followed.stored:
+            dealt.is_counting = False
+
+    def exhausted(self, followed: FollowedPass) -> None:
+        followed.is_complete = bool(followed.plan and followed.dealt.rows)
+        # In a shorter pass, a loader that fetches ahead may not have fed two steps yet.
+        if followed.is_complete and followed.fetched > 3:
+            self._close(followed)
 
     def stepped(self) -> None:
         """A training step uses the batches since the last one. An evaluation's last batch may be among them, once."""
@@ -110,16 +152,46 @@ class Passes:
 
     def finish(self) -> None:
         for followed in list(self._open):
+            self._close(followed)
+
+    def _close(self, followed: FollowedPass) -> None:
+        if followed in self._open:
+            self._open.remove(followed)
             self._write(followed)
+            self._write_rows(followed)
 
     def _write(self, followed: FollowedPass) -> None:
         if followed.is_written:
             return
         followed.is_written = True
-        self._open.remove(followed)
-        entry = replace(followed.entry, steps=followed.steps, trains=followed.trains, is_complete=followed.is_complete)
+        entry = replace(
+            followed.entry,
+            steps=followed.steps,
+            trains=followed.trains,
+            is_complete=followed.is_complete,
+            sharding=followed.plan.as_dealt(followed.dealt) if followed.plan else None,
+        )
 
         def add(_: Any) -> None:
             self._table.add(replace(entry, batches=tuple(each.text for each in followed.digests)))
 
         self._readback.read([], add)
+
+    def _write_rows(self, followed: FollowedPass) -> None:
+        stored, followed.stored = followed.stored, None
+        if stored:
+            keys = ((stored.key_at(position), position) for position in followed.dealt.positions)
+            known = ((key, position) for key, position in keys if key is not None)
+            self._table.add(RowsEntry(followed.entry.number, _sample(known), _sample(followed.rows_in_batches)))
+
+
+def _note_rows(followed: FollowedPass, batch: Any) -> None:
+    sizes = followed.dealt.batch_sizes[: followed.fetched]
+    if len(sizes) == followed.fetched:
+        positions = followed.dealt.positions[sum(sizes[:-1]) : sum(sizes)]
+        followed.rows_in_batches += zip(batch_row_keys(batch, len(positions)), positions, strict=False)
+
+
+def _sample(rows: Iterable[tuple[int, int]]) -> tuple[tuple[str, int], ...]:
+    """Those with the smallest keys, so that ranks which share a row both choose it."""
+    return tuple((digest_of(key), position) for key, position in heapq.nsmallest(_SAMPLED_ROWS, set(rows)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections import defaultdict, deque
@@ -16,19 +17,11 @@ from ..in_flight import Question
 Numbers = list[Any]
 
 
-def is_readable(tensor: Any) -> bool:
-    """A subclass, such as a DTensor, may answer an operation with a collective."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-        and (tensor.is_cuda or tensor.device.type == "cpu")
-    )
-
-
 def sample_of(tensor: Any, count: int) -> Any:
-    """At most `count` elements, spread over the tensor. They depend on its shape and layout alone."""
-    tensor = tensor.detach()
+    """At most `count` elements, spread over the tensor. They depend on its shape and layout alone.
+
+    `tensor` is from `inert_torch.plain`.
+    """
     if not tensor.is_contiguous():  # Flattening the whole of it would copy it.
         side = 2 * math.ceil(count ** (1 / tensor.ndim))
         tensor = tensor[tuple(slice(None, None, max(size // side, 1)) for size in tensor.shape)].contiguous()
@@ -36,6 +29,7 @@ def sample_of(tensor: Any, count: int) -> Any:
     return tensor.as_strided((min(count, elements),), (stride_for(elements, count),))
 
 
+@functools.lru_cache(maxsize=1024)
 def stride_for(elements: int, count: int) -> int:
     """One that has no factor in common with a row's length, so that it meets every column."""
     stride = max(elements // count, 1)
@@ -68,6 +62,10 @@ class Readback:
             numbers.append([] if sample.is_cuda else sample.tolist())
         self._requests.append((numbers, [_start_copy(alike) for alike in on_devices.values()], then))
         self.flush()
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._requests)
 
     def flush(self) -> None:
         if not self._requests or not self._lock.acquire(blocking=False):

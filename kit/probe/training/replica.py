@@ -2,14 +2,17 @@
 
 A step ends when a forward pass follows a reduction of the gradients: a rank that skips `optimizer.step` then still
 counts as the others do. Where gradients are not reduced, it ends with the optimizer's step.
+
+A check samples the weights twice: after the update, and at the next forward pass. A script may let the replicas differ
+at either moment, as with weight noise or an update that is sharded by hand.
 """
 
 from __future__ import annotations
 
-import operator
+import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...format.frames import Frame
@@ -23,14 +26,15 @@ from ...format.training import (
     ReplicaEntry,
     StepFlag,
 )
+from .. import inert, inert_torch
 from ..capture import device
 from ..recorder import OpenTrace, Recorder
 from . import lines
 from .readback import Readback
-from .weights import WeightChecks
+from .weights import FrozenParameters, WeightChecks
 
 _NO_SYNC, _BYPASSED, _UNFROZEN = int(StepFlag.NO_SYNC), int(StepFlag.BYPASSED), int(StepFlag.UNFROZEN)
-_needs_gradients = operator.attrgetter("requires_grad")
+_FEWEST_STEPS_BETWEEN_PASSES = 4
 
 
 class FollowedReplica:
@@ -38,13 +42,14 @@ class FollowedReplica:
         self, recorder: Recorder, trace: OpenTrace, readback: Readback, entry: ReplicaEntry, wrapper: Any
     ) -> None:
         self._recorder, self._trace = recorder, trace
-        self.id = trace.table.add(entry)
-        self.wrapper, self.module = weakref.ref(wrapper), weakref.ref(wrapper.module, self._let_go)
+        self.id, module = trace.table.add(entry), inert_torch.child(wrapper, "module")
+        self.wrapper, self.module = weakref.ref(wrapper), weakref.ref(module)
         self._weights = WeightChecks(trace, readback, self.id, f"{entry.group} {entry.number}", wrapper)
-        self._frozen = self._weights.frozen(wrapper.module)
+        self._frozen = FrozenParameters(module)
         self._optimizers: list[weakref.ref] = []
         self._cited: set[LineRole] = set()
-        self.gpu: int | None = next((each.device.index for each in wrapper.parameters() if each.is_cuda), None)
+        tensors = (inert_torch.plain(parameter) for _, parameter in inert_torch.named_parameters(module))
+        self.gpu: int | None = next((each.device.index for each in tensors if each is not None and each.is_cuda), None)
         self.is_exempt = self.is_over = False
         self.reductions = self._unreduced = self._all_unreduced = 0
         # The step in progress. `_armed_at` counts the gradient collectives before its first synced forward pass.
@@ -53,18 +58,14 @@ class FollowedReplica:
         self._route = _BYPASSED  # what an update would now follow
         self._rates: dict[int, list[float]] = {}  # by the id of each optimizer that has stepped
         self._epoch = -1
-        self._files = lines.users_files(wrapper.module)
-        self.cite(LineRole.WRAP)
-        self.cite(LineRole.MODEL, [lines.definition(wrapper.module, "training_step", "forward")])
-        self.cite(LineRole.OPTIMIZER, [lines.definition(wrapper.module, "configure_optimizers")])
+        self._updated_at = self._updated_by = 0  # the latest update's time and thread
+        self._extra_check = 0  # the latest step that was checked since a pass ended with it
+        self._files, self._wrapped_at = lines.users_files(module), lines.users_line()
+        self.cite(LineRole.WRAP, [self._wrapped_at])
+        self.cite(LineRole.MODEL, [lines.definition(module, "training_step", "forward")])
+        self.cite(LineRole.OPTIMIZER, [lines.definition(module, "configure_optimizers")])
         self.cite(LineRole.SEED, lines.search(self._files, lines.SEEDS))
         self.cite(LineRole.RATE, lines.search(self._files, lines.SETS_RATE))
-
-    def _let_go(self, _: Any = None) -> None:
-        self.is_over, self._frozen = True, []
-
-    def has_cited(self, role: LineRole) -> bool:
-        return role in self._cited
 
     def cite(self, role: LineRole, found: Sequence[Frame | None] | None = None) -> None:
         """Once for each role: the lines that were found, or else the user's line that is running."""
@@ -82,9 +83,9 @@ class FollowedReplica:
         module = self.module()
         if module is None or (self.reductions and self.wrapper() is None):
             return False
-        if set(map(id, module.parameters())).isdisjoint(_parameter_ids(optimizer)):
+        if _parameter_ids(optimizer).isdisjoint(id(each) for _, each in inert_torch.named_parameters(module)):
             return False
-        self._optimizers = [each for each in self._optimizers if each() not in (None, optimizer)]
+        self._optimizers = [each for each in self._optimizers if each() is not None and each() is not optimizer]
         self._optimizers.append(weakref.ref(optimizer))
         return True
 
@@ -113,52 +114,60 @@ class FollowedReplica:
     def has_just_had(self, optimizer: Any) -> bool:
         return self._route == _BYPASSED and id(optimizer) in self._rates
 
-    def updated(self, optimizer: Any) -> bool:
-        """The optimizer has stepped. Returns whether no forward pass went through the wrapper before that."""
+    def updated(self, optimizer: Any) -> None:
         if not self._start:
             self._begin_step()
         if self._armed_at is not None and self._route and id(optimizer) in self._rates:
             self._end_reduced_step()
+        self._updated_at, self._updated_by = time.time_ns(), threading.get_ident()
         # A learning rate on the GPU cannot be read without waiting.
-        rates = (group.get("lr") or 0 for group in optimizer.param_groups)
-        self._rates[id(optimizer)] = [0.0 if getattr(rate, "is_cuda", False) else float(rate) for rate in rates]
+        self._rates[id(optimizer)] = [inert_torch.number(dict.get(group, "lr")) or 0.0 for group in _groups(optimizer)]
         is_first = len(self._rates) == 1
         route, self._route = self._route if is_first else 0, _BYPASSED
         self._flags |= route
-        if self._frozen and any(map(_needs_gradients, self._frozen)):
+        if self._frozen.take_unfrozen():
             self._flags |= _UNFROZEN
-            self._frozen = [each for each in self._frozen if not each.requires_grad]
             self.cite(LineRole.UNFREEZE, lines.search(self._files, lines.UNFREEZES))
         if LineRole.UPDATE not in self._cited:
             self.cite(LineRole.UPDATE)
-        if self._armed_at is None and optimizer is next(filter(None, (each() for each in self._optimizers)), None):
+        if route == _BYPASSED and LineRole.BYPASS not in self._cited:
+            self.cite(LineRole.BYPASS, lines.calling_inner_module(self._wrapped_at))
+            self.cite(LineRole.BACKWARD, lines.earlier_in_step(lines.RUNS_BACKWARD))
+        if self._armed_at is not None:
+            if self._is_due(self.reductions + 1):
+                self._check_before_step_ends(_parameter_ids(optimizer))
+        elif optimizer is self._living_optimizers()[0]:
             self._unreduced += 1
             self._all_unreduced += 1
             self._epoch = self._recorder.moment.epoch
             self._end_step()
             self._check(self._all_unreduced)
-        return route == _BYPASSED
 
-    def check_at_end(self, may_use_device: bool = True) -> None:
-        if self._armed_at is not None and (self._rates or self._trace.gradient_collectives != self._armed_at):
-            self._end_reduced_step()
-        if self._start and not self.is_over and (may_use_device or self.gpu is None):
-            self._check(0, AT_END)
+    def pass_ended(self) -> None:
+        """This may have been the last step, and the script may free the module before anything else tells that."""
+        step, is_updated = self.reductions + 1, self._armed_at is not None and self._rates
+        is_far_enough = step >= self._extra_check + _FEWEST_STEPS_BETWEEN_PASSES
+        if is_updated and is_far_enough and not self._is_due(step) and self._updated_by == threading.get_ident():
+            self._extra_check = step
+            self._check_before_step_ends(self._optimized())
 
     def finish(self, may_use_device: bool) -> None:
-        self.check_at_end(may_use_device)
-        self._let_go()
+        if self._armed_at is not None and (self._rates or self._trace.gradient_collectives != self._armed_at):
+            self._end_reduced_step(self._updated_at if self._rates and self.wrapper() is None else 0)
+        if self._start and (may_use_device or self.gpu is None):
+            self._check(0, AT_END)
+        self.is_over = True
 
     def _begin_step(self) -> None:
         self._start, self._loaded_before = time.time_ns(), self._recorder.local.state.loading_ns
         self._armed_at, self._flags, self._rates = None, 0, {}
 
-    def _end_reduced_step(self) -> None:
+    def _end_reduced_step(self, end: int = 0) -> None:
         self.reductions += 1
         self._unreduced = 0
-        self._end_step()
+        self._end_step(end)
 
-    def _end_step(self) -> None:
+    def _end_step(self, end: int = 0) -> None:
         rates = [rate for each in self._rates.values() for rate in each]
         start, loaded_before, flags, updates = self._start, self._loaded_before, self._flags, len(self._rates)
         self._begin_step()
@@ -174,18 +183,36 @@ class FollowedReplica:
                 rates[0] if rates else 0.0,
                 sum(rates),
                 start,
-                self._start,
+                end or self._start,
                 self._loaded_before - loaded_before,
             )
 
+    def _is_due(self, count: int) -> bool:
+        return count <= FIRST_CHECKS or count % CHECK_PERIOD == 0 or count == self._extra_check
+
     def _check(self, count: int, unreduced: int | None = None) -> None:
-        is_due = count <= FIRST_CHECKS or count % CHECK_PERIOD == 0
-        if is_due and not self.is_exempt and not device.capturing() and (module := self.module()) is not None:
-            optimized = {number for each in self._optimizers for number in _parameter_ids(each())}
+        if self._is_due(count) and (module := self._checkable_module()) is not None:
             point = self.reductions, unreduced or self._unreduced, self.reductions + self._all_unreduced
-            self._weights.check(module, optimized, point)
+            self._weights.check(module, self._optimized(), point)
+
+    def _check_before_step_ends(self, optimized: set[int]) -> None:
+        if (module := self._checkable_module()) is not None:
+            step = self.reductions + 1
+            self._weights.check(module, optimized, (step, 0, step + self._all_unreduced), is_final=False)
+
+    def _checkable_module(self) -> Any:
+        return None if self.is_exempt or device.capturing() else self.module()
+
+    def _living_optimizers(self) -> list[Any]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def _optimized(self) -> set[int]:
+        return set().union(*map(_parameter_ids, self._living_optimizers()))
 
 
-def _parameter_ids(optimizer: Any) -> Iterator[int]:
-    groups = () if optimizer is None else optimizer.param_groups
-    return (id(parameter) for group in groups for parameter in group["params"])
+def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for group in inert.elements(inert.attribute(optimizer, "param_groups")) if inert.is_a(group, dict)]
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    return {id(parameter) for group in _groups(optimizer) for parameter in inert.elements(dict.get(group, "params"))}

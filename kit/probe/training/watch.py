@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -13,24 +12,24 @@ from typing import Any
 import torch
 
 from ...format.frames import Frame
-from .. import stacks
+from .. import inert, inert_torch, stacks
 from ..blame import is_device_fault
 from ..capture import torch_internals
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import OpenTrace, Recorder
 from . import internals, lines
-from .datasets import Datasets
 from .follower import TrainingFollower
-from .lines import ByIdentity
-
-_PASS = "_ranktrace_pass"  # on a data loader's iterator
+from .passes import Reading
+from .samplers import Samplers
 
 
 class TrainingWatch:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._datasets = Datasets()
-        self._loaders_made_at: ByIdentity[Frame | None] = ByIdentity()  # also by dataset: frameworks remake loaders
+        self._made_at: inert.Notes[Frame | None] = inert.Notes()  # loaders, samplers and subsets
+        self._loader_of_dataset: inert.Notes[Frame | None] = inert.Notes()  # Frameworks remake loaders.
+        self._samplers = Samplers(self._made_at)
+        self._readings: inert.Notes[Reading] = inert.Notes()  # on the loaders' iterators
         self._follower: TrainingFollower | None = None
         self._is_watching_models = False
         recorder.on_open.append(self._start)
@@ -39,7 +38,7 @@ class TrainingWatch:
     def _start(self, trace: OpenTrace) -> None:
         self._follower = None
         if torch.distributed.is_available() and not trace.is_solo:
-            self._follower = TrainingFollower(self._recorder, trace, self._datasets)
+            self._follower = TrainingFollower(self._recorder, trace, self._samplers, self._made_at)
             if not self._is_watching_models:
                 self._is_watching_models = True
                 self._carefully(lambda follower: self._watch_models())
@@ -50,7 +49,7 @@ class TrainingWatch:
         if follower is None or follower.trace is not self._recorder.trace:
             return None
         try:
-            return action(follower, *args)
+            return inert_torch.unobserved(action, follower, *args)
         except Exception as error:
             if stacks.came_from_signal_handler(error):
                 raise
@@ -63,7 +62,8 @@ class TrainingWatch:
             return None
 
     def flush(self) -> None:
-        self._carefully(lambda follower: follower.readback.flush())
+        if (follower := self._follower) and follower.readback.is_pending:
+            self._carefully(lambda follower: follower.readback.flush())
 
     def _end(self, module: Any, is_exit: bool) -> None:
         self._carefully(TrainingFollower.finish, module, not is_exit)
@@ -76,8 +76,6 @@ class TrainingWatch:
         def _wrap(initialize: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
             initialize(wrapper, *args, **kwargs)
             carefully(TrainingFollower.wrapped, wrapper)
-            reducer_id = id(getattr(wrapper, "reducer", None))
-            weakref.finalize(wrapper, carefully, TrainingFollower.wrapper_freed, reducer_id).atexit = False
 
         @wrap(torch.distributed, "_register_comm_hook")
         def _hook(register: Function, reducer: Any, state: Any, comm_hook: Any) -> None:
@@ -108,64 +106,83 @@ class TrainingWatch:
 
     def watch_data(self, data: ModuleType) -> None:
         """`data` is torch.utils.data. Loaders are often made before the process becomes a rank."""
-        recorder, datasets = self._recorder, self._datasets
-        users_line = recorder.guarded(lines.users_line)
+        recorder, made_at, readings = self._recorder, self._made_at, self._readings
+        users_line, dealing = recorder.guarded(lines.users_line), recorder.guarded(self._samplers.dealing)
+        iterator_class = internals.loader_iterator_class()
         for kind in (data.DistributedSampler, data.Subset):
 
             @wrap(kind, "__init__")
             def _make(initialize: Function, made: Any, *args: Any, **kwargs: Any) -> None:
                 initialize(made, *args, **kwargs)
-                datasets.made_at.set(made, users_line())
+                made_at.set(made, users_line())
 
         @wrap(data.DataLoader, "__init__")
         def _make_loader(initialize: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
             initialize(loader, *args, **kwargs)
-            line = users_line()
-            if isinstance(getattr(loader, "dataset", None), data.Dataset):
+            line, dataset = users_line(), inert.attribute(loader, "dataset")
+            if inert.is_a(dataset, data.Dataset):
                 if internals.is_remaking_loader():
-                    line = self._loaders_made_at.get(loader.dataset) or line
-                self._loaders_made_at.set(loader.dataset, line)
-            self._loaders_made_at.set(loader, line)
+                    line = self._loader_of_dataset.get(dataset) or line
+                self._loader_of_dataset.set(dataset, line)
+            made_at.set(loader, line)
 
         @wrap(data.DistributedSampler, "__iter__")
         def _deal(deal: Function, sampler: Any) -> Any:
             rows = deal(sampler)
-            if sampler.shuffle:
-                datasets.shuffle_seeds.set(sampler, hash(sampler.seed + sampler.epoch))
+            dealing(sampler)
             return rows
 
         @wrap(data.DataLoader, "__iter__")
         def _begin(begin: Function, loader: Any) -> Any:
+            readings.remove(internals.persistent_iterator(loader))
             began = time.perf_counter_ns()
             iterator = begin(loader)
-            if self._follower and isinstance(iterator, internals.loader_iterator_class()):
+            if self._follower and inert.is_a(iterator, iterator_class):
                 recorder.local.state.loading_ns += time.perf_counter_ns() - began
-                setattr(iterator, _PASS, (loader, users_line()))
+                self._reading(iterator).lines = made_at.get(loader), users_line()
             return iterator
 
-        self._watch_batches(internals.loader_iterator_class())
+        self._watch_batches(iterator_class)
+
+    def _reading(self, iterator: Any) -> Reading:
+        reading = self._readings.get(iterator)
+        if reading is None:
+            self._readings.set(iterator, reading := Reading())
+        return reading
 
     def _watch_batches(self, iterator_class: Any) -> None:
-        recorder, fetch, clock = self._recorder, iterator_class.__next__, time.perf_counter_ns
+        recorder, clock = self._recorder, time.perf_counter_ns
+        fetch, next_indices = iterator_class.__next__, iterator_class._next_index
+
+        @functools.wraps(next_indices)
+        def counted_indices(iterator: Any) -> Any:
+            indices = next_indices(iterator)
+            if self._follower and (dealt := self._reading(iterator).dealt).is_counting:
+                self._carefully(lambda follower: dealt.add(indices))
+            return indices
 
         @functools.wraps(fetch)
         def timed_fetch(iterator: Any) -> Any:
             began = clock()
-            batch = fetch(iterator)
+            try:
+                batch = fetch(iterator)
+            except StopIteration:
+                self._carefully(TrainingFollower.pass_ended, self._reading(iterator).followed)
+                raise
             recorder.local.state.loading_ns += clock() - began
             self._carefully(self._fetched, iterator, batch)
             return batch
 
-        iterator_class.__next__ = timed_fetch
+        iterator_class.__next__, iterator_class._next_index = timed_fetch, counted_indices
 
     def _fetched(self, follower: TrainingFollower, iterator: Any, batch: Any) -> None:
-        passes, followed = follower.passes, getattr(iterator, _PASS, None)
-        if type(followed) is tuple:
-            loader, read_at = followed
-            made_at = self._loaders_made_at.get(loader)
-            followed = passes.begin(loader, made_at, read_at, self._recorder.moment, follower.models)
-            setattr(iterator, _PASS, followed)
-        passes.fetched(followed, batch)
+        reading = self._reading(iterator)
+        if reading.lines:
+            reading.followed = follower.passes.begin(iterator, reading, self._recorder.moment, follower.models)
+            reading.lines = None
+        if not (reading.followed and reading.followed.plan):
+            reading.dealt.is_counting = False
+        follower.passes.fetched(reading.followed, batch)
 
     def watch_logger(self, owner: Any, name: str) -> None:
         """A method that takes a dictionary of values, and writes rank 0's."""
