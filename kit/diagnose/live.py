@@ -14,6 +14,7 @@ from ..verdict.verdict import Finding
 from .attempts import conclude
 from .evidence import Evidence
 from .rules.stall import REPORT_AFTER_S, Stall, find_stall, stall_finding
+from .silence import Signs, as_if_heard_from, signs_of_life, silently_held
 
 # Traces are read one after another, not at one instant, so a proof must be seen twice with nothing moving between.
 CONFIRM_S = 0.06
@@ -54,6 +55,7 @@ class History:
     still_since: Mapping[str, tuple[tuple[int, int], float]] = field(default_factory=dict)
     sightings: Mapping[str, Sighting] = field(default_factory=dict)
     reported_stalls: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    signs: Signs = field(default_factory=dict)
 
 
 class Action(Enum):
@@ -87,6 +89,7 @@ def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
         still_since,
         {name: each for name, each in history.sightings.items() if name in names},
         {name: each for name, each in reported.items() if name in names},
+        signs_of_life(recording.traces, history.signs, snapshot.launches, now),
     )
     decision = Decision(Action.GO_ON, history, stall_is_over=not reported.keys() <= names)
     for attempt in waiting:
@@ -137,6 +140,8 @@ def _all_wait_for_missing_ranks(attempt: Attempt) -> bool:
 
 def _examine(snapshot: Snapshot, attempt: Attempt, decision: Decision, now: float) -> Decision:
     evidence, history = Evidence(attempt), decision.history
+    silent = silently_held(evidence, history.signs, now)
+    evidence = as_if_heard_from(evidence, silent)
     sightings = {name: each for name, each in history.sightings.items() if name != attempt.name}
     if sighting := _sighting(evidence, now):
         first = history.sightings.get(attempt.name)
@@ -144,7 +149,7 @@ def _examine(snapshot: Snapshot, attempt: Attempt, decision: Decision, now: floa
         decision = replace(decision, history=replace(history, sightings=sightings))
         if now - first.time < _confirmation_time(evidence):
             return decision
-        if _has_fresh_heartbeats(attempt, first):
+        if _has_fresh_heartbeats(attempt, first, silent):
             return replace(decision, action=Action.STOP, proof=_proof_of_hang(evidence, first))
     else:
         decision = replace(decision, history=replace(history, sightings=sightings))
@@ -175,12 +180,12 @@ def _confirmation_time(evidence: Evidence) -> float:
     return STRAGGLERS_S if dead or len(waits.stuck | waits.gone) < len(traces) else CONFIRM_S
 
 
-def _has_fresh_heartbeats(attempt: Attempt, first: Sighting) -> bool:
+def _has_fresh_heartbeats(attempt: Attempt, first: Sighting, silent: set[int]) -> bool:
     """A fresh heartbeat shows that the rank has looked at its other threads, and that its trace is no stale copy."""
     for (rank, *_), then in zip(first.stuck, first.heartbeats, strict=True):
         trace = attempt.traces[rank]
         is_fresh = trace.heartbeat.time - trace.clock_shift != then and trace.heartbeat.flags & RankFlag.BLOCKED
-        if not (is_fresh or trace.has_ended):
+        if not (is_fresh or trace.has_ended or rank in silent):
             return False
     return True
 

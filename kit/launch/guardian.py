@@ -299,4 +299,6 @@ class _Guard:
         from .folder import write_verdict
 
         with contextlib.suppress(RanktraceError, OSError):
-            write_verdict(Path(settings.folder), Diagnosis.of(settings.folder).verdict)
+            diagnosis = Diagnosis.of(settings.folder)
+            diagnosis.scrubber.learn_from_command(self._order.command)
+            write_verdict(Path(settings.folder), diagnosis.verdict)

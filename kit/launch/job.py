@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -109,7 +109,7 @@ class _Launcher:
         identity = identify(options)
         folder = self._folder = claim_folder(options, identity)
         launch = self._launch = _new_launch(options, identity.restart)
-        record = self._record = LaunchRecord(folder, launch)
+        record = self._record = LaunchRecord(folder, launch, self._secrets.scrubber)
         record.save()
         if options.out and str(folder) != os.path.abspath(options.out):
             record.say(f"{options.out} is in use, so this run goes to {folder.name}")
@@ -180,6 +180,8 @@ class _Launcher:
                 time.sleep(SIGNAL_SPREAD_S)  # The signal that ended the job may still be on its way here.
             self._pass_on_signals()
             self._report()
+            if self._secrets.is_due:
+                self._locate_secrets(self._ranks.numbers)
             if self._stop.is_set() or self._interruption.is_overdue:
                 self._record.mark_stopped(Outcome.INTERRUPTED)
                 return True
@@ -259,6 +261,7 @@ class _Launcher:
     def _save_verdict(self) -> Diagnosis:
         before = verdict_version(self._folder)
         diagnosis = Diagnosis(self._folder, self._reader.read())
+        diagnosis.scrubber.learn_from(self._secrets.scrubber)
         verdict = diagnosis.verdict
         is_final = all(launch.ended for launch in diagnosis.recording.latest_launches)
         # Another launcher that wrote one meanwhile may have seen more.
@@ -293,15 +296,22 @@ class _Launcher:
         traces = self._reader.read(tail=0, values=False, only={self._launch.id}).traces
         for trace in traces:
             record_fatal_stack(self._folder, trace)
-        if printed := self._secrets.printed(self._folder, self._launch.id, {trace.rank for trace in traces}):
-            self._launch.printed_secrets = printed
-            self._record.save()
+        ranks = {trace.rank for trace in traces}
+        self._locate_secrets(ranks)
         # A command may have ranks on other hosts that are not quite dead yet.
         if self._options.script and self._guardian.state.is_empty:
             trim_traces(self._folder, self._launch.id)
         diagnosis = self._save_verdict()
+        self._secrets.scrubber.learn_from(diagnosis.scrubber)
+        self._secrets.remove_from_traces(self._folder, self._launch.id)
+        self._secrets.locate(self._folder, self._launch, ranks)
+        self._record.save()
         self._report()
         return diagnosis
+
+    def _locate_secrets(self, ranks: Iterable[int]) -> None:
+        if self._secrets.locate(self._folder, self._launch, ranks):
+            self._record.save()
 
     def _exit_status(self, diagnosis: Diagnosis) -> int:
         """A scheduler that has signalled a job goes by its status, so that status is the job's own."""

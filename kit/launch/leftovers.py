@@ -59,7 +59,7 @@ class Leftovers:
         with contextlib.suppress(psutil.Error):
             for orphan in self._guardian.children():
                 has_ranks = orphan in self._ranks.alive.values() or orphan in self._ranks.starters
-                is_starting = not self._ranks.has_had_any and _is_script(orphan)
+                is_starting = not self._ranks.numbers and _is_script(orphan)
                 if (has_ranks or is_starting) and not (once and (orphan, number) in self._signalled):
                     self._signalled.add((orphan, number))
                     orphan.send_signal(number)
@@ -72,7 +72,7 @@ class Leftovers:
         return sorted(filter(is_alive, descendants([self._guardian])), key=lambda process: process.pid)
 
     def _time_to_become_a_rank(self, process: psutil.Process) -> float:
-        if self._ranks.has_had_any:  # Only a further stage of the job could still come.
+        if self._ranks.numbers:  # Only a further stage of the job could still come.
             return SCRIPT_S if process in self._ranks.starters or _has_torch(process) else 0.0
         if not _is_script(process):
             return 0.0

@@ -10,7 +10,7 @@ from ..diagnose.wording import doing
 from ..format.records import RankFlag
 from ..model.collective import Collective
 from ..model.trace import Trace
-from ..verdict.privacy import printable
+from ..privacy.terminal import printable
 
 _MOST_QUEUED = 16  # of a device's collectives; only the oldest matter here
 

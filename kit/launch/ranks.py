@@ -23,19 +23,19 @@ class RankProcesses:
         self._known: set[str] = set()  # traces
         self.alive: dict[int, psutil.Process] = {}  # by pid
         self.starters: set[psutil.Process] = set()  # the job's processes that a rank has descended from
-        self.has_had_any = False
+        self.numbers: set[int] = set()  # of all that there have been
 
     def follow(self, traces: Iterable[Trace]) -> None:
-        own = {trace.name: trace.process.pid for trace in traces if self._is_own(trace)}
-        for pid in {own[name] for name in own.keys() - self._known} - self.alive.keys():
-            self.has_had_any = True
+        own = list(filter(self._is_own, traces))
+        self.numbers.update(trace.rank for trace in own)
+        for pid in {trace.process.pid for trace in own if trace.name not in self._known} - self.alive.keys():
             with contextlib.suppress(psutil.Error, ValueError):
                 rank = psutil.Process(pid)
                 parents = rank.parents()
                 # In a container a rank has another pid than the one it knows, and that one is a stranger's.
                 self.starters.update(parents[: [parent.pid for parent in parents].index(self._guardian_pid)])
                 self.alive[pid] = rank
-        self._known = set(own)
+        self._known = {trace.name for trace in own}
 
     def _is_own(self, trace: Trace) -> bool:
         return (trace.process.launch, trace.process.host) == (self._launch, self._host)

@@ -6,23 +6,25 @@ import time
 from pathlib import Path
 
 from ..format.launch import Launch, Outcome
-from ..verdict.privacy import printable
+from ..privacy.scrubber import Scrubber
 from .folder import write_launch
 
 _MOST_NOTES = 20
 
 
 class LaunchRecord:
-    def __init__(self, folder: Path, launch: Launch) -> None:
-        self.folder, self.launch = folder, launch
+    def __init__(self, folder: Path, launch: Launch, scrubber: Scrubber) -> None:
+        self.folder, self.launch, self.scrubber = folder, launch, scrubber
         self._messages: list[str] = []
         self._noted: set[str] = set()
 
     def save(self) -> None:
-        write_launch(self.folder, self.launch)
+        saved = self.scrubber.data(self.launch)
+        write_launch(self.folder, saved)
+        self.launch.probe_faults = saved.probe_faults  # It notes there that it could not write.
 
     def say(self, text: str) -> None:
-        self._messages.append(printable(text))
+        self._messages.append(self.scrubber.without_secrets(text))
 
     @property
     def has_messages(self) -> bool:

@@ -154,7 +154,7 @@ class Watcher:
         if not (self._options.stop and decision.proof.trace):
             return notice
         concerned = _launches_of(decision.proof, recording)
-        self._notices.send_stop(concerned, notice)
+        self._notices.send_stop(concerned, self._record.scrubber.data(notice))
         self._told_to_stop |= concerned - self._own
         return notice if self._own <= concerned else None
 

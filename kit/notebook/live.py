@@ -12,9 +12,10 @@ from typing import Any
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..launch.job import run_job
+from ..launch.job_secrets import job_scrubber
 from ..launch.options import Options
 from ..launch.progress import Progress
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .kernel import Header, clicks_delivered, current_kernel, end_run_all_on_error, is_attended
 from .live_panel import LivePanel, news
 
@@ -41,7 +42,7 @@ def watch(options: Options, stop: threading.Event) -> Diagnosis:
         with closing(Console()) as console:
             finished = run_job(options, console, stop)
     else:
-        with displayed(options.name, stop) as display:
+        with displayed(options.name, stop, scrubber=job_scrubber(options)) as display:
             finished = run_job(options, display.show, stop)
             display.result = f"{finished.diagnosis.verdict}\n\nThe run is in {finished.diagnosis.folder}"
     if finished.signal:
@@ -51,7 +52,12 @@ def watch(options: Options, stop: threading.Event) -> Diagnosis:
 
 
 @contextmanager
-def displayed(name: str, stop: threading.Event, no_ranks: str = "Waiting for the ranks to start.") -> Iterator[Display]:
+def displayed(
+    name: str,
+    stop: threading.Event,
+    no_ranks: str = "Waiting for the ranks to start.",
+    scrubber: Scrubber | None = None,
+) -> Iterator[Display]:
     """The live panel, whose Stop sets `stop`. Where nobody could see it, only the job's messages are printed."""
     kernel = current_kernel()
     if not (kernel and is_attended(kernel) and importlib.util.find_spec("ipywidgets")):
@@ -67,7 +73,7 @@ def displayed(name: str, stop: threading.Event, no_ranks: str = "Waiting for the
         _stopped_at[request.get("session", "")] = click.get("date")
         stop.set()
 
-    panel = LivePanel(name, stop.set, no_ranks)
+    panel = LivePanel(name, stop.set, no_ranks, scrubber)
     shown = Display(panel.show)
     with clicks_delivered(kernel, panel.button.model_id, stop_at) as can_stop:
         if not can_stop:
@@ -91,4 +97,4 @@ def _refuse_if_stopped_since(request: Header) -> None:
 
 def _print_all(messages: list[str]) -> None:
     for message in messages:
-        print(scrub(message), flush=True)
+        print(Scrubber().text(message), flush=True)

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from ..launch.progress import Activity, Progress, RankProgress
-from ..verdict.privacy import scrub
+from ..privacy.scrubber import Scrubber
 from .widgets import with_stand_in
 
 _MAX_RANKS = 16
@@ -18,11 +18,12 @@ _KEPT_CHARACTERS = 20_000
 class LivePanel:
     """All its text is scrubbed, since a notebook that is saved meanwhile may keep it."""
 
-    def __init__(self, name: str, stop: Callable[[], None], no_ranks: str) -> None:
+    def __init__(self, name: str, stop: Callable[[], None], no_ranks: str, scrubber: Scrubber | None = None) -> None:
         import ipywidgets
 
         self.messages: list[str] = []
-        self._name, self._no_ranks, self._output, self._output_html = scrub(name), no_ranks, "", ""
+        self._scrubber = scrubber or Scrubber()
+        self._name, self._no_ranks, self._output, self._output_html = self._scrubber.text(name), no_ranks, "", ""
         self.button = ipywidgets.Button(
             description="Stop", icon="stop", button_style="danger", tooltip="End every rank"
         )
@@ -34,23 +35,29 @@ class LivePanel:
         self.show(Progress(0.0))
 
     def show(self, progress: Progress) -> None:
-        self.messages += map(scrub, news(progress))
+        self.messages += map(self._scrubber.text, news(progress))
         if progress.output:
             self._output = (self._output + progress.output)[-_KEPT_CHARACTERS:]
-            lines = _text_block(_latest_lines(self._output), "opacity:.7;overflow:hidden;text-overflow:ellipsis")
+            lines = _text_block(
+                _latest_lines(self._output, self._scrubber), "opacity:.7;overflow:hidden;text-overflow:ellipsis"
+            )
             self._output_html = lines and f"<b>rank 0's output</b>{lines}"
         ranks, age = _telling(progress.ranks), f"has run for {progress.elapsed:.0f} s"
         self.title.value = f"<b>{escape(self._name)}</b> {age}"
         self.body.value = (
-            (_rank_table(ranks, len(progress.ranks)) if ranks else f"<div>{escape(self._no_ranks)}</div>")
+            (
+                _rank_table(ranks, len(progress.ranks), self._scrubber)
+                if ranks
+                else f"<div>{escape(self._no_ranks)}</div>"
+            )
             + _text_block("\n".join(self.messages), "white-space:pre-wrap")
             + self._output_html
         )
-        lines = scrub("\n".join(map(str, ranks))) or self._no_ranks
+        lines = self._scrubber.text("\n".join(map(str, ranks))) or self._no_ranks
         self._announce(f"{self._name} {age}", "\n".join([lines, *self.messages[-1:]]), running=True)
 
     def close(self, result: str) -> None:
-        self._announce(f"{self._name} has ended", scrub(result), running=False)
+        self._announce(f"{self._name} has ended", self._scrubber.text(result), running=False)
         for widget in (self.widget, self._heading, self.button, self.title, self.body):
             widget.close()
 
@@ -73,11 +80,12 @@ def _telling(ranks: list[RankProgress]) -> list[RankProgress]:
     return sorted(chosen, key=lambda rank: rank.rank)
 
 
-def _rank_table(ranks: list[RankProgress], total: int) -> str:
+def _rank_table(ranks: list[RankProgress], total: int, scrubber: Scrubber) -> str:
     rows = [_row("th", "rank", "epoch", "step", "hook", "collectives", "now")]
     for rank in ranks:
         now = f"waiting in {rank.waiting_in}" if rank.waiting_in else rank.state
-        rows.append(_row("td", rank.rank, rank.epoch, rank.step, scrub(rank.hook), rank.collectives, scrub(str(now))))
+        hook, doing = scrubber.text(rank.hook), scrubber.text(str(now))
+        rows.append(_row("td", rank.rank, rank.epoch, rank.step, hook, rank.collectives, doing))
     rest = f"<div>and {total - len(ranks)} more ranks</div>" if total > len(ranks) else ""
     return f'<table style="line-height:1.6">{"".join(rows)}</table>{rest}'
 
@@ -93,8 +101,8 @@ def _text_block(text: str, style: str) -> str:
     return f'<pre style="line-height:1.4;margin:.5em 0;{style}">{escape(text)}</pre>' if text else ""
 
 
-def _latest_lines(output: str) -> str:
+def _latest_lines(output: str, scrubber: Scrubber) -> str:
     """The last lines as a terminal would leave them: a progress bar redraws its line after a carriage return."""
     left = "\n".join(line.rstrip().rpartition("\r")[2] for line in output.split("\n"))
     # Scrubbed before it is cut, since half a secret would not be recognised.
-    return "\n".join([line[:200] for line in scrub(left).split("\n") if line][-_OUTPUT_LINES:])
+    return "\n".join([line[:200] for line in scrubber.output(left).split("\n") if line][-_OUTPUT_LINES:])

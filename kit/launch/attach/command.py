@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from ...verdict.privacy import printable
+from ...privacy.terminal import printable
 from .session import attach_to
 
 

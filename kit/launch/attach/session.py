@@ -12,6 +12,7 @@ from ...diagnose.diagnosis import Diagnosis
 from ...errors import RanktraceError
 from ...format.launch import Launch, RunFile
 from ...format.samples import Attachment
+from ...privacy.scrubber import Scrubber
 from ..claim import claim_folder
 from ..command import describe_hardware
 from ..folder import write_launch, write_verdict
@@ -50,6 +51,7 @@ def attach_to(pid: int, out: Path | None = None) -> Diagnosis:
         attachment=attachment,
     )
     folder = claim_folder(Options(script=launch.script or "attached", out=out, exact_out=True), RunFile())
+    launch = Scrubber().data(launch)
     write_launch(folder, launch)
     if launch.probe_faults:
         raise RanktraceError(f"cannot save the run in {folder}, as {launch.probe_faults[0]}: choose another --out")
