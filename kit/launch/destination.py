@@ -89,7 +89,7 @@ class Destination:
                 self._written = self._taken
                 self._changed.notify_all()
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytearray) -> None:
         rest = memoryview(data)
         while rest:
             try:

@@ -46,6 +46,7 @@ from .reading import BUSY_PAUSE_S
 from .record import LaunchRecord
 from .signals import Signals
 from .stack_dumps import record_fatal_stack
+from .trace_keeper import TraceKeeper
 from .watcher import Watcher
 
 CAP_VARIABLE = "RANKTRACE_CAP"
@@ -113,6 +114,7 @@ class _Launcher:
         record.save()
         if options.out and str(folder) != os.path.abspath(options.out):
             record.say(f"{options.out} is in use, so this run goes to {folder.name}")
+        self._keeper = TraceKeeper(record)
         self._reader = FolderReader([folder], classify_stack, launch)
         self._interruption = Interruption(record)
         self._node = NodeLock(folder, launch, options, is_shared=bool(identity.job))
@@ -144,6 +146,7 @@ class _Launcher:
         except OSError as error:
             self._inbox.close()
             self._node.close()
+            self._keeper.close()
             raise RanktraceError(f"cannot start the job: {error.strerror}") from None
         if isinstance(show, Console) and not is_displayed:
             show.relay = guardian.send
@@ -163,6 +166,7 @@ class _Launcher:
             diagnosis = self._conclude()
         finally:
             self._guardian.dismiss(is_impatient=lambda: self._signals.has_ending or self._interruption.is_overdue)
+            self._keeper.close()
         late = next((caught for caught in self._signals.take() if caught.is_ending), None)
         ending = self._interruption.first or late
         return Finished(diagnosis, ending.number if ending else None, self._exit_status(diagnosis))
@@ -281,6 +285,7 @@ class _Launcher:
         self._guardian.release()
         self._inbox.close()
         self._watcher.close()
+        self._keeper.settle()
         self._launch.ended = time.time_ns()
         self._record.save()
 
@@ -296,6 +301,7 @@ class _Launcher:
         traces = self._reader.read(tail=0, values=False, only={self._launch.id}).traces
         for trace in traces:
             record_fatal_stack(self._folder, trace)
+        self._keeper.wait_for_copy()
         ranks = {trace.rank for trace in traces}
         self._locate_secrets(ranks)
         # A command may have ranks on other hosts that are not quite dead yet.

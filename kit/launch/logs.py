@@ -32,7 +32,7 @@ class Logs:
     def start(self) -> None:
         threading.Thread(target=self._save_for_ever, name="logs", daemon=True).start()
 
-    def add(self, rank: int | None, data: bytes) -> None:
+    def add(self, rank: int | None, data: bytes | bytearray) -> None:
         with self._changed:
             unsaved = self._unsaved.setdefault(self._first_rank if rank is None else rank, bytearray())
             if sum(map(len, self._unsaved.values())) < _MOST_UNSAVED:

@@ -78,6 +78,7 @@ class Watcher:
 
     def close(self) -> None:
         self._node.close()
+        self._notices.close()
         with self._surviving_faults():
             self._audit.finish()
 
