@@ -89,6 +89,9 @@ def test_no_secret_of_a_real_job_is_shared(tmp_path, monkeypatch, seed):
     assert "AUC=0.93 NCCL_DEBUG=INFO" in forms["report"]
     assert "5 secret values were hidden" in forms["report"]
     assert "At least 1 secret value was hidden" in forms["rendered notebook"]
+    for path in run.folder.rglob("*"):
+        if path.is_file() and path.suffix != ".log":
+            assert_holds_none(path.read_text("latin-1"), secrets, path.name)
     assert not any(b"never-printed" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
 
 
