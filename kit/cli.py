@@ -51,7 +51,7 @@ class _RunCommand(click.Command):
 @click.option("--python", metavar="EXE", help="Run the ranks in another environment. It needs torch, not ranktrace.")
 @click.option("--patience", type=float, metavar="S", help="Stop once ranks have waited this long for a live rank.")
 @click.option("--timeout", type=float, metavar="S", help="Stop the whole run after this many seconds.")
-@click.option("--no-stop", is_flag=True, help="Report a hang, and leave the job running: it is never signalled.")
+@click.option("--no-stop", is_flag=True, help="Report a hang, leave the job running, and exit with its own status.")
 @click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]... | -- COMMAND...")
 def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) -> NoReturn:
     """Run a script, unedited, and diagnose it. A proven deadlock ends the run at once.
@@ -73,7 +73,7 @@ def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) 
     diagnosis = finished.diagnosis
     with contextlib.suppress(OSError):  # The terminal may have gone.
         click.echo(f"\n{diagnosis.verdict}\n\nThe run is in {printable(str(diagnosis.folder))}")
-    sys.exit(finished.exit_status)
+    finished.exit()
 
 
 @cli.command()

@@ -43,11 +43,6 @@ class JobSecrets:
         self._sizes: dict[Path, int] = {}
         self._next_look = 0.0
 
-    def printed(self, folder: Path, launch: str, ranks: Iterable[int]) -> list[str]:
-        launch_record = Launch(id=launch)
-        self.locate(folder, launch_record, ranks)
-        return sorted({text for _, text in self._places})
-
     @property
     def is_due(self) -> bool:
         """A launcher that is killed has no last look, so it looks while the job runs too."""

@@ -86,7 +86,7 @@ class Layout:
         if dropped := max((lane.trace.dropped_calls for lane in self.lanes), default=0):
             self.notes.append(f"The trace no longer holds the first {dropped:,} collectives.")
         if len(recording.attempts) > 1:
-            self.notes.append(f"Attempt {recording.attempts.index(self.attempt) + 1} of {len(recording.attempts)}.")
+            self.notes.append(f"Attempt {recording.place_of(self.attempt)}.")
 
     def _lane(self, ranks: list[int], trace: Trace) -> Lane:
         rows = np.flatnonzero(trace.calls["state"] != State.WITHDRAWN)

@@ -61,7 +61,11 @@ def _events(recording: Recording, scrubber: Scrubber) -> Iterator[Event]:
         for rank, trace in sorted(attempt.traces.items()):
             pid += 1
             tracks.append(_Track(trace, pid, origin, until, scrubber))
-            name = f"rank {rank}, attempt {number}" if len(recording.attempts) > 1 else f"rank {rank}"
+            name = (
+                f"rank {rank}, attempt {number + attempt.removed_before}"
+                if len(recording.attempts) > 1
+                else f"rank {rank}"
+            )
             yield from tracks[-1].events(name)
         for event in _flows(attempt.matches, tracks, flows):
             flows = event["id"]
