@@ -31,6 +31,7 @@ class Call:
     waiter = NO_CONTEXT
     waiting_threads: tuple[int, ...] = ()
     communicator: Any = None
+    request: Any = None
     device: int | None = None  # the GPU that it is queued on
     is_awaited_next = False  # by torch's own Python, on the thread that issued it
     awaited_natively = False  # by C++, on the host

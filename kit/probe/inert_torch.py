@@ -14,7 +14,7 @@ _C: Any = torch._C
 _TENSOR, _PARAMETER, _NATIVE = torch.Tensor, torch.nn.Parameter, _C._TensorBase
 _NO_HANDLER = getattr(_TENSOR, "__torch_dispatch__", None)
 # Torch 1.12 has no stacks of modes.
-_function_modes, _dispatch_modes = (getattr(_C, f"_len_torch_{kind}_stack", int) for kind in ("function", "dispatch"))
+function_modes, _dispatch_modes = (getattr(_C, f"_len_torch_{kind}_stack", int) for kind in ("function", "dispatch"))
 _requires_grad = vars(_NATIVE)["requires_grad"].__get__
 
 # A module's `vars`, fast enough for every step.
@@ -26,7 +26,7 @@ def unobserved(action: Callable[..., T], *args: Any) -> T:
 
     Every use of a tensor belongs in here. With no mode on, torch's state is left alone: a signal handler may run.
     """
-    if not (_function_modes() or _dispatch_modes()):
+    if not (function_modes() or _dispatch_modes()):
         return action(*args)
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
         return action(*args)

@@ -20,6 +20,7 @@ from . import torch_internals
 from .communicators import ByDevice, Communicators, TracedCommunicator
 from .following import MESSAGES, Following
 from .origins import Origins
+from .repeats import Repeats
 
 _BARRIERS = ("barrier", "monitored_barrier")
 
@@ -46,6 +47,7 @@ class Collectives:
         self._recorder, self.trace = recorder, trace
         self.communicators = Communicators(trace.table)
         self.following = Following(recorder, trace, origins)
+        self.repeats = Repeats(recorder, self)
         self._has_named_device = False
 
     def begin(self, caller: FrameType | None, by_device: ByDevice, request: Request, tensors: list[Any]) -> Call | None:
@@ -63,7 +65,7 @@ class Collectives:
             return None
         site, issuer = self.trace.sites.locate(thread, caller)
         if tensors and communicator.backend == "nccl":
-            return self._begin_on_device(caller, communicator, request, tensors, site, issuer)
+            return self.begin_on_device(caller, communicator, request, tensors, site, issuer)
         op = request.op
         # Only Gloo's Work is sure to be waited for through the wrapper.
         awaited = (
@@ -87,7 +89,7 @@ class Collectives:
             self.trace.table.add(FactsEntry(device=torch.cuda.get_device_name(where)))
         return communicator
 
-    def _begin_on_device(
+    def begin_on_device(
         self,
         caller: FrameType | None,
         communicator: TracedCommunicator,
@@ -131,13 +133,7 @@ class Collectives:
         stream: int = NO_CONTEXT,
     ) -> Call:
         op, on_device = request.op, stream != NO_CONTEXT
-        if not tensors or op in _BARRIERS:
-            identity: tuple = (request, None, ())
-        elif len(tensors) == 1:
-            identity = (request, tensors[0].dtype, (tensors[0].shape,))
-        else:
-            identity = (request, tensors[0].dtype, tuple([each.shape for each in tensors]))
-        signature, elements = communicator.signatures.get(identity) or self._intern(communicator, identity, on_device)
+        signature, elements = self.signature_of(communicator, request, tensors, on_device)
         route = _route(request, on_device) if op in MESSAGES else None
         position = communicator.positions.get(route, 0)
         communicator.positions[route] = position + 1
@@ -146,11 +142,20 @@ class Collectives:
         call = self.trace.in_flight.begin(
             site, issuer, self._recorder.moment, signature, position, state, flags, elements, stream
         )
-        call.communicator = communicator
+        call.communicator, call.request = communicator, request
         return call
 
+    def signature_of(
+        self, communicator: TracedCommunicator, request: Request, tensors: list[Any], on_device: bool
+    ) -> tuple[int, int]:
+        """Its id, and its element count."""
+        if not tensors or request.op in _BARRIERS:
+            identity: tuple = (request, None, ())
+        else:
+            identity = (request, tensors[0].dtype, tuple([each.shape for each in tensors]))
+        return communicator.signatures.get(identity) or self._intern(communicator, identity, on_device)
+
     def _intern(self, communicator: TracedCommunicator, identity: tuple, on_device: bool) -> tuple[int, int]:
-        """A new signature's id, and its element count."""
         request, dtype, shapes = identity
         table, elements = self.trace.table, sum(map(math.prod, shapes))
         is_full = table.is_full(SignatureEntry)

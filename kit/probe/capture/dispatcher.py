@@ -8,8 +8,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from .. import stacks
 from ..in_flight import Call
+from ..inert_torch import function_modes
 from ..patching import Function
 from ..recorder import Recorder
 from . import torch_internals
@@ -41,6 +44,8 @@ OPS = {
     "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
+# Their records depend on more than one tensor and some numbers, or they count their positions apart.
+_UNREPEATED = ("all_to_all", "monitored_barrier", "send", "recv")
 LOCAL_OPS = ("check_for_nan",)
 _FUNCTIONAL_WAITS = ("wait_tensor", "wait_tensors")
 
@@ -74,10 +79,10 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
     peer_at, async_at, timeout_at = at("dst", at("src")), at("async_op", sys.maxsize), at("timeout", sys.maxsize)
 
     is_called_directly = torch_internals.kernels_get_key_sets()
+    may_repeat = is_called_directly and op not in _UNREPEATED and not coalesced
+    numbers_from = min(index for index in (root_at, async_at, timeout_at) if index)
 
-    def begin(
-        collectives: Collectives, caller: FrameType | None, args: tuple
-    ) -> tuple[Call | None, Request, list[Any]]:
+    def begin(collectives: Collectives, caller: FrameType | None, args: tuple) -> Call | None:
         if not is_called_directly:
             caller = stacks.outside_probe(caller)
         by_device = collectives.communicators.of(unbox_group(args[group_at]))
@@ -88,7 +93,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             size = len(next(iter(by_device.values())).ranks)
             splits = args[3:5] if "input_split_sizes" in names else ((), ())
             receives, sends = (_shares(args[side], splits[side], size) for side in (0, 1))
-        fields = (
+        request = Request(
             op,
             given > async_at and not args[async_at],
             reduce_name(args[reduce_at], caller) if reduce_at else "",
@@ -100,14 +105,22 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             given > timeout_at and 0 <= args[timeout_at] < SHORT_TIMEOUT_S * 1000,
             coalesced,
         )
-        request = tuple.__new__(Request, fields)  # A named tuple's own constructor takes three times as long.
-        return collectives.begin(caller, by_device, request, tensors), request, tensors
+        return collectives.begin(caller, by_device, request, tensors)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call, collectives = None, current()
         if collectives:
             try:
-                call, request, tensors = begin(collectives, sys._getframe().f_back, args)
+                caller, tensor = sys._getframe().f_back, args[sized]
+                if type(tensor) is list and len(tensor) == 1:
+                    tensor = tensor[0]
+                if may_repeat and caller and type(tensor) is Tensor and not function_modes():
+                    group = id(collectives.communicators.of(unbox_group(args[group_at])))
+                    reduce = reduce_name(args[reduce_at], caller) if reduce_at else ""
+                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, tensor.device
+                    call = collectives.repeats.begin(arguments, tensor, caller, begin, args)
+                else:
+                    call = begin(collectives, caller, args)
             except Exception as error:
                 recorder.absorb(error)
         if not (collectives and call):
@@ -115,13 +128,14 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
         try:
             result = proceed(keyset & below, *args, **kwargs)
         except BaseException as error:
-            recorder.guarded(collectives.refused)(call, request, error)
+            recorder.guarded(collectives.refused)(call, call.request, error)
             raise
         if not call.is_awaited_next:
             try:
                 boxed = result[-1] if type(result) is tuple else result
                 work = None if boxed is None else unbox_work(boxed)
-                collectives.issued(call, request, work, args[0], bool(tensors) and tensors[0].is_cuda)
+                tensors = tensors_in(args[sized])
+                collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
             except Exception as error:
                 recorder.absorb(error)
         return result
