@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from time import time_ns
 from typing import Any
 
 from ..format.records import NO_CONTEXT, CallFlag, State
@@ -32,6 +32,7 @@ class Call:
     waiting_threads: tuple[int, ...] = ()
     communicator: Any = None
     request: Any = None
+    elements = signature = 0
     device: int | None = None  # the GPU that it is queued on
     is_awaited_next = False  # by torch's own Python, on the thread that issued it
     awaited_natively = False  # by C++, on the host
@@ -76,13 +77,31 @@ class InFlight:
         with self._lock:
             if self._queues:
                 self._poll_next_queue()
-            self.latest_start, self.latest_site = start, site_id = time.time_ns(), site[0]
-            position &= 0xFFFFFFFF
-            index = self._ring.append(
-                0, state, flags, waiter, 0, thread, stream, *moment, start, elements, position, site_id, signature
+            self.latest_start, self.latest_site = start, site_id = time_ns(), site[0]
+            index = self._ring.append_call(
+                state, flags, waiter, thread, stream, moment, start, elements, position, site_id, signature
             )
             call = self.open[index] = Call(index, site, issuer, state, flags)
+        call.elements, call.signature = elements, signature
         return call
+
+    def begin_again(self, call: Call, moment: tuple[int, ...], position: int) -> None:
+        """As `begin`, for a call that was waited for at once, and has ended. Its object stands for the new one too."""
+        with self._lock:
+            if self._queues:
+                self._poll_next_queue()
+            self.latest_start, self.latest_site = start, site = time_ns(), call.site[0]
+            thread, call.state = call.waiter, WAITING
+            index = call.index = self._ring.append_call(
+                WAITING, call.flags, thread, thread, NO_CONTEXT, moment, start, call.elements, position, site, call.signature
+            )
+            self.open[index] = call
+
+    def finish_awaited(self, call: Call) -> None:
+        """As `finish`, for a call that only its own thread knows of, so that it needs no lock."""
+        call.state, self.unexplained_failure = DONE, False
+        if self.open.pop(call.index, None):
+            self._ring.set_end(call.index, time_ns(), DONE)
 
     def join(self, first: Call, others: list[Call]) -> None:
         """From now on `first` stands for them all."""
@@ -105,11 +124,8 @@ class InFlight:
     def finish(self, call: Call, state: int = DONE) -> None:
         with self._lock:
             call.state = state
-            if call.joined or call.finished or call.work is not None:
-                self._write(call, time.time_ns(), 0)
-                self._drop(call)
-            elif self.open.pop(call.index, None):  # the usual case, kept short
-                self._ring.set_progress(call.index, time.time_ns(), state, call.flags & ~CONNECTING, call.waiter, 0)
+            self._write(call, time_ns(), 0)
+            self._drop(call)
             if state == DONE:
                 self.unexplained_failure = False
 

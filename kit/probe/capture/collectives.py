@@ -66,6 +66,17 @@ class Collectives:
         site, issuer = self.trace.sites.locate(thread, caller)
         if tensors and communicator.backend == "nccl":
             return self.begin_on_device(caller, communicator, request, tensors, site, issuer)
+        return self.begin_on_host(caller, communicator, request, tensors, site, issuer)
+
+    def begin_on_host(
+        self,
+        caller: FrameType | None,
+        communicator: TracedCommunicator,
+        request: Request,
+        tensors: list[Any],
+        site: KnownSite,
+        issuer: Issuer,
+    ) -> Call:
         op = request.op
         # Only Gloo's Work is sure to be waited for through the wrapper.
         awaited = (
@@ -133,7 +144,11 @@ class Collectives:
         stream: int = NO_CONTEXT,
     ) -> Call:
         op, on_device = request.op, stream != NO_CONTEXT
-        signature, elements = self.signature_of(communicator, request, tensors, on_device)
+        if not tensors or op in _BARRIERS:
+            identity: tuple = (request, None, ())
+        else:
+            identity = (request, tensors[0].dtype, tuple([each.shape for each in tensors]))
+        signature, elements = communicator.signatures.get(identity) or self._intern(communicator, identity, on_device)
         route = _route(request, on_device) if op in MESSAGES else None
         position = communicator.positions.get(route, 0)
         communicator.positions[route] = position + 1
@@ -145,17 +160,8 @@ class Collectives:
         call.communicator, call.request = communicator, request
         return call
 
-    def signature_of(
-        self, communicator: TracedCommunicator, request: Request, tensors: list[Any], on_device: bool
-    ) -> tuple[int, int]:
-        """Its id, and its element count."""
-        if not tensors or request.op in _BARRIERS:
-            identity: tuple = (request, None, ())
-        else:
-            identity = (request, tensors[0].dtype, tuple([each.shape for each in tensors]))
-        return communicator.signatures.get(identity) or self._intern(communicator, identity, on_device)
-
     def _intern(self, communicator: TracedCommunicator, identity: tuple, on_device: bool) -> tuple[int, int]:
+        """A new signature's id, and its element count."""
         request, dtype, shapes = identity
         table, elements = self.trace.table, sum(map(math.prod, shapes))
         is_full = table.is_full(SignatureEntry)

@@ -117,7 +117,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
                 if may_repeat and caller and type(tensor) is Tensor and not function_modes():
                     group = id(collectives.communicators.of(unbox_group(args[group_at])))
                     reduce = reduce_name(args[reduce_at], caller) if reduce_at else ""
-                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, tensor.device
+                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, tensor.is_cpu or tensor.device
                     call = collectives.repeats.begin(arguments, tensor, caller, begin, args)
                 else:
                     call = begin(collectives, caller, args)

@@ -187,7 +187,9 @@ class Following:
             self._in_flight.wait(call, *issuer, TIMED if 0 < timeout_s < SHORT_TIMEOUT_S else 0)
 
     def end_wait(self, call: Call) -> None:
-        if call.device is None or call.ends_in_wait:
+        if call.is_awaited_next:
+            self._in_flight.finish_awaited(call)
+        elif call.device is None or call.ends_in_wait:
             self._in_flight.finish(call)
         elif not device.capturing():
             self._follow_on_stream(call)

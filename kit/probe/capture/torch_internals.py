@@ -23,6 +23,8 @@ _C10D = _TORCH + "distributed/distributed_c10d.py"
 _NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 # DDP's calls into C++ that issue collectives and wait for them there.
 WAITING_NATIVE_CALLS = ("_broadcast_coalesced", "_verify_params_across_processes", EACH_FORWARD, "_delay_all_reduce")
+_TAKE_OP = {"all_reduce", "reduce", "reduce_scatter_tensor", "reduce_scatter_single"}
+_reduce_names: dict[int, str] = {}  # by the id of the member
 _libraries: list[Any] = []  # A library's kernels last only as long as it does.
 
 
@@ -103,18 +105,17 @@ def tensors_in(argument: Any) -> list[Any]:
 
 def reduce_name(boxed: Any, caller: FrameType | None) -> str:
     """Asking the dispatcher's own argument is the slowest part of a record, so the usual callers are asked instead."""
-    function = caller.f_code.co_name if caller else "_engine_run_backward"
-    if function == "_engine_run_backward":  # C++ inside autograd: DDP's reducer, which always sums
+    if caller is None:  # C++ on one of autograd's threads: DDP's reducer, which always sums
         return "sum"
-    from_python = function == "all_reduce" and caller and caller.f_code.co_filename == _C10D
-    if caller and from_python and (name := _reduce_names().get(id(caller.f_locals.get("op")))):
+    code = caller.f_code
+    if code.co_filename == _C10D and code.co_name in _TAKE_OP and (name := _reduce_names.get(id(caller.f_locals.get("op")))):
         return name
-    return c10d().ReduceOp.RedOpType(boxed.op()).name.lower() if boxed._has_method("op") else ""
-
-
-@functools.cache
-def _reduce_names() -> dict[int, str]:
-    return {id(member): name.lower() for name, member in c10d().ReduceOp.RedOpType.__members__.items()}
+    if code.co_name == "_engine_run_backward":
+        return "sum"
+    kinds = c10d().ReduceOp.RedOpType
+    if not _reduce_names:
+        _reduce_names.update({id(member): name.lower() for name, member in kinds.__members__.items()})
+    return kinds(boxed.op()).name.lower() if boxed._has_method("op") else ""
 
 
 def group_name(group: Any) -> str | None:
