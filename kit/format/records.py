@@ -49,11 +49,12 @@ CALL_PROGRESS: Fields = (
     # How many collectives the rank issued between this one and the wait. A waiting stream holds up only later ones.
     ("waited_after", "I"),
 )
-CALL: Fields = (
+CALL_OPENING: Fields = (
     *CALL_PROGRESS,
     ("thread", "H"),
     ("stream", "H"),  # the stream that was current, for an operation on a device
-    *MOMENT,
+)
+CALL_CLOSING: Fields = (
     ("start", "q"),
     ("elements", "q"),
     # Counts within a communicator, whose creation is 0. Sends and receives count from 0 for each peer and tag.
@@ -61,6 +62,7 @@ CALL: Fields = (
     ("site", "I"),
     ("signature", "I"),
 )
+CALL: Fields = (*CALL_OPENING, *MOMENT, *CALL_CLOSING)
 
 
 class ValueKind(IntEnum):

@@ -11,10 +11,16 @@ from typing import Any, BinaryIO
 
 from . import files, records, training
 from .entries import Process, encode_entry
+from .records import HEADER_SIZE
 
 _FIRST_SIZE = 1 << 12
 _PROGRESS = records.packer(records.CALL_PROGRESS)
 _HEARTBEAT = records.packer(records.HEARTBEAT)
+_COUNT, _pack_count = slice(records.COUNT_OFFSET, records.FAULT_OFFSET), records.COUNT.pack
+_OPENING, _MOMENT = records.packer(records.CALL_OPENING), records.packer(records.MOMENT)
+_CALL = records.packer((("opening", f"{_OPENING.size}s"), ("moment", f"{_MOMENT.size}s"), *records.CALL_CLOSING))
+_END = records.packer(records.CALL_PROGRESS[:2])
+_pack_call, _CALL_SIZE, _pack_end, _END_SIZE = _CALL.pack_into, _CALL.size, _END.pack, _END.size
 
 
 class Ring:
@@ -30,7 +36,7 @@ class Ring:
         records.PREAMBLE.pack_into(self.memory, 0, records.MAGIC, files.FORMAT, self._record.size, capacity)
 
     def _grow(self) -> None:
-        size = min(max(_FIRST_SIZE, 2 * self._size), records.HEADER_SIZE + self._capacity * self._record.size)
+        size = min(max(_FIRST_SIZE, 2 * self._size), HEADER_SIZE + self._capacity * self._record.size)
         # Real blocks first: writing to a hole of a mapped file on a full disk kills the process with SIGBUS.
         while self._size < size:
             self._size += os.pwrite(self._file.fileno(), bytes(size - self._size), self._size)
@@ -39,27 +45,70 @@ class Ring:
     def append(self, *fields: Any) -> int:
         index = self.count
         record = self._record
-        offset = records.HEADER_SIZE + index % self._capacity * record.size
+        offset = HEADER_SIZE + index % self._capacity * record.size
         if offset + record.size > self._size:
             self._grow()
         memory = self.memory
         record.pack_into(memory, offset, *fields)
         self.count = index + 1
         # A slice is one copy, whereas pack_into zeroes its target first and a live reader could see that.
-        memory[records.COUNT_OFFSET : records.FAULT_OFFSET] = records.COUNT.pack(index + 1)
+        memory[_COUNT] = _pack_count(index + 1)
         return index
+
+    def close(self) -> None:
+        """Another thread may be about to write, so from now on this is a ring of one record, in memory."""
+        self._capacity, self._size = 1, HEADER_SIZE + self._record.size
+        self.memory = mmap.mmap(-1, self._size)
+        self._file.close()
+
+
+class CallRing(Ring):
+    """The ring of collectives. The other ranks wait while it is written, so its methods are spelt out."""
+
+    def __init__(self, path: str, capacity: int) -> None:
+        super().__init__(path, records.CALL, capacity)
+        self._moment: tuple[int, ...] = ()
+        self._packed_moment = b""
+
+    def begin(self, opening: bytes, moment: tuple[int, ...], start: int, position: int, what: Any) -> int:
+        """`opening` comes from `pack_opening`. `what` has the record's `elements`, `site_id` and `signature`."""
+        index = self.count
+        offset = HEADER_SIZE + index % self._capacity * _CALL_SIZE
+        if offset + _CALL_SIZE > self._size:
+            self._grow()
+        if moment is not self._moment:
+            self._moment, self._packed_moment = moment, _MOMENT.pack(*moment)
+        memory = self.memory
+        _pack_call(
+            memory,
+            offset,
+            opening,
+            self._packed_moment,
+            start,
+            what.elements,
+            position & 0xFFFFFFFF,
+            what.site_id,
+            what.signature,
+        )
+        self.count = count = index + 1
+        memory[_COUNT] = _pack_count(count)
+        return index
+
+    def set_end(self, index: int, end: int, state: int) -> None:
+        if self.count - index <= self._capacity:
+            offset = HEADER_SIZE + index % self._capacity * _CALL_SIZE
+            self.memory[offset : offset + _END_SIZE] = _pack_end(end, state)
 
     def set_progress(self, index: int, *fields: int) -> None:
         """Replace the CALL_PROGRESS fields of a collective's record, unless the ring has overwritten it."""
         if self.count - index <= self._capacity:
-            offset = records.HEADER_SIZE + index % self._capacity * self._record.size
+            offset = HEADER_SIZE + index % self._capacity * _CALL_SIZE
             self.memory[offset : offset + _PROGRESS.size] = _PROGRESS.pack(*fields)
 
-    def close(self) -> None:
-        """Another thread may be about to write, so from now on this is a ring of one record, in memory."""
-        self._capacity, self._size = 1, records.HEADER_SIZE + self._record.size
-        self.memory = mmap.mmap(-1, self._size)
-        self._file.close()
+
+def pack_opening(state: int, flags: int, waiter: int, thread: int, stream: int) -> bytes:
+    """A new record's fields before its moment."""
+    return _OPENING.pack(0, state, flags, waiter, 0, thread, stream)
 
 
 class TraceWriter:
@@ -67,7 +116,7 @@ class TraceWriter:
 
     def __init__(self, stem: str, process: Process, capacity: int = files.RING_CAPACITY) -> None:
         self._stem, self._capacity, self._checks = stem, capacity, 0
-        self.calls = Ring(stem + files.CALLS_SUFFIX, records.CALL, capacity)
+        self.calls = CallRing(stem + files.CALLS_SUFFIX, capacity)
         self.values = Ring(stem + files.VALUES_SUFFIX, records.VALUE, capacity)
         self._table: BinaryIO = open(stem + files.TABLE_SUFFIX, "xb", buffering=0)  # noqa: SIM115 - open for the rank's life
         self._entries: Counter[type] = Counter()

@@ -10,7 +10,7 @@ from time import time_ns
 from typing import Any
 
 from ..format.records import NO_CONTEXT, CallFlag, State
-from ..format.writer import Ring
+from ..format.writer import CallRing, pack_opening
 from .sites import KnownSite
 from .threads import Issuer
 
@@ -32,7 +32,7 @@ class Call:
     waiting_threads: tuple[int, ...] = ()
     communicator: Any = None
     request: Any = None
-    elements = signature = 0
+    index = -1
     device: int | None = None  # the GPU that it is queued on
     is_awaited_next = False  # by torch's own Python, on the thread that issued it
     awaited_natively = False  # by C++, on the host
@@ -43,14 +43,18 @@ class Call:
     queue: Hashable = None
     finished: Question | None = None
 
-    def __init__(self, index: int, site: KnownSite, issuer: Issuer, state: int, flags: int) -> None:
-        self.index, self.site, self.issuer, self.state, self.flags = index, site, issuer, state, flags
+    def __init__(
+        self, site: KnownSite, issuer: Issuer, state: int, flags: int, stream: int, signature: int, elements: int
+    ) -> None:
+        self.site, self.issuer, self.state, self.flags = site, issuer, state, flags
+        self.site_id, self.signature, self.elements = site.id, signature, elements
         if state == WAITING:
             self.waiter, self.waiting_threads = issuer
+        self.opening = pack_opening(state, flags, self.waiter, issuer.context, stream)
 
 
 class InFlight:
-    def __init__(self, ring: Ring, lock: threading.RLock) -> None:
+    def __init__(self, ring: CallRing, lock: threading.RLock) -> None:
         self._ring, self._lock = ring, lock
         self.open: dict[int, Call] = {}
         self.by_work: dict[int, Call] = {}
@@ -72,29 +76,18 @@ class InFlight:
         stream: int = NO_CONTEXT,
     ) -> Call:
         """Write a collective's record. This comes before the op is issued, since Gloo may abort the process in it."""
-        thread = issuer[0]
-        waiter = thread if state == WAITING else NO_CONTEXT
-        with self._lock:
-            if self._queues:
-                self._poll_next_queue()
-            self.latest_start, self.latest_site = start, site_id = time_ns(), site[0]
-            index = self._ring.append_call(
-                state, flags, waiter, thread, stream, moment, start, elements, position, site_id, signature
-            )
-            call = self.open[index] = Call(index, site, issuer, state, flags)
-        call.elements, call.signature = elements, signature
+        call = Call(site, issuer, state, flags, stream, signature, elements)
+        self.begin_again(call, moment, position, state)
         return call
 
-    def begin_again(self, call: Call, moment: tuple[int, ...], position: int) -> None:
-        """As `begin`, for a call that was waited for at once, and has ended. Its object stands for the new one too."""
+    def begin_again(self, call: Call, moment: tuple[int, ...], position: int, state: int) -> None:
+        """A call that has ended, and that only its thread knew of, can stand for the next one that is like it."""
         with self._lock:
             if self._queues:
                 self._poll_next_queue()
-            self.latest_start, self.latest_site = start, site = time_ns(), call.site[0]
-            thread, call.state = call.waiter, WAITING
-            index = call.index = self._ring.append_call(
-                WAITING, call.flags, thread, thread, NO_CONTEXT, moment, start, call.elements, position, site, call.signature
-            )
+            call.state, self.latest_site = state, call.site_id
+            start = self.latest_start = time_ns()
+            index = call.index = self._ring.begin(call.opening, moment, start, position, call)
             self.open[index] = call
 
     def finish_awaited(self, call: Call) -> None:

@@ -38,6 +38,7 @@ class Probe:
         if (rank := rank_from_environment()) is not None:
             self._settings.route_output(rank)
         recorder.on_open += [self._heartbeat.start, stack_requests.arm]
+        self._heartbeat.chores.append(self._settings.flush_output_if_asked)
         self._failures.install()
         os.register_at_fork(after_in_child=recorder.forget)
         os.register_at_fork(after_in_child=self._failures.forget)

@@ -76,3 +76,31 @@ def test_a_collective_that_may_have_gone_unseen_makes_the_trace_incomplete(tmp_p
 
     assert not run.verdict.trace_complete
     assert says in traces(run)[0].incomplete
+
+
+def test_the_script_finds_no_thread_and_can_pickle_what_was_wrapped(tmp_path):
+    run = healthy(tmp_path, "looks_for_the_probe")
+
+    assert "worded" not in run.output(0)
+    assert [site.handling.kind for site in traces(run)[0].sites if site.handling] == ["WordedError"]
+
+
+def test_an_error_that_words_itself_is_quoted_from_its_traceback(tmp_path):
+    run = jobs.run(tmp_path, HARMLESS, "raises_an_error_that_words_itself")
+
+    assert "shard 3 is missing" in run.findings[0].headline
+    assert run.output(1).count("worded\n") == 1
+
+
+def test_sampling_leaves_torchs_guards_alone(tmp_path):
+    assert "gradient 6.0" in healthy(tmp_path, "prints_a_parameter").output(0)
+
+
+def test_a_repeated_collective_is_recorded_as_it_was_the_first_time(tmp_path):
+    trace = traces(healthy(tmp_path, "repeats_itself"))[0]
+
+    calls = trace.calls[2:]
+    rounds = calls[["site", "signature", "elements", "thread", "waiter", "flags", "state"]].reshape(3, 7).tolist()
+    assert rounds[0] == rounds[1] == rounds[2]
+    assert (len(set(calls["signature"])), len(set(calls["site"]))) == (5, 2)
+    assert calls["position"].reshape(3, 7)[-1].tolist() == [13, 14, 15, 16, 17, 3, 18]

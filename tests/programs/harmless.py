@@ -7,6 +7,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import pickle
 import sys
 import threading
 import time
@@ -104,6 +105,61 @@ def ends_at_once(rank):
     dist.barrier()
     time.sleep(0.2)
     os._exit(3 * rank)  # cite
+
+
+class WordedError(Exception):
+    def __str__(self):
+        print("worded", flush=True)
+        return f"shard {self.args[0]} is missing"
+
+
+def looks_for_the_probe(rank):
+    class Holder:
+        kill = os.kill
+
+    try:
+        raise WordedError(3)
+    except WordedError:
+        dist.barrier()
+    replaced = [os.kill, os.waitpid, os._exit, sys.exit, dist.destroy_process_group, dist._register_comm_hook]
+    assert pickle.loads(pickle.dumps(replaced)) == replaced
+    Holder().kill(os.getpid(), 0)
+    assert threading.enumerate() == [threading.current_thread()]
+
+
+def raises_an_error_that_words_itself(rank):
+    dist.barrier()
+    if rank == 1:
+        raise WordedError(3)
+
+
+def prints_a_parameter(rank):
+    """Printing sets torch's guards, which a frame that is held elsewhere would keep."""
+    if rank == 1:
+        time.sleep(3 * PAUSE_S)
+        return dist.send(torch.ones(1), 0)
+    heartbeat = sys.modules["_ranktrace.probe.heartbeat"]
+    heartbeat.PERIOD_S = heartbeat.ALERT_PERIOD_S = heartbeat.QUIET_S = 1e-4
+    waiter = threading.Thread(target=dist.recv, args=(torch.ones(1), 1))
+    waiter.start()
+    sys.setswitchinterval(1e-5)
+    weight = torch.nn.Parameter(torch.ones(8))
+    while waiter.is_alive():
+        repr(weight)
+    print("gradient", torch.func.grad(lambda x: x * x)(torch.tensor(3.0)).item(), flush=True)
+
+
+def repeats_itself(rank):
+    def reduce(size=1, dtype=torch.float32, op=dist.ReduceOp.SUM, group=None, is_async=False):
+        if work := dist.all_reduce(torch.ones(size, dtype=dtype), op, group, is_async):
+            work.wait()
+
+    variants = [{}, {"size": 2}, {"dtype": torch.int64}, {"op": dist.ReduceOp.MAX}, {"is_async": True}]
+    variants.append({"group": dist.new_group()})
+    for _ in range(3):
+        for variant in variants:
+            reduce(**variant)
+        reduce()
 
 
 def waits_in_a_thread(rank):

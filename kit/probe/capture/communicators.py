@@ -40,8 +40,10 @@ class TracedCommunicator:
         return group is not None and torch_internals.has_failed(group)
 
 
-# A group's communicators, by type of device.
-ByDevice = dict[str, TracedCommunicator]
+class ByDevice(dict[str, TracedCommunicator]):
+    """A group's communicators, by type of device. As a key, it stands for the group."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class Communicators:
@@ -61,7 +63,7 @@ class Communicators:
         for backend in dict.fromkeys(creation.backends.values()):
             entry = CommunicatorEntry(name, creation.ranks, backend, seconds if seconds < SHORT_TIMEOUT_S else None)
             by_backend[backend] = TracedCommunicator(self._table.add(entry), creation.ranks, backend, creation.connects)
-        by_device = {device: by_backend[backend] for device, backend in creation.backends.items()}
+        by_device = ByDevice({device: by_backend[backend] for device, backend in creation.backends.items()})
         if creation.rank is not None:
             self._by_name[creation.name] = by_device
         return by_device
@@ -77,11 +79,11 @@ class Communicators:
         name = torch_internals.group_name(group)
         if name is None:
             self._table.note_unseen("collectives on a group that torch.distributed did not create were not recorded")
-            return {}
+            return ByDevice()
         if name not in self._by_name:
             self._table.note_unseen("a group was made in a way that the probe does not follow")
             if self._table.is_full(CommunicatorEntry):
-                return {}
+                return ByDevice()
             self.register(Creation(name, torch_internals.group_ranks(group), 0, torch_internals.backends_of(group)))
         identity, by_object = id(group), self._by_object
         by_device = by_object[identity] = self._by_name[name]
@@ -92,5 +94,5 @@ class Communicators:
 
     def named(self, name: str | None) -> list[TracedCommunicator]:
         """The communicators of one group or, with None, of all groups."""
-        groups = self._by_name.values() if name is None else [self._by_name.get(name, {})]
+        groups = self._by_name.values() if name is None else [self._by_name.get(name, ByDevice())]
         return list(dict.fromkeys(each for by_device in groups for each in by_device.values()))

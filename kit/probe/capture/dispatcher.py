@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch._C import DisableTorchFunction
 
 from .. import stacks
 from ..in_flight import Call
@@ -56,7 +57,7 @@ Current = Callable[[], "Collectives | None"]
 def install(recorder: Recorder, current: Current) -> None:
     for name, overload in torch_internals.operations("c10d").items():
         arguments = torch_internals.argument_names(overload)
-        if name in OPS and "process_group" in arguments:
+        if name in OPS and "process_group" in arguments and torch_internals.is_all_positional(overload):
             make_kernel = functools.partial(_tracing_kernel, recorder, current, name, arguments)
         elif name not in LOCAL_OPS:
             make_kernel = functools.partial(_unknown_kernel, recorder, name)
@@ -107,7 +108,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
         )
         return collectives.begin(caller, by_device, request, tensors)
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keyset: Any, *args: Any) -> Any:
         call, collectives = None, current()
         if collectives:
             try:
@@ -115,18 +116,20 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
                 if type(tensor) is list and len(tensor) == 1:
                     tensor = tensor[0]
                 if may_repeat and caller and type(tensor) is Tensor and not function_modes():
-                    group = id(collectives.communicators.of(unbox_group(args[group_at])))
+                    group = collectives.communicators.of(unbox_group(args[group_at]))
                     reduce = reduce_name(args[reduce_at], caller) if reduce_at else ""
-                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, tensor.is_cpu or tensor.device
+                    place = tensor.is_cpu or tensor.device
+                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, place
                     call = collectives.repeats.begin(arguments, tensor, caller, begin, args)
                 else:
-                    call = begin(collectives, caller, args)
+                    with DisableTorchFunction():  # A subclass or a mode would be asked for the shape.
+                        call = begin(collectives, caller, args)
             except Exception as error:
                 recorder.absorb(error)
         if not (collectives and call):
-            return proceed(keyset & below, *args, **kwargs)
+            return proceed(keyset & below, *args)
         try:
-            result = proceed(keyset & below, *args, **kwargs)
+            result = proceed(keyset & below, *args)
         except BaseException as error:
             recorder.guarded(collectives.refused)(call, call.request, error)
             raise
@@ -134,8 +137,9 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             try:
                 boxed = result[-1] if type(result) is tuple else result
                 work = None if boxed is None else unbox_work(boxed)
-                tensors = tensors_in(args[sized])
-                collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
+                with DisableTorchFunction():
+                    tensors = tensors_in(args[sized])
+                    collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
             except Exception as error:
                 recorder.absorb(error)
         return result

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .. import stacks
-from ..in_flight import Call
+from ..in_flight import WAITING, Call
 from ..recorder import Recorder
 
 if TYPE_CHECKING:
@@ -40,13 +40,16 @@ class Repeats:
         kind = arguments, thread, hook, thread.reducing, thread.shards_of, thread.above_anchor, exc_info()[0]
         for steps, first in self._earlier.get(kind, ()):  # noqa: B007 - it is used after the loop
             frame: Any = caller
-            for code, offset in steps:
-                if frame is None or frame.f_lasti != offset or frame.f_code is not code:
-                    break
-                frame = frame.f_back
-            else:
-                if frame is thread.anchor:
-                    break
+            try:
+                for code, offset in steps:
+                    if frame.f_lasti != offset or frame.f_code is not code:
+                        break
+                    frame = frame.f_back
+                else:
+                    if frame is thread.anchor:
+                        break
+            except AttributeError:  # This stack is shorter.
+                continue
         else:
             return self._remember(kind, begin(self._collectives, caller, args), caller, thread.anchor)
         communicator = first.communicator
@@ -54,10 +57,12 @@ class Repeats:
             on_device = self._collectives.begin_on_device
             return on_device(caller, communicator, first.request, [tensor], first.site, first.issuer)
         if not first.is_awaited_next or communicator.timed or first.index in self._in_flight.open:
-            return self._collectives.begin_on_host(caller, communicator, first.request, [tensor], first.site, first.issuer)
+            return self._collectives.begin_on_host(
+                caller, communicator, first.request, [tensor], first.site, first.issuer
+            )
         position = communicator.positions[None]
         communicator.positions[None] = position + 1
-        self._in_flight.begin_again(first, recorder.moment, position)
+        self._in_flight.begin_again(first, recorder.moment, position, WAITING)
         self._following.await_next(first)
         return first
 

@@ -52,6 +52,10 @@ def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
+def is_all_positional(overload: Any) -> bool:
+    return not any(argument.kwarg_only for argument in overload._schema.arguments)
+
+
 def intercept(namespace: str, name: str, overload: Any, make_kernel: Callable[[Function], Function]) -> None:
     """Route every call of an op, C++'s too, through `make_kernel(proceed)`. Both take a key set, then the arguments.
 
@@ -108,7 +112,11 @@ def reduce_name(boxed: Any, caller: FrameType | None) -> str:
     if caller is None:  # C++ on one of autograd's threads: DDP's reducer, which always sums
         return "sum"
     code = caller.f_code
-    if code.co_filename == _C10D and code.co_name in _TAKE_OP and (name := _reduce_names.get(id(caller.f_locals.get("op")))):
+    if (
+        code.co_filename == _C10D
+        and code.co_name in _TAKE_OP
+        and (name := _reduce_names.get(id(caller.f_locals.get("op"))))
+    ):
         return name
     if code.co_name == "_engine_run_backward":
         return "sum"
