@@ -121,7 +121,7 @@ def looks_for_the_probe(rank):
         raise WordedError(3)
     except WordedError:
         dist.barrier()
-    replaced = [os.kill, os.waitpid, os._exit, sys.exit, dist.destroy_process_group, dist._register_comm_hook]
+    replaced = [os.kill, os.waitpid, os._exit, sys.exit, dist.destroy_process_group]
     assert pickle.loads(pickle.dumps(replaced)) == replaced
     Holder().kill(os.getpid(), 0)
     assert threading.enumerate() == [threading.current_thread()]

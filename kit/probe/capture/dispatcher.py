@@ -13,7 +13,6 @@ from torch._C import DisableTorchFunction
 
 from .. import stacks
 from ..in_flight import Call
-from ..inert_torch import function_modes
 from ..patching import Function
 from ..recorder import Recorder
 from . import torch_internals
@@ -71,6 +70,8 @@ def install(recorder: Recorder, current: Current) -> None:
 
 
 def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list[str], proceed: Function) -> Function:
+    from ..inert_torch import function_modes  # Not at the top: this module is loaded before torch.nn.
+
     op, sized = OPS[name]
     below, coalesced = torch_internals.keys_below_capture(), "coalesced" in name
     unbox_group, unbox_work = torch_internals.c10d().ProcessGroup.unbox, torch_internals.c10d().Work.unbox
