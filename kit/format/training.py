@@ -178,6 +178,7 @@ class PassEntry:
     steps: int = 0  # the training steps that it had fed by then
     trains: bool = False
     is_complete: bool = False
+    is_for_inference: bool = True  # gradients were off, or a DDP module was in eval mode, at one of its first batches
     sharding: Sharding | None = None
     columns: tuple[DatasetColumn, ...] = ()
     made_at: Frame | None = None

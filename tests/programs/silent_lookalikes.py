@@ -212,6 +212,11 @@ def evaluates_without_padding():
                 loss_of(model, batch)
 
 
+def reads_a_padded_loader_to_check_it():
+    assert all(x.shape[1] == 4 for x, _ in sharded(rows(11)))
+    fit(wrapped(), sharded())
+
+
 def own_fine_tuning_afterwards():
     inner = network()
     fit(DistributedDataParallel(inner), sharded())

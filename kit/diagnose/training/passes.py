@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from ...format.moment import Stage
-from ...format.training import PassEntry
+from ...format.training import PassEntry, ScoreEntry
 from ...model.recording import Attempt
 
 
@@ -23,7 +23,11 @@ def matched_passes(attempt: Attempt) -> list[dict[int, PassEntry]]:
 
 
 def evaluations(attempt: Attempt) -> list[dict[int, PassEntry]]:
-    """The validations and tests. Outside a Trainer, those are the passes over data that no step trains on."""
+    """The validations and tests.
+
+    Outside a Trainer, those are passes over data that no step trains on, with some sign that a model is being scored:
+    a script may also read a loader to warm a cache or to check it.
+    """
     trained_on = {
         (rank, each.dataset)
         for rank, trace in attempt.traces.items()
@@ -33,7 +37,8 @@ def evaluations(attempt: Attempt) -> list[dict[int, PassEntry]]:
 
     def evaluates(rank: int, entry: PassEntry) -> bool:
         if entry.stage == Stage.NONE:
-            return (rank, entry.dataset) not in trained_on
+            is_scored = entry.is_for_inference or bool(attempt.traces[rank].fingerprints.of(ScoreEntry))
+            return is_scored and (rank, entry.dataset) not in trained_on
         return entry.stage in (Stage.VALIDATE, Stage.TEST)
 
     return [passes for passes in matched_passes(attempt) if all(evaluates(*each) for each in passes.items())]

@@ -10,6 +10,8 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import torch
+
 from ...format.frames import Frame
 from ...format.training import ForwardEntry, LineRole, ReplicaEntry, ScoreEntry
 from .. import inert, inert_torch, stacks
@@ -150,6 +152,17 @@ class TrainingFollower:
             is_repeated = replica.has_just_had(optimizer) and internals.runs_hooks_twice(optimizer)
             if not (replica.is_over or is_repeated):
                 replica.updated(optimizer)
+
+    def fetched(self, followed: FollowedPass | None, batch: Any) -> None:
+        if followed and followed.fetched < FIRST_BATCHES:
+            followed.is_for_inference |= self._is_inferring()
+        self.passes.fetched(followed, batch)
+
+    def _is_inferring(self) -> bool:
+        modules = [module for replica in list(self._replicas.values()) if (module := replica.module()) is not None]
+        return not torch.is_grad_enabled() or any(
+            inert_torch.state_of(each).get("training") is False for each in modules
+        )
 
     def pass_ended(self, followed: FollowedPass | None) -> None:
         if followed:

@@ -44,6 +44,7 @@ class FollowedPass:
     steps: int = 0
     trains: bool = False
     is_complete: bool = False
+    is_for_inference: bool = False
     is_written: bool = False
 
 
@@ -169,6 +170,7 @@ class Passes:
             steps=followed.steps,
             trains=followed.trains,
             is_complete=followed.is_complete,
+            is_for_inference=followed.is_for_inference,
             sharding=followed.plan.as_dealt(followed.dealt) if followed.plan else None,
         )
 

@@ -182,7 +182,7 @@ class TrainingWatch:
             reading.lines = None
         if not (reading.followed and reading.followed.plan):
             reading.dealt.is_counting = False
-        follower.passes.fetched(reading.followed, batch)
+        follower.fetched(reading.followed, batch)
 
     def watch_logger(self, owner: Any, name: str) -> None:
         """A method that takes a dictionary of values, and writes rank 0's."""
