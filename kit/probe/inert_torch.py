@@ -10,15 +10,12 @@ import torch
 from . import inert
 
 T = TypeVar("T")
+# This module loads in the middle of `import torch`, when only the native part is certain to be there.
 _C: Any = torch._C
-_TENSOR, _PARAMETER, _NATIVE = torch.Tensor, torch.nn.Parameter, _C._TensorBase
-_NO_HANDLER = getattr(_TENSOR, "__torch_dispatch__", None)
+_NATIVE = _C._TensorBase
 # Torch 1.12 has no stacks of modes.
 function_modes, _dispatch_modes = (getattr(_C, f"_len_torch_{kind}_stack", int) for kind in ("function", "dispatch"))
 _requires_grad = vars(_NATIVE)["requires_grad"].__get__
-
-# A module's `vars`, fast enough for every step.
-state_of: Callable[[Any], dict[str, Any]] = vars(torch.nn.Module)["__dict__"].__get__
 
 
 def unobserved(action: Callable[..., T], *args: Any) -> T:
@@ -33,14 +30,16 @@ def unobserved(action: Callable[..., T], *args: Any) -> T:
 
 
 def is_tensor(value: Any) -> bool:
-    return inert.is_a(value, _TENSOR)
+    return inert.is_a(value, torch.Tensor)
 
 
 def plain(value: Any) -> Any:
     """An ordinary tensor with the same memory, or None if its numbers cannot simply be read. It must not be kept."""
-    if type(value) is _TENSOR or type(value) is _PARAMETER:
+    if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
         tensor = _NATIVE.detach(value)
-    elif is_tensor(value) and inert.class_attribute(value, "__torch_dispatch__") is _NO_HANDLER:
+    elif is_tensor(value) and inert.class_attribute(value, "__torch_dispatch__") is getattr(
+        torch.Tensor, "__torch_dispatch__", None
+    ):
         with _C.DisableTorchFunction():
             tensor = _NATIVE.detach(value)
     else:  # A subclass such as DTensor may answer an operation with a collective.
@@ -50,7 +49,7 @@ def plain(value: Any) -> Any:
 
 
 def requires_grad(tensor: Any) -> bool:
-    if type(tensor) is _PARAMETER:
+    if type(tensor) is torch.nn.Parameter:
         return _requires_grad(tensor)
     with _C.DisableTorchFunction():
         return _requires_grad(tensor)
@@ -64,6 +63,11 @@ def number(value: Any) -> int | float | None:
 def _item(value: Any) -> int | float | None:
     tensor = plain(value)
     return None if tensor is None or tensor.is_cuda or tensor.numel() != 1 else inert.number(tensor.item())
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    """A module's `vars`, fast enough for every step."""
+    return torch.nn.Module.__dict__["__dict__"].__get__(module)
 
 
 def is_module(value: Any) -> bool:
