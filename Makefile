@@ -70,7 +70,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/gpu
 
 benchmarks: $(VENV)/installed
-	status=0; for name in tracing_overhead memory verdict_latency drift_latency scale logging_cost timeline big_log attach peers; do \
+	status=0; for name in call_cost tracing_overhead memory verdict_latency drift_latency scale logging_cost timeline big_log attach peers; do \
 		$(BIN)/python -m tests.benchmarks.$$name || status=1; done; exit $$status
 
 # torch goes in first, pinned: left to an open range, pip fetches the newest, which is gigabytes.
