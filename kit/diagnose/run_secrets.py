@@ -6,7 +6,7 @@ import contextlib
 import glob
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ..format.launch import Launch, SecretPlace
@@ -32,10 +32,9 @@ def scrubber_for(folders: list[Path], recording: Recording) -> Scrubber:
             scrubber.learn(secret)
     messages, sources = _messages(recording), _source_lines(recording)
     outputs = _log_texts(recording.log) if recording.log else _output_texts(folders) if recording.launches else ()
-    for texts in (messages, ["\n".join(sources)], outputs):
-        for text in texts:
-            scrubber.learn_from_text(text)
-    # Outside its strings, the words of a line of code are only names.
+    scrubber.learn_from_code("\n".join(sources))
+    for text in chain(messages, outputs):
+        scrubber.learn_from_text(text)
     scrubber.expect_quotations([*messages, *(string for line in sources for string in _STRING.findall(line))])
     return scrubber
 

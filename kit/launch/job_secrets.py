@@ -22,7 +22,7 @@ from .options import Options
 
 # Of each file's end. It is more than a report shows.
 _MOST_BYTES = 256 << 10
-_LOOK_EVERY_S = 2.0
+_LOOK_EVERY_S, _MOST_OTHER_LOGS = 2.0, 64
 _TRACE_TEXTS = (files.TABLE_SUFFIX, files.ENDS_SUFFIX, files.WHERE_SUFFIX, files.STRUCTURE_SUFFIX)
 _JSON_STRING = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
 
@@ -32,7 +32,7 @@ def job_scrubber(options: Options) -> Scrubber:
     scrubber.learn_from_command(command)
     for script in (options.cwd / word for word in command if word.endswith(".py")):
         with contextlib.suppress(OSError, ValueError):
-            scrubber.learn_from_text(end_of(script, _MOST_BYTES) if script.is_file() else "")
+            scrubber.learn_from_code(end_of(script, _MOST_BYTES) if script.is_file() else "")
     return scrubber
 
 
@@ -55,8 +55,7 @@ class JobSecrets:
             return False
         # A log that has passed its limit is started again.
         self._places = {key: place for key, place in self._places.items() if read_place(folder, place) == key[1]}
-        stems = (f"launch-{launch.id}", *(f"rank{rank}" for rank in ranks))
-        for path in (*(folder / f"{stem}.log" for stem in stems), *_trace_texts(folder, launch.id)):
+        for path in (*_logs(folder, launch, ranks), *_trace_texts(folder, launch.id)):
             with contextlib.suppress(OSError):
                 self._look_at(folder, path)
         before, launch.secret_places = launch.secret_places, list(self._places.values())
@@ -87,6 +86,14 @@ class JobSecrets:
                     if replacements[string[0]] != string[0]:
                         file.seek(string.start())
                         file.write(replacements[string[0]])
+
+
+def _logs(folder: Path, launch: Launch, ranks: Iterable[int]) -> list[Path]:
+    """A rank that left no trace is not among `ranks`, and may still have a log. So may other nodes' ranks."""
+    logs = [folder / f"rank{rank}.log" for rank in ranks]
+    if launch.ended or not logs:
+        logs += sorted(folder.glob("rank*[0-9].log"), key=lambda log: (len(log.name), log.name))[:_MOST_OTHER_LOGS]
+    return [folder / f"launch-{launch.id}.log", *logs]
 
 
 def _trace_texts(folder: Path, launch: str) -> list[Path]:

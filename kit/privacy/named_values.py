@@ -212,8 +212,9 @@ def _is_code(name: _Name, word: str, text: str, start: int) -> bool:
         # In a shell, "password" may well be the password.
         return not (name.separator == "=" and name.text.isupper()) and not (name.is_option and word.islower())
     is_in_python = name.separator == " = " or (name.separator == "=" and name.before.endswith(("(", ", ")))
-    is_named_alike = secrecy_of(word) is not Secrecy.NONE or "." in word
-    return is_in_python and is_named_alike and bool(re.fullmatch(r"[A-Za-z_.]+", word))
+    # In an INI file, a password may be a plain word. A key or a token never is.
+    may_be_name = name.secrecy is not Secrecy.ALWAYS or secrecy_of(word) is not Secrecy.NONE or "." in word
+    return is_in_python and may_be_name and bool(re.fullmatch(r"[A-Za-z_.]+", word))
 
 
 def _rest_of_phrase(name: _Name, word: str, text: str, end: int) -> str:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _Rule = Callable[[str, Span, str], bool]
 
 _MARKUP = re.compile(r"(?is)(<script\b.*?</script>|<style\b.*?</style>|<[a-z/!][^<>]*>)")
+_LITERAL = re.compile(r"""(?s:"{3}.*?"{3}|'{3}.*?'{3})|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|#.*""")
 _REST_OF_FILE_NAME = re.compile(r"[\w./-]{0,200}\.py\b")
 _NUMBERED = re.compile(r"(?:rank|step|epoch|batch|node)[ =:]{1,2}\d{1,9}\b")
 _PATH_FIELDS = ("file", "script", "cwd")
@@ -62,6 +63,13 @@ class Scrubber:
     def learn_from_text(self, text: str) -> None:
         for secret in secrets_of_text(printable(text)):
             self.learn(secret)
+
+    def learn_from_code(self, source: str) -> None:
+        """Outside its strings and comments, the words of a program are only names."""
+        literals = "\n".join(_LITERAL.findall(source))
+        for secret in secrets_of_text(source):
+            if secret in literals:
+                self.learn(secret)
 
     def learn_from_command(self, command: Sequence[str]) -> None:
         for _, secret in secret_arguments(command):

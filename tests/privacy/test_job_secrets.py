@@ -29,6 +29,15 @@ def test_places_are_in_bytes_and_follow_a_log_that_is_started_again(tmp_path, se
     assert [read_place(tmp_path, place) for place in launch.secret_places] == ["okapi"]
 
 
+def test_the_log_of_a_rank_that_left_no_trace_is_searched_too(tmp_path, secrets):
+    launch = Launch(id="abc", ended=1)
+    (tmp_path / "rank1.log").write_text("now okapi")
+
+    secrets.locate(tmp_path, launch, [0])
+
+    assert [read_place(tmp_path, place) for place in launch.secret_places] == ["okapi"]
+
+
 def test_a_trace_loses_its_secrets_and_keeps_its_length_and_its_paths(tmp_path, secrets):
     entry = {"short": "no okapi", "long": 'no "z\u00e9bra-1234"', "stack": [["/okapi/my train.py", 3]]}
     table = tmp_path / "trace/abc-1.table"

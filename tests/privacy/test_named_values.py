@@ -80,6 +80,7 @@ def test_braces_quote_a_field_of_a_connection_string():
         "2 secret values were hidden. No value looked secret, so none was hidden. The secret sauce",
         "reg_token (1, 4, 768)\n| dist_token | 1.5K |\nval_token accuracy 0.9\npin 0-15\npass  # nothing to do",
         "if len(password) > LONGEST_PASSWORD:\n    shorten(x)\nseen_keys = WeakIdKeyDictionary()\nPassword::Check",
+        "tgt_token = labels\nlog_in(api_key=from_vault, user=me)",
         "missing key encoder.layer0conv1x1, token 50256, passed 3 tests, author: ada, bypass=on",
     ],
 )

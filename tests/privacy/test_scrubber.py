@@ -185,3 +185,11 @@ def test_saved_data_keeps_its_paths_and_its_odd_characters(monkeypatch):
     place = {"file": "/home/ada/okapi/my okapi.py", "line": 3, "keys": ["a\x1b[1mb"], "note": "at okapi.py:3"}
 
     assert Scrubber().data({**place, "source": "log_in('okapi')"}) == {**place, "source": "log_in('<hidden>')"}
+
+
+def test_a_script_teaches_its_strings_and_not_its_names():
+    scrubber = Scrubber()
+
+    scrubber.learn_from_code('password = okapi\nDSN = """\nUid=me;Pwd=gnu-17;\n"""\nlog_in(pw="zebra")')
+
+    assert scrubber.text("okapi gnu-17 zebra") == "okapi <hidden> <hidden>"
