@@ -162,15 +162,16 @@ class GroupLife:
 
     def _destroying(self, outcome: int, destroy: Function, group: Any = None) -> Any:
         """`outcome` is what becomes of the operations that the group still has on a device."""
-        closing = self._recorder.guarded(self._destruction_began)(group)
+        guarded = self._recorder.guarded
+        name = None if group is None else guarded(torch_internals.group_name)(group)
+        closing = guarded(self._destruction_began)(group, name)
         result = destroy(group)
         if closing:
-            self._recorder.guarded(self._destruction_ended)(closing, outcome)
+            guarded(self._destruction_ended)(closing, name, outcome)
         return result
 
-    def _destruction_began(self, group: Any) -> list[TracedCommunicator]:
+    def _destruction_began(self, group: Any, name: str | None) -> list[TracedCommunicator]:
         collectives = self.current()
-        name = None if group is None else torch_internals.group_name(group)
         if not collectives or (group is not None and name is None):
             return []
         trace = collectives.trace
@@ -188,9 +189,12 @@ class GroupLife:
             trace.table.add(DestroyedEntry(None if is_world else closing[0].id, site.id, time.time_ns()))
         return closing
 
-    def _destruction_ended(self, closing: list[TracedCommunicator], outcome: int) -> None:
-        if not (trace := self._recorder.trace):
+    def _destruction_ended(self, closing: list[TracedCommunicator], name: str | None, outcome: int) -> None:
+        if not (collectives := self.current()):
             return
+        trace = collectives.trace
+        if name is not None:
+            collectives.communicators.forget(name)
         own = [call for call in trace.in_flight.calls() if call.communicator in closing]
         for call in own:
             if call.device is not None:
