@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import kit
 from kit.format import files, mirror
 from kit.format.entries import CommunicatorEntry, ExitEntry, Process, SignatureEntry, SiteEntry, encode_entry
 from kit.format.launch import Outcome, Proof
@@ -161,6 +162,35 @@ def mount(tmp_path):
         finally:
             server.send_signal(signal.SIGCONT)
             server.terminate()
+
+
+# It works on while the run folder hangs, and then its ranks deadlock.
+_UNDER_A_HANG = """
+import os, signal, sys, time
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+os.kill(int(sys.argv[1]), signal.SIGSTOP)
+for _ in range(300):
+    dist.all_reduce(torch.ones(1))
+time.sleep(1.2)
+dist.barrier()
+assert "/net/" not in open("/proc/self/maps").read()
+os.kill(int(sys.argv[1]), signal.SIGCONT)
+dist.all_reduce(torch.ones(1)) if dist.get_rank() else dist.barrier()
+"""
+
+
+def test_ranks_work_on_while_the_folder_hangs_and_their_deadlock_is_proven_and_saved(tmp_path, mount):
+    (tmp_path / "job.py").write_text(_UNDER_A_HANG)
+    words = ["run", "--out", "net/run", "--ranks", 2, "--timeout", 120, "job.py", mount.pid]
+
+    with jobs.started(tmp_path, *words, forked=True) as launcher:
+        shown, _ = launcher.communicate(timeout=jobs.DEADLINE_S)
+
+    run = kit.load(tmp_path / "disk" / "run")
+    jobs.assert_ended_by_watcher(run)
+    assert [trace.recorded for trace in run._recording.traces] == [303, 303], shown
+    assert not Spool.of(str(tmp_path / "net" / "run"), run._recording.launches[0].id).exists()
 
 
 # A rank with no launcher on its node. It has no child, and nothing else keeps its output open.
