@@ -89,6 +89,8 @@ class RankContexts:
         is_held = any(context not in self._threads for context in self._awaited)
         if self._has_left or (is_held and self.trace.has_ended):
             return DeviceWait.DEVICE
+        if any(self.open[index].is_in_call for index in self._awaited.get(MAIN_THREAD, ())):
+            return DeviceWait.POSSIBLE  # Its launch may have found the queue full.
         return self.trace.heartbeat.device_wait
 
     def collective(self, index: int) -> Collective:
@@ -116,6 +118,13 @@ class RankContexts:
                 after = max(after, index + 1 + each.waited_after)
                 holds.streams[each.waiter] = min(after, holds.streams.get(each.waiter, after))
         return holds
+
+    def may_wait_for_device(self, call: Collective, doomed: set[int], holds: Holds) -> bool:
+        """Whether work that can still finish may be what keeps a thread inside NCCL's call."""
+        others = (self.open[index] for index in self._on_device - doomed)
+        if any(other.index < call.index and not other.is_in_call for other in others):
+            return True
+        return not (call.flags & CallFlag.DEVICE_IDLE or holds.streams.get(call.stream, call.index + 1) <= call.index)
 
     def _waits_for(self, context: int, doomed: set[int]) -> bool:
         return not doomed.isdisjoint(self._awaited.get(context, ()))

@@ -7,6 +7,7 @@ the probe could not see only ever releases.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import numpy as np
 from ..format.records import NO_POSITION, CallFlag, State
 from ..model.collective import POINT_TO_POINT, Collective, Communicator
 from ..model.recording import Attempt
+from ..model.trace import Trace
 from .contexts import RankContexts
 from .disagreements import Disagreements, Slot
 
@@ -24,6 +26,8 @@ _ROOTED = ("broadcast", "scatter", "reduce", "gather", "unseen")
 # Over all ranks. Leaving a rank's later ones out can only lose a proof.
 _MOST_QUEUED = 4096
 _ONLY_ISSUED = -1
+# A call into NCCL that waits for no peer returns long before this.
+_SLOWEST_CALL_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -114,10 +118,22 @@ class _WaitGraph:
         silent = {rank for rank, each in self.ranks.items() if not each.can_issue(doomed[rank], heed_doubt)}
         answers: dict[tuple[int, bool], bool] = {}
 
+        @functools.cache
+        def may_come(communicator: Communicator) -> set[int]:
+            return set(communicator.ranks) - silent - self._departed[communicator]
+
+        def never_returns(call: Collective, needs: _Needs) -> bool:
+            """Which peers NCCL is connecting to is not known, so none may be left that could come."""
+            if not needs.unissued or any(peer != call.rank for peer in may_come(call.communicator)):
+                return False
+            return not self.ranks[call.rank].may_wait_for_device(call, doomed[call.rank], holds[call.rank])
+
         def is_hopeless(rank: int, index: int) -> bool:
             wait, needs = self.waits[rank, index], self._needs[rank, index]
             if heed_doubt and wait.doubt:
                 return False
+            if wait.collective.is_in_call and not wait.mismatch:
+                return never_returns(wait.collective, needs)
             if wait.mismatch or holds[rank].is_behind(wait.collective):
                 return True
             if not wait.needs_all and self._holds[rank].is_behind(wait.collective):
@@ -151,7 +167,7 @@ class _WaitGraph:
         self._needs[rank, collective.index] = needs
         if rank in absent:
             absent -= {rank}
-        return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace.has_ended))
+        return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace))
 
     def _position_needs(self, own: Collective) -> tuple[_Needs, frozenset[int]]:
         connecting = bool(own.flags & CallFlag.CONNECTING)
@@ -212,8 +228,8 @@ def _absent(needs: _Needs) -> frozenset[int]:
     return needs.unissued | {rank for rank, _ in needs.queued}
 
 
-def _doubt(collective: Collective, mismatch: Slot | None, has_ended: bool) -> str:
-    is_over = has_ended or collective.state == State.FAILED
+def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
+    is_over = trace.has_ended or collective.state == State.FAILED
     if collective.timed and not is_over:
         return "its wait has a timeout of its own"
     if mismatch:
@@ -221,4 +237,6 @@ def _doubt(collective: Collective, mismatch: Slot | None, has_ended: bool) -> st
         return "one of the waits has a timeout" if timed else ""
     if collective.communicator.timeout and not is_over:
         return f"its group has a timeout of {collective.communicator.timeout:g} s, which the script may catch"
+    if collective.is_in_call and trace.heartbeat.time - collective.start < _SLOWEST_CALL_S * 1e9:
+        return "its call into NCCL may only be slow"
     return ""

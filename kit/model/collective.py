@@ -164,5 +164,10 @@ class Collective:
         return bool(self.flags & CallFlag.TIMED)
 
     @property
+    def is_in_call(self) -> bool:
+        """Whether its thread is still inside NCCL's call, for a reason that is not known."""
+        return bool(self.flags & CallFlag.IN_CALL) and self.state == State.WAITING
+
+    @property
     def where(self) -> str:
         return ", ".join(part for part in (self.site.hook, str(self.moment)) if part)

@@ -112,6 +112,8 @@ class InFlight:
     def stop_waiting(self, call: Call) -> None:
         with self._lock:
             call.state, call.waiter, call.waiting_threads = OUTSTANDING, NO_CONTEXT, ()
+            if call.device is not None:  # It was followed only while its thread was inside the call.
+                self._unfollow(call)
             self._write(call, 0, 0)
 
     def finish(self, call: Call, state: int = DONE) -> None:
@@ -151,8 +153,10 @@ class InFlight:
             self.open.pop(call.index, None)
             call.work = None
 
-        if (work := call.work) is not None:
-            call.work = weakref.ref(work, abandon)
+        with self._lock:
+            if call.finished:
+                self._unfollow(call)
+                call.work = weakref.ref(call.work, abandon)
 
     def let_go(self, call: Call) -> None:
         """A Work holds its operation's tensors."""

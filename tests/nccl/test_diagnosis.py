@@ -36,6 +36,7 @@ def words_of(finding):
         ("a_thread_issues_the_missing_collective", 2, 4),
         ("pairs_split_from_the_world", 4, 24),
         ("host_far_ahead_of_a_late_rank", 2, 8),
+        ("connects_to_a_very_late_rank", 3, 2),
         ("sharded_training", 2, 6),
     ],
 )
@@ -47,7 +48,15 @@ def test_a_healthy_job_is_left_alone(tmp_path, name, ranks, result):
 
 
 @pytest.mark.parametrize(
-    "wait", ["in_item", "in_a_copy_to_the_host", "in_synchronize", "in_an_event", "in_a_full_launch_queue"]
+    "wait",
+    [
+        "in_item",
+        "in_a_copy_to_the_host",
+        "in_synchronize",
+        "in_an_event",
+        "in_a_full_launch_queue",
+        "in_a_launch_that_holds_the_interpreter_lock",
+    ],
 )
 def test_a_mismatch_is_found_wherever_the_host_comes_to_wait(tmp_path, wait):
     run = standin.run(tmp_path, HANGS, wait, ranks=3, timeout=40)
@@ -68,18 +77,23 @@ def test_a_mismatch_is_found_wherever_the_host_comes_to_wait(tmp_path, wait):
         ("item_between_nccl_and_gloo", 2, "barrier"),
         ("batch_names_the_wrong_peer", 3, "rec(ei)?v|send"),
         ("coalesced_on_one_rank_only", 2, "broadcast"),
+        ("first_use_of_an_algorithm", 2, "broadcast"),
+        ("first_use_of_a_peer", 2, "barrier"),
+        ("launches_block", 2, "all_reduce"),
     ],
 )
 def test_a_deadlock_is_proven(tmp_path, name, ranks, mentions):
-    run = standin.run(tmp_path, HANGS, name, ranks=ranks, timeout=40)
+    env = {"CUDA_LAUNCH_BLOCKING": "1"} if name == "launches_block" else None
+    run = standin.run(tmp_path, HANGS, name, ranks=ranks, env=env, timeout=40)
 
     jobs.assert_ended_by_watcher(run)
     assert cites_its_line(run.findings[0]), run.verdict
     assert re.search(mentions, words_of(run.findings[0])), run.verdict
 
 
-def test_a_wait_for_gradients_is_a_stall_of_the_rank_that_never_came(tmp_path):
-    run = standin.run(tmp_path, HANGS, "gradients_wait_for_a_stuck_rank", patience=4, timeout=40)
+@pytest.mark.parametrize("name", ["gradients_wait_for_a_stuck_rank", "connects_to_a_stuck_rank"])
+def test_a_wait_is_a_stall_of_the_rank_that_never_came(tmp_path, name):
+    run = standin.run(tmp_path, HANGS, name, patience=4, timeout=40)
 
     jobs.assert_ended_by_watcher(run, "stalled")
     assert (run.outcome, run.findings[0].kind, run.findings[0].ranks) == ("stalled", "stall", [1]), run.verdict
@@ -100,6 +114,7 @@ def test_the_ranks_that_the_watchdog_aborted_are_not_blamed(tmp_path):
         ("bad_argument", "size"),
         ("device_assert", "device-side assert"),
         ("device_assert_that_the_watchdog_finds", "device-side assert"),
+        ("no_room_for_nccls_buffers", "DistBackendError: NCCL error: Error while creating shared memory"),
         ("killed", "SIGKILL"),
     ],
 )

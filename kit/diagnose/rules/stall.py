@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from ...model.recording import Attempt
 from ...model.trace import Trace
 from ...verdict.rank_names import name_ranks
 from ...verdict.verdict import Finding, Mark, Place, Severity, Side
+from ..disagreements import Slot
 from ..evidence import Conclusion, Evidence
+from ..out_of_step import explain_divergence
 from ..waits import Waits
 from ..wording import distinct, doing, library_call, most_telling, side_of, stack_places, verb, worth_showing
 
@@ -76,6 +78,8 @@ def find_stall(attempt: Attempt, waits: Waits) -> Stall | None:
         if not wait.absent <= attempt.traces.keys() and _is_starting_up(attempt.traces[rank], collective):
             return None
         waiting.append(rank)
+        if collective.is_in_call and not wait.absent:  # NCCL may be connecting the whole group.
+            absent.update(collective.communicator.ranks)
         if id(wait.absent) not in seen:
             seen.add(id(wait.absent))
             absent |= wait.absent
@@ -109,6 +113,9 @@ def stall_finding(
     sides, places = whereabouts(attempt, stall.awaited)
     notes = ["this is no proof of a deadlock: a slow rank looks the same"]
     advice = "see whether that code is slow or stuck"
+    slots = (each.mismatch for rank in stall.waiting for each in waits.blocked[rank] if not each.doubt)
+    if mismatch := next(filter(None, slots), None):
+        return _mismatch_finding(attempt, waits, mismatch, severity)
     if stall.awaited:
         which = "which are" if stall.awaited[1:] else "which is"
         headline = f"{waiting} for {name_ranks(stall.awaited)}, {which} outside any collective"
@@ -147,6 +154,12 @@ def stall_finding(
         notes=notes,
         marks=[Mark(rank, waits.blocked[rank][0].collective.index, "blocked") for rank in stall.waiting],
     )
+
+
+def _mismatch_finding(attempt: Attempt, waits: Waits, mismatch: Slot, severity: Severity) -> Finding:
+    finding, _ = explain_divergence(attempt, waits, mismatch, "mismatch")
+    finding.notes.append("these collectives cannot work together, but no rank's host is known to have stopped for good")
+    return replace(finding, severity=severity)
 
 
 def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Place]]:

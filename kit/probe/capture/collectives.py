@@ -11,14 +11,15 @@ import torch
 from ...format.entries import FactsEntry, SignatureEntry
 from ...format.records import NO_CONTEXT
 from ...format.stack_text import CodeLine
-from ..blame import blame_peer, is_device_fault
+from .. import inert
+from ..blame import blame_peer, is_own_fault
 from ..in_flight import CONNECTING, FAILED, JOINS_BATCH, OUTSTANDING, TIMED, WAITING, WITHDRAWN, Call
 from ..recorder import OpenTrace, Recorder
 from ..sites import KnownSite
 from ..threads import Issuer
 from . import torch_internals
 from .communicators import ByDevice, Communicators, TracedCommunicator
-from .following import MESSAGES, Following
+from .following import IN_CALL, MESSAGES, Following
 from .origins import Origins
 from .repeats import Repeats
 
@@ -110,26 +111,30 @@ class Collectives:
         issuer: Issuer,
     ) -> Call:
         index, batch = tensors[0].device.index, self.following.open_batch()
-        stream = self.following.stream_id(torch.cuda.current_stream(index))
+        current_stream = torch.cuda.current_stream(index)
+        stream = self.following.stream_id(current_stream)
         is_message = request.op in MESSAGES
         # A batch connects all ranks, whatever it holds. So may one that C++ has opened.
         connection = request.peer if is_message and batch is None else None
         from_python = caller is not None and torch_internals.is_python_api(caller.f_code)
         is_alone = batch is None and (from_python or not is_message)
-        state, flags = OUTSTANDING, JOINS_BATCH if batch else 0
         if is_alone and request.op == "barrier" and request.synchronous:
-            state = WAITING
+            flags = 0
         elif is_alone and connection not in communicator.connected:
-            state, flags = WAITING, CONNECTING
+            flags = CONNECTING
+        else:
+            flags = IN_CALL | JOINS_BATCH if batch else IN_CALL
         # NCCL runs a coalesced operation as one for each tensor, and another rank may issue those one by one.
         parts = [[tensor] for tensor in tensors] if request.coalesced else [tensors]
-        call = self._record(communicator, request, parts[0], site, issuer, state, flags, stream)
+        call = self._record(communicator, request, parts[0], site, issuer, WAITING, flags, stream)
         others = [
             self._record(communicator, request, part, site, issuer, OUTSTANDING, JOINS_BATCH, stream)
             for part in parts[1:]
         ]
         self.trace.in_flight.join(call, others)
         call.device = index
+        if flags & IN_CALL:
+            self.following.follow_inside_call(call, current_stream)
         return call
 
     def _record(
@@ -203,8 +208,8 @@ class Collectives:
     def refused(self, call: Call, request: Request, error: BaseException) -> None:
         """The op raised. Unless the backend failed under it, it rejected its arguments and never began."""
         self.following.forget_awaited()
-        waits_in_call = request.op == "monitored_barrier" and isinstance(error, RuntimeError)
-        if (waits_in_call or torch_internals.is_backend_error(error)) and not is_device_fault(error):
+        waits_in_call = request.op == "monitored_barrier" and inert.is_a(error, RuntimeError)
+        if (waits_in_call or torch_internals.is_backend_error(error)) and not is_own_fault(error):
             blame_peer(error)
             self.trace.in_flight.finish(call, FAILED)
             return

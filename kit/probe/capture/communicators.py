@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from datetime import timedelta
 from typing import Any
 
 from ...format.entries import CommunicatorEntry
+from .. import inert
 from ..interning import InternedTable
 from . import torch_internals
 from .torch_internals import Creation
@@ -37,7 +39,7 @@ class TracedCommunicator:
 
     def has_failed(self) -> bool:
         group = self.group() if self.group else None
-        return group is not None and torch_internals.has_failed(group)
+        return torch_internals.is_native(group) and torch_internals.has_failed(group)
 
 
 class ByDevice(dict[str, TracedCommunicator]):
@@ -54,7 +56,8 @@ class Communicators:
         self._namesakes: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
     def register(self, creation: Creation) -> ByDevice:
-        seconds = creation.timeout.total_seconds() if creation.timeout else SHORT_TIMEOUT_S
+        seconds = timedelta.total_seconds(creation.timeout) if inert.is_a(creation.timeout, timedelta) else 0
+        seconds = seconds or SHORT_TIMEOUT_S
         # torch can give a destroyed group's name to a new one, which counts from the start again.
         earlier = self._namesakes[creation.name, creation.ranks]
         self._namesakes[creation.name, creation.ranks] += 1

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import time
 import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from ...format.entries import Context, ContextKind
-from ..blame import blame_peer, is_device_fault
+from ...format.records import CallFlag
+from .. import inert
+from ..blame import blame_peer
 from ..in_flight import FAILED, TIMED, WAITING, Call, Question
 from ..recorder import OpenTrace, Recorder
 from ..sites import is_in_autograd
@@ -21,7 +23,9 @@ from .communicators import SHORT_TIMEOUT_S
 from .origins import Origin, Origins
 
 MESSAGES = ("send", "recv")
-_BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+IN_CALL, DEVICE_IDLE = int(CallFlag.IN_CALL), int(CallFlag.DEVICE_IDLE)
+# The script has the Work of a send or a receive long before this, and most calls into NCCL have returned.
+_SETTLED_AFTER_S = 0.05
 # NCCL takes longer than this to give up on an operation.
 _SUSPECT_AFTER_S = 0.02
 
@@ -42,7 +46,8 @@ class Following:
         self._streams: dict[tuple[int, int], int] = {}
         self._gradients: list[Call] = []  # of tensors on a GPU
         self._by_result: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
-        self._waits_block_host = any(os.environ.get(name) == "1" for name in _BLOCKING_WAIT_VARIABLES)
+        self._waits_block_host = torch_internals.waits_block_host()
+        self._launches_block = torch_internals.launches_block()
         self.await_gradients = recorder.guarded(self._await_gradients)
 
     def stream_id(self, stream: Any) -> int:
@@ -64,18 +69,36 @@ class Following:
     def forget_awaited(self) -> None:
         self._issuing.awaited = None
 
+    def follow_inside_call(self, call: Call, stream: Any) -> None:
+        """NCCL connects inside a call that first uses an algorithm or a peer, and no caller can tell which will.
+
+        A host that stays in one although its stream has nothing to do is not waiting for room in the launch queue.
+        """
+        call.flags &= ~IN_CALL  # The record loses it with its next change.
+        settled_at = time.monotonic() + _SETTLED_AFTER_S
+
+        def look() -> None:
+            is_inside = call.waiting_threads and time.monotonic() > settled_at
+            if is_inside and (self._launches_block or device.ask(call.device, stream.query)):
+                self._in_flight.wait(call, call.waiter, call.waiting_threads, IN_CALL | DEVICE_IDLE)
+
+        self._in_flight.follow(call, "inside a call", look)
+
     def launched(self, call: Call, op: str, synchronous: bool, work: Any, result: Any, on_gpu: bool) -> None:
         in_flight, issuing = self._in_flight, self._issuing
         if issuing.message:
             in_flight.hold_weakly(issuing.message)
             issuing.message = None
         if call.device is None:
-            if work is None:
+            if not torch_internals.is_native(work):
+                if work is not None:
+                    self._trace.table.note_unseen("the probe does not follow a Work that is written in Python")
                 in_flight.finish(call)
                 return
             in_flight.hold(call, work)
             if op in MESSAGES:  # Gloo completes these only inside wait().
                 issuing.message = call
+                self._hold_weakly_soon(call)
             else:
                 in_flight.follow(call, call.communicator, functools.partial(_outcome, work))
         elif device.capturing():
@@ -83,11 +106,22 @@ class Following:
             in_flight.finish(call)
             return
         elif issuing.batch is not None:
+            in_flight.stop_waiting(call)
             issuing.batch.append(call)
             return
         elif not self._launched_on_device(call, op == "barrier", synchronous, work):
             return
         self._expect_wait(call, self._origins.of(call.site, op), result, on_gpu)
+
+    def _hold_weakly_soon(self, call: Call) -> None:
+        """The Work keeps its tensor, and the thread's next collective may be a long way off."""
+        settled_at = time.monotonic() + _SETTLED_AFTER_S
+
+        def loosen() -> None:
+            if time.monotonic() > settled_at:
+                self._in_flight.hold_weakly(call)
+
+        self._in_flight.follow(call, "messages", loosen)
 
     def _launched_on_device(self, call: Call, is_barrier: bool, synchronous: bool, work: Any) -> bool:
         """Returns whether a wait for it may still come."""
@@ -147,6 +181,16 @@ class Following:
         if issuing.batch is None:
             issuing.batch = []
 
+    def launch_batch(self) -> None:
+        """The call that ends a batch is about to be made. NCCL connects and launches in that of the outermost."""
+        issuing = self._issuing
+        if issuing.batch and issuing.batch_depth == 1:
+            first, *others = issuing.batch
+            self._in_flight.join(first, others)
+            issuing.batch = [first]
+            self._in_flight.wait(first, *first.issuer, IN_CALL)
+            self.follow_inside_call(first, torch.cuda.current_stream(first.device))
+
     def end_batch(self, work: Any, error: BaseException | None = None) -> None:
         """NCCL launches nothing until the outermost batch ends. It gives a synchronous one no Work."""
         issuing = self._issuing
@@ -156,9 +200,8 @@ class Following:
         calls, issuing.batch = issuing.batch, None
         if not calls:
             return
-        first, *others = calls
-        self._in_flight.join(first, others)
-        if error:
+        first = calls[0]
+        if error is not None:
             self.wait_failed(first, error)
         else:
             self._launched_on_device(first, False, work is None, work)
@@ -170,7 +213,7 @@ class Following:
             issuing.awaited = None
             return call
         if call := self._in_flight.by_work.get(id(work)):
-            self._begin_wait(call, timeout.total_seconds() if hasattr(timeout, "total_seconds") else 0)
+            self._begin_wait(call, timedelta.total_seconds(timeout) if inert.is_a(timeout, timedelta) else 0)
         return call
 
     def begin_tensor_waits(self, tensors: list[Any]) -> list[Call]:
@@ -195,8 +238,7 @@ class Following:
             self._follow_on_stream(call)
 
     def wait_failed(self, call: Call, error: BaseException) -> None:
-        if not is_device_fault(error):
-            blame_peer(error)
+        blame_peer(error)
         self._in_flight.finish(call, FAILED)
 
     def _follow_on_stream(self, call: Call) -> None:

@@ -6,7 +6,7 @@ from enum import Enum
 from types import CodeType
 from typing import Any
 
-from .. import stacks
+from .. import inert, stacks
 from ..sites import KnownSite
 from . import instructions, torch_internals
 
@@ -26,7 +26,7 @@ class Origins:
 
     def add_gradient_hook(self, hook: Any) -> None:
         """DDP waits for the future that its communication hook returns."""
-        if code := getattr(getattr(hook, "func", hook), "__code__", None):
+        if code := inert.code_of(hook):
             self._hooks.add(code)
 
     def of(self, site: KnownSite, op: str) -> Origin:

@@ -14,7 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import inert
+from ..blame import native_message
 from ..patching import Function
+from .tensor_facts import TensorFacts, readable
 
 CREATE_GROUP = "_new_process_group_helper"
 EACH_FORWARD = "_rebuild_buckets"  # DDP calls it in every forward pass with gradients on, under no_sync too.
@@ -25,11 +28,32 @@ _NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 WAITING_NATIVE_CALLS = ("_broadcast_coalesced", "_verify_params_across_processes", EACH_FORWARD, "_delay_all_reduce")
 _TAKE_OP = {"all_reduce", "reduce", "reduce_scatter_tensor", "reduce_scatter_single"}
 _reduce_names: dict[int, str] = {}  # by the id of the member
+_TRUE_WORDS = ("y", "yes", "1", "t", "true")
 _libraries: list[Any] = []  # A library's kernels last only as long as it does.
 
 
 def c10d() -> ModuleType:
     return torch._C._distributed_c10d
+
+
+def is_native(value: Any) -> bool:
+    """Whether a group, a store or a Work is torch's own. Any call on another may run the script's code."""
+    return id(type(value)) in _native_classes()
+
+
+@functools.cache
+def _native_classes() -> frozenset[int]:
+    return frozenset(id(value) for value in vars(c10d()).values() if isinstance(value, type))
+
+
+def waits_block_host() -> bool:
+    """As torch reads it: in any letter case, and the newer name first."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in _TRUE_WORDS
+
+
+def launches_block() -> bool:
+    return any(os.environ.get(f"{runtime}_LAUNCH_BLOCKING", "").lower() in _TRUE_WORDS for runtime in ("CUDA", "HIP"))
 
 
 def has_dispatcher_ops() -> bool:
@@ -82,7 +106,7 @@ def intercept(namespace: str, name: str, overload: Any, make_kernel: Callable[[F
     kernel = make_kernel(proceed)
 
     def kernel_without_keyset(*args: Any, **kwargs: Any) -> Any:
-        tensor = next(tensor for argument in args[:2] for tensor in tensors_in(argument))
+        tensor = next(tensor for argument in args[:2] for tensor in _flattened(argument))
         return kernel(torch._C._dispatch_keys(tensor), *args, **kwargs)
 
     library.impl(name, kernel_without_keyset, "BackendSelect")
@@ -99,12 +123,17 @@ def keys_below_capture() -> Any:
 
 
 def tensors_in(argument: Any) -> list[Any]:
+    """Each in a form that can be asked for its dtype, shape and device without running the script's code."""
+    return readable(_flattened(argument))
+
+
+def _flattened(argument: Any) -> list[Any]:
     if type(argument) is list:
         nested = argument and type(argument[0]) is list
         return [tensor for item in argument for tensor in item] if nested else argument
     if type(argument) is tuple:
-        return tensors_in(list(argument))
-    return [argument] if isinstance(argument, torch.Tensor) else []
+        return _flattened(list(argument))
+    return [argument] if inert.is_a(argument, torch.Tensor) else []
 
 
 def reduce_name(boxed: Any, caller: FrameType | None) -> str:
@@ -127,9 +156,14 @@ def reduce_name(boxed: Any, caller: FrameType | None) -> str:
 
 
 def group_name(group: Any) -> str | None:
+    return _registered("pg_names", group)
+
+
+def _registered(table: str, group: Any) -> Any:
+    """A group's entry in one of torch's tables. Looking it up would run the `__hash__` of a class of the script's."""
     module = torch.distributed.distributed_c10d
-    names = module._world.pg_names if hasattr(module, "_world") else vars(module)["_pg_names"]
-    return names.get(group)
+    entries = getattr(module._world, table) if hasattr(module, "_world") else vars(module)[f"_{table}"]
+    return next((entry for known, entry in inert.items(entries) if known is group), None)
 
 
 def default_group() -> Any:
@@ -137,9 +171,7 @@ def default_group() -> Any:
 
 
 def group_ranks(group: Any) -> tuple[int, ...]:
-    module = torch.distributed.distributed_c10d
-    ranks = module._world.pg_group_ranks if hasattr(module, "_world") else vars(module)["_pg_group_ranks"]
-    return tuple(ranks[group])
+    return tuple(_registered("pg_group_ranks", group))
 
 
 def known_groups() -> list[Any]:
@@ -188,7 +220,7 @@ def _connects_at_once(given: dict[str, Any]) -> bool:
 def split_from(parent: Any, args: tuple, kwargs: dict[str, Any]) -> Creation | None:
     """From the arguments of ProcessGroup.split_group, if torch.distributed has named the group."""
     given = dict(zip(("ranks", "timeout", "opts", "group_name"), args, strict=False)) | kwargs
-    if not given.get("group_name") or group_name(parent) is None:
+    if not given.get("group_name") or not is_native(parent) or group_name(parent) is None:
         return None
     members, own = list(given["ranks"]), parent.rank()
     parents_ranks = group_ranks(parent)
@@ -203,14 +235,15 @@ def split_from(parent: Any, args: tuple, kwargs: dict[str, Any]) -> Creation | N
 
 
 def backends_of(group: Any) -> dict[str, str]:
-    return backends_by_device(str(torch.distributed.get_backend(group)))
+    return backends_by_device(str(_registered("pg_map", group)[0]))
 
 
 def backends_by_device(backend: str) -> dict[str, str]:
     """For each type of device, its backend's plain name. The variants of NCCL are all "nccl"."""
     module: Any = torch.distributed.distributed_c10d
     backends = dict.fromkeys(("cpu", "cuda"), backend)
-    if hasattr(module, "BackendConfig"):
+    # BackendConfig warns of a name that it does not know.
+    if hasattr(module, "BackendConfig") and (":" in backend or backend.lower() in module.Backend.backend_list):
         with contextlib.suppress(ValueError, RuntimeError):  # for torch to reject
             backends = module.BackendConfig(backend).get_device_backend_map()
     return {device: "nccl" if name in _NCCL_NAMES else str(name) for device, name in backends.items()}
@@ -219,10 +252,10 @@ def backends_by_device(backend: str) -> dict[str, str]:
 def agree_on_token(store: Any) -> str:
     """A random text that the first rank to come leaves in the store. Nobody waits for another."""
     base = store
-    while hasattr(base, "underlying_store"):
+    while is_native(base) and hasattr(base, "underlying_store"):
         base = base.underlying_store
     # What another kind of store does with a new key is not known.
-    if type(base).__name__ in ("TCPStore", "FileStore", "HashStore", "PrefixStore"):
+    if is_native(base) and type(base).__name__ in ("TCPStore", "FileStore", "HashStore", "PrefixStore"):
         with contextlib.suppress(RuntimeError, AttributeError):
             return store.compare_set("ranktrace/rendezvous", "", uuid.uuid4().hex).decode()
     return ""
@@ -238,7 +271,7 @@ def has_failed(group: Any) -> bool:
 
 def is_backend_error(error: BaseException) -> bool:
     """As opposed to a rejected argument."""
-    return isinstance(error, getattr(torch.distributed, "DistError", ())) or "NCCL error" in str(error)
+    return issubclass(type(error), getattr(torch.distributed, "DistError", ())) or "NCCL error" in native_message(error)
 
 
 def is_python_api(code: CodeType) -> bool:
@@ -262,6 +295,8 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 def storage_id(tensor: Any) -> int:
     """torch knows a functional collective by the storage of its result."""
+    if type(tensor) is TensorFacts:
+        return tensor.storage_id
     try:
         return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from ...format.moment import Moment, Stage
+from .. import inert
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
 from . import torch_internals
@@ -62,6 +64,8 @@ def watch_batches(recorder: Recorder, current: Current) -> None:
 
     @wrap_if_present(group_class, "_end_coalescing")
     def _end(end: Function, *args: Any, **kwargs: Any) -> Any:
+        if collectives := current():
+            recorder.guarded(collectives.following.launch_batch)()
         try:
             work = end(*args, **kwargs)
         except BaseException as error:
@@ -76,12 +80,12 @@ def watch_timeouts(recorder: Recorder, current: Current) -> None:
     def note(group: Any, timeout: Any) -> None:
         if collectives := current():
             for communicator in collectives.communicators.of(group).values():
-                communicator.timed = timeout.total_seconds() < SHORT_TIMEOUT_S
+                communicator.timed = timedelta.total_seconds(timeout) < SHORT_TIMEOUT_S
 
     @wrap_if_present(torch_internals.c10d().ProcessGroup, "set_timeout")
     def _(set_timeout: Function, group: Any, timeout: Any) -> None:
         set_timeout(group, timeout)
-        if hasattr(timeout, "total_seconds"):
+        if inert.is_a(timeout, timedelta):
             note(group, timeout)
 
 

@@ -55,6 +55,14 @@ def device_assert_that_the_watchdog_finds():
     total.sum().item()
 
 
+def no_room_for_nccls_buffers():
+    join()
+    if AT_FAULT:
+        os.environ["STANDIN_GPU_SYSTEM_ERROR"] = "Error while creating shared memory segment /dev/shm/nccl-1"
+    dist.broadcast(total := ones(), 0)  # cite
+    total.sum().item()
+
+
 def killed():
     join()
     if AT_FAULT:

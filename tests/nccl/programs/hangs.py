@@ -1,5 +1,6 @@
 """NCCL programs that never end. In most, the host is past the collective that holds it up."""
 
+import ctypes
 import sys
 import threading
 
@@ -40,6 +41,45 @@ def in_a_full_launch_queue():
     total = mismatch()
     while True:
         total += 1
+
+
+def in_a_launch_that_holds_the_interpreter_lock():
+    mismatch()
+    runtime = ctypes.PyDLL(None)  # As in Inductor's launcher, its calls keep the lock.
+    while True:
+        runtime.cudaLaunchHostFunc(None, runtime.getpid, None)
+
+
+def async_in_opposite_orders(collective):
+    """Healthy, unless the host waits inside the call."""
+    groups = [connect(dist.new_group()) for _ in range(2)]
+    for work in [collective(group) for group in (reversed(groups) if RANK else groups)]:
+        work.wait()
+    torch.cuda.synchronize()
+
+
+def first_use_of_an_algorithm():
+    async_in_opposite_orders(lambda group: dist.broadcast(ones(), 0, group, async_op=True))  # cite
+
+
+def launches_block():
+    async_in_opposite_orders(lambda group: dist.all_reduce(ones(), group=group, async_op=True))  # cite
+
+
+def first_use_of_a_peer():
+    host_group = dist.new_group(backend="gloo")
+    if RANK == 1:
+        dist.barrier(host_group)  # cite
+    works = dist.batch_isend_irecv(exchange(1 - RANK, 1 - RANK)[1])  # cite
+    if RANK == 0:
+        dist.barrier(host_group)
+    works[0].wait()
+
+
+def connects_to_a_stuck_rank():
+    if RANK == 1:
+        threading.Event().wait()  # cite
+    dist.broadcast(ones(), 0, async_op=True)
 
 
 def one_more_batch():
@@ -116,7 +156,7 @@ def coalesced_on_one_rank_only():
 
 
 if __name__ == "__main__":
-    join()
+    join(**{"device_id": torch.device("cuda", RANK)} if "first_use" in sys.argv[1] else {})
     globals()[sys.argv[1]]()
     if dist.is_initialized() and sys.argv[1] != "last_collective_then_exit":
         dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -145,6 +146,21 @@ def host_far_ahead_of_a_late_rank():
             be_late(1)
         net(ones()).sum().backward()
     return net.module.bias.grad.sum()
+
+
+def connects_to_a_very_late_rank():
+    """For longer than a call into NCCL may take. Rank 2 meanwhile waits for rank 0, on another backend."""
+    join(device_id=torch.device("cuda", RANK))
+    pair, total = dist.new_group([0, 2], backend="gloo"), ones() * RANK
+    if RANK == 1:
+        time.sleep(7)
+    if RANK < 2:
+        total, batch = exchange(1 - RANK, 1 - RANK)
+        dist.batch_isend_irecv(batch)[0].wait()
+    if RANK != 1:
+        dist.barrier(pair)
+    dist.broadcast(total, 0)
+    return total.sum()
 
 
 def sharded_training():

@@ -1,0 +1,72 @@
+"""A host that is inside a call into NCCL, or that gives no sign of life, may be stuck there or only slow."""
+
+import pytest
+
+from kit.diagnose.live import Action
+from kit.format.launch import Outcome
+from kit.format.records import MAIN_THREAD, CallFlag, DeviceWait, RankFlag, State
+from kit.model.collective import Communicator
+from tests.diagnose.test_decider import gist, replay
+from tests.synthetic import Op, Simulation, end, world
+
+A, B = world(2, backend="nccl"), world(2, "1", "nccl")
+STALL = [(10.1, Action.REPORT_STALL)]
+
+
+def inside_last_calls(programs, seconds=6, flags=CallFlag.IN_CALL | CallFlag.DEVICE_IDLE):
+    """A rank with no program is still at work."""
+    recording = Simulation(programs).finish()
+    for trace in recording.traces:
+        end(trace, last_seen=int(seconds * 1e9), flags=RankFlag.BLOCKED if len(trace.calls) else 0)
+        trace.heartbeat.device_wait = DeviceWait.NONE
+        for name, value in {"state": State.WAITING, "waiter": MAIN_THREAD, "flags": flags}.items():
+            trace.calls[name][-1:] = value
+    return recording
+
+
+def crossed(first=A, second=B):
+    return [[Op("all_reduce", first, 1, waits=False)], [Op("all_reduce", second, 2, waits=False)]]
+
+
+def test_hosts_that_stay_in_calls_for_each_other_are_a_deadlock():
+    assert [outcome for _, outcome in gist(replay(inside_last_calls(crossed())))] == [Outcome.DEADLOCK]
+
+
+@pytest.mark.parametrize("facts", [{"seconds": 1}, {"flags": CallFlag.IN_CALL}], ids=["briefly", "on a busy device"])
+def test_unless_the_calls_may_only_be_slow(facts):
+    assert gist(replay(inside_last_calls(crossed(), **facts))) == STALL
+
+
+def test_or_may_be_connecting_to_a_rank_that_is_still_at_work():
+    recording = inside_last_calls([*crossed(world(3, backend="nccl"), world(3, "1", "nccl")), []])
+
+    assert gist(replay(recording)) == STALL
+    assert gist(replay(recording, patience=3)) == [(3.1, Outcome.STALLED)]
+
+
+def test_or_the_launch_queue_may_be_full_behind_a_collective_with_a_late_rank():
+    first, second = crossed()
+    with_the_late_rank = Op("all_reduce", Communicator("2", (0, 2), "nccl"), 3, waits=False)
+
+    assert gist(replay(inside_last_calls([[with_the_late_rank, *first], second, []]))) == STALL
+
+
+def silent_behind_a_mismatch():
+    recording = Simulation([[Op("all_reduce", A, 1)], [Op("all_gather", A, 2)]]).finish()
+    for trace in recording.traces:
+        trace.heartbeat.flags, trace.heartbeat.device_wait = 0, DeviceWait.NONE
+    return recording
+
+
+def test_a_mismatch_is_proven_although_no_rank_has_a_heartbeat():
+    ((now, decision),) = replay(silent_behind_a_mismatch(), beating=False)
+
+    assert (now, decision.proof.outcome) == (10.1, Outcome.DEADLOCK)
+    assert "all_gather" in decision.proof.finding["headline"]
+
+
+def test_while_the_hosts_work_on_it_is_named_and_not_stopped():
+    ((_, decision),) = replay(silent_behind_a_mismatch())
+
+    assert (decision.action, decision.stall.kind) == (Action.REPORT_STALL, "mismatch")
+    assert "network" not in str(decision.stall)
