@@ -37,6 +37,7 @@ def words_of(finding):
         ("pairs_split_from_the_world", 4, 24),
         ("host_far_ahead_of_a_late_rank", 2, 8),
         ("connects_to_a_very_late_rank", 3, 2),
+        ("broadcast_into_bytes", 3, 6),
         ("sharded_training", 2, 6),
     ],
 )

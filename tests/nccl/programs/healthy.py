@@ -149,17 +149,25 @@ def host_far_ahead_of_a_late_rank():
 
 
 def connects_to_a_very_late_rank():
-    """For longer than a call into NCCL may take. Rank 2 meanwhile waits for rank 0, on another backend."""
+    """For longer than a call into NCCL may take. Rank 2 meanwhile waits for both, on another backend."""
     join(device_id=torch.device("cuda", RANK))
-    pair, total = dist.new_group([0, 2], backend="gloo"), ones() * RANK
+    host_group, total = dist.new_group(backend="gloo"), ones() * RANK
     if RANK == 1:
         time.sleep(7)
     if RANK < 2:
         total, batch = exchange(1 - RANK, 1 - RANK)
         dist.batch_isend_irecv(batch)[0].wait()
-    if RANK != 1:
-        dist.barrier(pair)
+    dist.barrier(host_group)
     dist.broadcast(total, 0)
+    return total.sum()
+
+
+def broadcast_into_bytes():
+    join()
+    weights = torch.zeros(8, dtype=torch.uint8, device="cuda") if RANK == 1 else ones()
+    be_late(2)
+    dist.broadcast(weights, 0)
+    dist.all_reduce(total := weights.view(torch.float32))
     return total.sum()
 
 
