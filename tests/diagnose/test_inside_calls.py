@@ -1,5 +1,7 @@
 """A host that is inside a call into NCCL, or that gives no sign of life, may be stuck there or only slow."""
 
+from dataclasses import replace
+
 import pytest
 
 from kit.diagnose.live import Action
@@ -61,12 +63,19 @@ def silent_behind_a_mismatch():
 def test_a_mismatch_is_proven_although_no_rank_has_a_heartbeat():
     ((now, decision),) = replay(silent_behind_a_mismatch(), beating=False)
 
-    assert (now, decision.proof.outcome) == (10.1, Outcome.DEADLOCK)
+    assert (now, decision.proof.outcome) == (5.1, Outcome.DEADLOCK)
     assert "all_gather" in decision.proof.finding["headline"]
 
 
-def test_while_the_hosts_work_on_it_is_named_and_not_stopped():
-    ((_, decision),) = replay(silent_behind_a_mismatch())
+def test_it_is_named_also_if_patience_runs_out_first():
+    ((_, decision),) = replay(silent_behind_a_mismatch(), beating=False, patience=2)
 
-    assert (decision.action, decision.stall.kind) == (Action.REPORT_STALL, "mismatch")
-    assert "network" not in str(decision.stall)
+    assert (decision.proof.outcome, decision.proof.finding["kind"]) == (Outcome.STALLED, "mismatch")
+    assert "network" not in str(decision.proof.finding)
+
+
+def test_silence_proves_nothing_of_another_nodes_trace_which_may_be_a_stale_copy():
+    recording = silent_behind_a_mismatch()
+    recording.traces[1].process = replace(recording.traces[1].process, launch="another node's")
+
+    assert gist(replay(recording, beating=False)) == STALL

@@ -158,7 +158,7 @@ def stall_finding(
 
 def _mismatch_finding(attempt: Attempt, waits: Waits, mismatch: Slot, severity: Severity) -> Finding:
     finding, _ = explain_divergence(attempt, waits, mismatch, "mismatch")
-    finding.notes.append("these collectives cannot work together, but no rank's host is known to have stopped for good")
+    finding.notes.append("these collectives cannot work together, but the ranks have not confirmed that they are stuck")
     return replace(finding, severity=severity)
 
 
