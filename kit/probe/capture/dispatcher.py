@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from .. import stacks
 from ..in_flight import Call
@@ -123,8 +122,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
                     arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, place
                     call = collectives.repeats.begin(arguments, tensor, caller, begin, args)
                 else:
-                    with DisableTorchFunction():  # A subclass or a mode would be asked for the shape.
-                        call = begin(collectives, caller, args)
+                    call = begin(collectives, caller, args)
             except Exception as error:
                 recorder.absorb(error)
         if not (collectives and call):
@@ -138,9 +136,8 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             try:
                 boxed = result[-1] if type(result) is tuple else result
                 work = None if boxed is None else unbox_work(boxed)
-                with DisableTorchFunction():
-                    tensors = tensors_in(args[sized])
-                    collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
+                tensors = tensors_in(args[sized])
+                collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
             except Exception as error:
                 recorder.absorb(error)
         return result
@@ -186,8 +183,9 @@ def _waiting_kernel(recorder: Recorder, current: Current, proceed: Function) -> 
 
 def _shares(argument: Any, rows: Any, size: int) -> tuple[int, ...]:
     """The elements that go to, or come from, each rank in an all-to-all."""
-    if isinstance(argument, list):
-        return tuple(tensor.numel() for tensor in argument)
+    counts = tuple(tensor.numel() for tensor in tensors_in(argument))
+    if type(argument) is list:
+        return counts
     if not rows:
-        return (argument.numel() // size,) * size
-    return tuple(count * (argument.numel() // max(sum(rows), 1)) for count in rows)
+        return (counts[0] // size,) * size
+    return tuple(count * (counts[0] // max(sum(rows), 1)) for count in rows)

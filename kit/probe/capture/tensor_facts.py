@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
-_TENSOR, _PARAMETER, _NATIVE = torch.Tensor, torch.nn.Parameter, _C._TensorBase
+_NATIVE = _C._TensorBase
 _function_modes = getattr(_C, "_len_torch_function_stack", int)  # Torch 1.12 has no stack of modes.
 
 
@@ -30,6 +30,6 @@ class TensorFacts:
 
 def readable(tensors: list[Any]) -> list[Any]:
     for tensor in tensors:
-        if (type(tensor) is not _TENSOR and type(tensor) is not _PARAMETER) or _function_modes():
+        if (type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter) or _function_modes():
             return [TensorFacts(tensor) for tensor in tensors]
     return tensors
