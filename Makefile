@@ -3,10 +3,11 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
-OTHER_SUITES := --ignore tests/frameworks --ignore tests/nccl --ignore tests/slurm
+OTHER_SUITES := --ignore tests/ecosystem --ignore tests/frameworks --ignore tests/nccl --ignore tests/slurm
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo lab lint test test-browser test-wheel test-frameworks test-nccl test-slurm test-gpu benchmarks reported-versions
+.PHONY: demo lab lint test test-browser test-wheel test-frameworks test-ecosystem test-ecosystem-short \
+	test-nccl test-slurm test-gpu benchmarks reported-versions
 
 demo: $(VENV)/installed
 	$(BIN)/ranktrace demo --out reports
@@ -42,6 +43,28 @@ test-frameworks: $(VENV)/installed $(TRANSFORMERS)/installed
 # Accelerate has brought the rest of what its Trainer needs.
 $(TRANSFORMERS)/installed:
 	$(BIN)/python $(PIP) --upgrade --no-deps --target $(@D) transformers==5.27.1 "tokenizers>=0.23.1,<0.24" regex
+	touch $@
+
+# Other people's programs, each run untraced and traced. One at a time: a rank that is short of CPU is a true straggler.
+ECOSYSTEM := .venv-ecosystem
+IN_ECOSYSTEM := PYTHONPATH=$(abspath $(ECOSYSTEM)):$(abspath $(TRANSFORMERS)) PATH="$(abspath $(ECOSYSTEM))/bin:$$PATH" \
+	TORCH_EXTENSIONS_DIR=$(abspath $(ECOSYSTEM))/torch_extensions DS_ACCELERATOR=cpu
+
+test-ecosystem: $(VENV)/installed $(TRANSFORMERS)/installed $(ECOSYSTEM)/compiled
+	$(IN_ECOSYSTEM) $(BIN)/pytest tests/ecosystem
+
+test-ecosystem-short: $(VENV)/installed $(TRANSFORMERS)/installed $(ECOSYSTEM)/installed
+	$(IN_ECOSYSTEM) $(BIN)/pytest tests/ecosystem -m short
+
+$(ECOSYSTEM)/installed: tests/ecosystem/requirements.txt | $(VENV)/installed
+	rm -rf $(@D)
+	DS_ACCELERATOR=cpu $(BIN)/python $(PIP) --no-deps --target $(@D) --requirement $<
+	touch $@
+
+# Needs g++. DeepSpeed would compile its all-reduce in the first run, and wait for ever on the lock of a build that was killed.
+$(ECOSYSTEM)/compiled: $(ECOSYSTEM)/installed
+	rm -rf $(@D)/torch_extensions
+	$(IN_ECOSYSTEM) $(BIN)/python -c "from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder as Op; Op().load()"
 	touch $@
 
 # Needs root, and Debian's slurmd, slurmctld, slurm-client and iproute2.
