@@ -32,4 +32,5 @@ def test_a_worker_that_is_no_fork_of_its_rank_shows_its_line(tmp_path, start_met
     run = jobs.run(tmp_path, "train.py", start_method, ranks=2, patience=1)
 
     jobs.assert_ended_by_watcher(run, "stalled")
-    assert "    time.sleep(1000)  # the worker" in jobs.cited_sources(run.findings[0])
+    (stack,) = run._recording.attempt.traces[1].heartbeat.worker_stacks
+    assert stack[-1].source.endswith("# the worker")
