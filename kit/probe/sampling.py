@@ -18,6 +18,7 @@ from ..format.stack_text import MOST_FRAMES, MOST_THREADS, CodeLine, parse_stack
 from . import stacks
 
 _PIPE_SIZE = 1 << 18
+_FRAME = "\n  File "
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+)", re.MULTILINE)
 _LOCK_PATIENCE_S = 1.0
 
@@ -32,14 +33,15 @@ class ThreadSample:
 
     @property
     def others(self) -> list[int]:
-        return [ident for ident in self._texts if ident != threading.get_ident()]
+        """Those that are running Python. Autograd's threads are listed even when they are not."""
+        return [ident for ident, text in self._texts.items() if ident != threading.get_ident() and _FRAME in text]
 
     def stack(self, ident: int) -> list[CodeLine]:
         """Innermost first, without the probe's own frames."""
         return [line for line in parse_stack(self._texts.get(ident, "")) if not stacks.is_probes_file(line.file)]
 
     def shows_start_of(self, ident: int) -> bool:
-        return self._texts[ident].count("\n  File ") < MOST_FRAMES
+        return self._texts[ident].count(_FRAME) < MOST_FRAMES
 
 
 class Sampler:
