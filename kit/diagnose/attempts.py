@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
-from ..format.launch import Outcome
 from ..verdict.verdict import Finding
 from .evidence import Conclusion, Evidence
 from .rules import (
@@ -63,13 +61,7 @@ HINT_RULES: tuple[Callable[[Evidence, list[Finding]], list[Finding]], ...] = (
 
 
 def conclude(evidence: Evidence) -> Conclusion:
-    found = next(filter(None, (rule(evidence) for rule in ENDING_RULES)), Conclusion(None, None, math.inf))
-    if found.outcome is Outcome.DEADLOCK and found.finding and evidence.attempt.missing and not evidence.from_dumps:
-        # With nodes out of sight, the evidence is shown but the verdict is withheld.
-        headline = found.finding.headline.replace("deadlock", "mismatch", 1)
-        finding = replace(found.finding, kind="mismatch", headline=headline)
-        return Conclusion(stall.unproven_outcome(evidence.stopped), finding, found.began)
-    return found
+    return next(filter(None, (rule(evidence) for rule in ENDING_RULES)), Conclusion(None, None, math.inf))
 
 
 def silent_findings(evidence: Evidence, before: float) -> list[Finding]:

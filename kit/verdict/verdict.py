@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from markupsafe import Markup
 
 from ..privacy.scrubber import Scrubber
+from .kinds import KINDS, Kind, Severity
 from .rank_names import name_ranks
 from .templates import Templates
 
@@ -19,21 +20,6 @@ VERDICT_FORMAT = 1
 MAX_PLACES = 6
 TEMPLATES = Templates(__package__, "verdict.css")
 
-# What a run that reached its end is called, by the kind of its first finding.
-_SILENT_FAULTS = {
-    **dict.fromkeys(
-        ("wrong_value", "crossed_keys", "crossed_collective", "different_reductions", "metric_reset"), "wrong values"
-    ),
-    "mismatch": "mismatched collectives",
-    "replica_drift": "replicas drifted apart",
-    "same_batches": "ranks got the same batches",
-    "same_order": "epochs in the same order",
-    "split_differs": "datasets differ",
-    "uneven_monitor": "monitored value differs",
-    "missing_ranks": "ranks missing",
-}
-
-Severity = Literal["error", "warning", "hint"]
 Role = Literal["parted", "blocked"]
 
 
@@ -72,6 +58,17 @@ class Mark:
     role: Role
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What code may ask of a finding, whose wording is only for people. Findings that old runs saved have none."""
+
+    error: str = ""  # the class of the exception that is blamed
+    error_message: str = ""
+    exit_status: int | None = None  # of the process that is blamed
+    steers_learning_rate: bool = False  # A scheduler follows the finding's key.
+    has_own_cause: bool = False  # so no other finding supersedes it
+
+
 @dataclass(repr=False)
 class Finding:
     """One cause. `marks` refer to the run's attempt number `attempt`, counted from 0."""
@@ -88,6 +85,20 @@ class Finding:
     notes: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     attempt: int = 0
+    facts: Facts = Facts()
+
+    @classmethod
+    def of(cls, kind: Kind, headline: str, **fields: Any) -> Finding:
+        return cls(fields.pop("severity", kind.severity), kind.name, headline, **fields)
+
+    @property
+    def declaration(self) -> Kind:
+        """A run that a later release saved may have a kind that this one does not know."""
+        return KINDS.get(self.kind) or Kind(self.kind, self.severity)
+
+    def in_other_attempt(self, place: str) -> Finding:
+        """As a warning, for an attempt that does not decide the outcome. `place` is such as "1 of 3"."""
+        return replace(self, severity="warning", headline=f"attempt {place}: {self.headline}")
 
     @property
     def other_places(self) -> list[Place]:
@@ -143,7 +154,10 @@ class Verdict:
         return self.outcome == "completed" and all(finding.severity != "error" for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": VERDICT_FORMAT, **asdict(self)}
+        fields = asdict(self)
+        for finding in fields["findings"] + fields["hints"]:
+            del finding["facts"]  # They are no promise to users.
+        return {"format": VERDICT_FORMAT, **fields}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -179,7 +193,7 @@ def title_of(verdict: Verdict) -> str:
     if verdict.outcome != "completed" or not verdict.findings:
         return verdict.outcome
     first = verdict.findings[0]
-    return _SILENT_FAULTS.get(first.kind, "ended with errors" if first.severity == "error" else "ended with warnings")
+    return first.declaration.title or f"ended with {first.severity}s"
 
 
 def verdict_markup(verdict: Verdict) -> Markup:

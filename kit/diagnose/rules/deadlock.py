@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from ...format.launch import Outcome
+from ...verdict.kinds import DEADLOCK, MISMATCH
+from ...verdict.verdict import Finding
+from ..disagreements import Slot
 from ..evidence import Conclusion, Evidence
 from ..out_of_step import explain_divergence
-from .stall import REPORT_AFTER_S
+from .stall import REPORT_AFTER_S, unproven_outcome
 
 
 def mismatch(evidence: Evidence) -> Conclusion | None:
@@ -21,8 +24,7 @@ def mismatch(evidence: Evidence) -> Conclusion | None:
     outcome = Outcome.CRASHED if crashed else Outcome.DEADLOCK if waits.stuck or dead else None
     if stopped and not outcome:
         return None
-    kind = "deadlock" if outcome is Outcome.DEADLOCK else "mismatch"
-    finding, began = explain_divergence(evidence.attempt, waits, slot, kind)
+    outcome, finding, began = _explain(evidence, outcome, slot)
     if dead:
         finding.notes.append(f"rank {dead[0].trace.rank} then {dead[0]}")
     elif slot.completed:
@@ -32,6 +34,12 @@ def mismatch(evidence: Evidence) -> Conclusion | None:
 
 def cycle(evidence: Evidence) -> Conclusion | None:
     """Ranks wait for one another, or for one that has left."""
-    if not evidence.waits.stuck:
-        return None
-    return Conclusion(Outcome.DEADLOCK, *explain_divergence(evidence.attempt, evidence.waits, None, "deadlock"))
+    return Conclusion(*_explain(evidence, Outcome.DEADLOCK, None)) if evidence.waits.stuck else None
+
+
+def _explain(evidence: Evidence, outcome: Outcome | None, slot: Slot | None) -> tuple[Outcome | None, Finding, int]:
+    if outcome is Outcome.DEADLOCK and evidence.attempt.missing and not evidence.from_dumps:
+        # With nodes out of sight, the evidence is shown but the verdict is withheld.
+        outcome = unproven_outcome(evidence.stopped)
+    kind = DEADLOCK if outcome is Outcome.DEADLOCK else MISMATCH
+    return outcome, *explain_divergence(evidence.attempt, evidence.waits, slot, kind.name)
