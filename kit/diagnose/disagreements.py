@@ -16,8 +16,6 @@ from ..model.trace import Trace
 
 # A drift makes every later position differ, and only the first few tell anything new.
 _MOST_POSITIONS = 200
-# Ops that move no value, so that nothing can be crossed in them.
-_EMPTY_OPS = ("barrier", "monitored_barrier", "new_group", "meeting")
 # A script may mean to read bytes as another dtype. Where these are the purpose, nothing does.
 _TYPED_PURPOSES = ("log", "metric", "model")
 
@@ -48,7 +46,7 @@ class Disagreements:
 
 def requirement(collective: Collective) -> Hashable:
     """What must be equal on all ranks. Shapes need not be: only the size is."""
-    return collective.signature.requirement, 0 if collective.op == "all_to_all" else collective.size
+    return collective.signature.requirement, 0 if collective.traits.is_uneven else collective.size
 
 
 def shares(signature: Signature) -> tuple[list[int], list[int]]:
@@ -70,9 +68,6 @@ def find_disagreements(attempt: Attempt) -> Disagreements:
     def numbered(items: list[Any], describe: Callable[[Any], Hashable]) -> np.ndarray:
         return np.array([numbers.setdefault(describe(item), len(numbers)) for item in items], np.int64)
 
-    def flagged(items: list[Signature], ops: tuple[str, ...]) -> np.ndarray:
-        return np.array([item.op in ops for item in items], bool)
-
     lookups = {
         rank: (
             numbered(trace.signatures, lambda signature: signature.requirement),
@@ -81,8 +76,8 @@ def find_disagreements(attempt: Attempt) -> Disagreements:
             np.array([site.purpose.kind in _TYPED_PURPOSES for site in trace.sites], bool),
             numbered(trace.signatures, lambda signature: signature.reduce),
             numbered(trace.sites, value_carried),
-            flagged(trace.signatures, ("all_to_all",)),
-            flagged(trace.signatures, _EMPTY_OPS),
+            np.array([signature.traits.is_uneven for signature in trace.signatures], bool),
+            np.array([signature.traits.is_empty for signature in trace.signatures], bool),
         )
         for rank, trace in attempt.traces.items()
     }

@@ -13,7 +13,7 @@ from ..format import backend_errors
 from ..format.entries import CLEAN_UP_COLLECTIVES
 from ..format.frames import Stack
 from ..format.records import State
-from ..model.collective import UNPAIRED, Failure
+from ..model.collective import Failure
 from ..model.recording import Attempt
 from ..model.trace import Trace
 from ..verdict.rank_names import name_ranks
@@ -159,7 +159,8 @@ def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
     """NCCL's watchdog aborts on a timeout. Gloo does only on a mismatch, which paired records can rule out."""
     traced = set(attempt.complete)
     for own in map(trace.collective, trace.unfinished().tolist()):
-        comparable = own.op not in (*UNPAIRED, "all_to_all", "unseen") and traced.issuperset(own.communicator.ranks)
+        has_known_size = own.traits.is_paired and not own.traits.is_uneven and own.op != "unseen"
+        comparable = has_known_size and traced.issuperset(own.communicator.ranks)
         if own.signature.on_device or not comparable or trace.is_exiting:
             return True
         if any(requirement(each) != requirement(own) for each in attempt.matches.counterparts(own)):

@@ -21,8 +21,6 @@ from ..model.trace import Trace
 from .contexts import RankContexts
 from .disagreements import Disagreements, Slot
 
-# A rank can finish one of these while some others have not begun it.
-_ROOTED = ("broadcast", "scatter", "reduce", "gather", "unseen")
 # Over all ranks. Leaving a rank's later ones out can only lose a proof.
 _MOST_QUEUED = 4096
 _ONLY_ISSUED = -1
@@ -158,10 +156,10 @@ class _WaitGraph:
         else:
             needs, absent = self._position_needs(collective)
             slot = self._mismatches.get((communicator, collective.position))
-            needs_all = collective.op not in _ROOTED or (
-                collective.op in ("reduce", "gather") and signature.root == rank
-            )
-            if not slot and collective.op in ("broadcast", "scatter") and signature.root in absent - {rank}:
+            traits = collective.traits
+            may_be_rooted = traits.is_rooted or collective.op == "unseen"
+            needs_all = not may_be_rooted or (traits.to_root and signature.root == rank)
+            if not slot and traits.from_root and signature.root in absent - {rank}:
                 absent, needs_all = frozenset({signature.root}), True
                 needs = _Needs(needs.unissued & absent, tuple(each for each in needs.queued if each[0] in absent))
         self._needs[rank, collective.index] = needs

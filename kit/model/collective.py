@@ -10,13 +10,11 @@ from functools import cached_property
 from ..format.frames import Frame, Stack
 from ..format.moment import Moment
 from ..format.records import CallFlag, State
+from .ops import OPS, OpTraits, traits_of
 from .purposes import SCRIPT, SIGNAL, Purpose
 
-POINT_TO_POINT = frozenset({"send", "recv"})
-# Waits that have no counterpart at the same position on the other ranks of their communicator.
-UNPAIRED = POINT_TO_POINT | {"read"}
-# Gloo and NCCL move these as plain bytes, so the ranks' dtypes may differ.
-COPYING = POINT_TO_POINT | {"broadcast", "all_gather", "gather", "scatter", "all_to_all"}
+POINT_TO_POINT = frozenset(op for op, traits in OPS.items() if traits.is_message)
+UNPAIRED = frozenset(op for op, traits in OPS.items() if not traits.is_paired)
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,15 @@ class Signature:
     receives: tuple[int, ...] = ()
     on_device: bool = False
 
+    @property
+    def traits(self) -> OpTraits:
+        return traits_of(self.op)
+
     @cached_property
     def unit(self) -> tuple[str, int]:
         """What the backend counts in, and how many of those make an element."""
         bits = re.search(r"\d+|^bool$", self.dtype)
-        if self.op not in COPYING or not bits:
+        if not self.traits.copies or not bits:
             return self.dtype, 1
         return "bytes", 1 if self.dtype == "bool" else max(int(bits[0]) // 8, 1)
 
@@ -145,6 +147,10 @@ class Collective:
     @property
     def op(self) -> str:
         return self.signature.op
+
+    @property
+    def traits(self) -> OpTraits:
+        return self.signature.traits
 
     @property
     def communicator(self) -> Communicator:

@@ -5,9 +5,6 @@ from __future__ import annotations
 from ..format.records import State
 from ..model.recording import Attempt
 
-# No rank can finish one of these before all have issued it.
-_NEED_EVERY_RANK = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
-
 
 def reopen_cancelled(attempt: Attempt) -> None:
     """On a rank that was aborted, a collective that a peer never issued cannot have finished."""
@@ -23,5 +20,5 @@ def reopen_cancelled(attempt: Attempt) -> None:
         for trace in aborted:
             sequence = matches.sequence(trace.rank, communicator)
             for own in map(trace.collective, sequence[trace.calls["position"][sequence] > frontier]):
-                if own.state == State.DONE and own.signature.on_device and own.op in _NEED_EVERY_RANK:
+                if own.state == State.DONE and own.signature.on_device and own.traits.needs_every_rank:
                     trace.calls["state"][own.index], trace.calls["end"][own.index] = State.WAITING, 0

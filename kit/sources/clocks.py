@@ -12,8 +12,6 @@ from ..model.matches import Matches
 from ..model.recording import Attempt
 from ..model.trace import Trace
 
-# These end on all ranks at nearly the same instant. A broadcast or a reduce need not.
-_SIMULTANEOUS = ("barrier", "all_reduce", "all_gather", "new_group", "meeting")
 _SAMPLE = 1000
 
 
@@ -31,7 +29,7 @@ def align_clocks(attempt: Attempt) -> None:
 
 def _offset(matches: Matches, reference: Trace, trace: Trace) -> int:
     gaps = []
-    simultaneous = np.array([signature.op in _SIMULTANEOUS for signature in trace.signatures], bool)
+    simultaneous = np.array([signature.traits.ends_together for signature in trace.signatures], bool)
     for communicator in matches.sequences(reference.rank).keys() & matches.sequences(trace.rank).keys():
         ours, theirs = (each.calls[matches.sequence(each.rank, communicator)[-_SAMPLE:]] for each in (reference, trace))
         _, left, right = np.intersect1d(ours["position"], theirs["position"], return_indices=True)

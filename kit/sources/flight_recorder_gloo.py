@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..format.records import State
-from ..model.collective import POINT_TO_POINT, Collective
+from ..model.collective import Collective
 from ..model.recording import Attempt
 from ..model.trace import Trace
 
@@ -20,7 +20,7 @@ def close_unretired(attempt: Attempt) -> None:
     for trace in attempt.traces.values():
         for index in np.flatnonzero(trace.calls["state"] == State.OUTSTANDING).tolist():
             own = trace.collective(index)
-            if own.communicator.backend != "gloo" or own.op in POINT_TO_POINT:
+            if own.communicator.backend != "gloo" or own.traits.is_message:
                 continue
             members, paired = attempt.members(own.communicator), attempt.matches.paired(own.communicator, own.position)
             begun = all(
@@ -53,7 +53,7 @@ def reopen_timed_out(attempt: Attempt) -> None:
                 if own is None or own.state != State.DONE or not _ends_the_trace(trace, own.index, stream):
                     continue
                 peers = attempt.matches.paired(group, position)
-                alone = position > frontier and own.op not in ("broadcast", "scatter", "reduce", "gather")
+                alone = position > frontier and not own.traits.is_rooted
                 if alone or not _are_alike(peers):
                     trace.calls["state"][own.index], trace.calls["end"][own.index] = State.WAITING, 0
 

@@ -11,23 +11,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..model.collective import POINT_TO_POINT
+from ..model.ops import OPS, traits_of
 from .flight_recorder_files import Dump, DumpEntry, DumpFrame, GroupStatus
 
-# An entry's op is the first of these that occurs in its name, with underscores left out of both.
-_OPS = (
-    "barrier",
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-)
-# The tensors of these may differ between the ranks.
-_UNSIZED = ("barrier", "gather", "scatter", "all_to_all", "coalesced")
+# An entry's op is the first of these that occurs in its name, with underscores left out of both. NCCL's barrier is
+# "all_reduce_barrier", and of the others the longest name is meant.
+_OPS = ["barrier", *sorted((op for op in OPS if OPS[op].is_numbered and not op.endswith("_base")), key=len)[::-1]]
 _CLOSING = re.compile(r"([A-Z_]+_)?coalesced")
 _UNEVEN = ("ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced")
 _MESSAGE = re.compile(r"(send|recv)\w*(?: \d+(?:->|<-)(\d{1,7}))?")
@@ -57,7 +46,7 @@ class DumpedOp:
 
     @property
     def is_message(self) -> bool:
-        return self.op in POINT_TO_POINT
+        return traits_of(self.op).is_message
 
 
 def operations(dump: Dump) -> list[DumpedOp]:
@@ -111,9 +100,10 @@ def _op_named(name: str) -> str:
 
 def _tensors(op: str, entries: list[DumpEntry]) -> tuple[str, tuple[tuple[int, ...], ...]]:
     """The dtype and shapes that must be equal on all ranks: the whole of a gather's output, or of any other input."""
-    if op in _UNSIZED:
+    traits = traits_of(op)
+    if traits.is_empty or traits.is_lopsided or op == "coalesced":
         return "", ()
-    outputs = op in ("all_gather", "recv")
+    outputs = traits.gathers or op == "recv"
     dtypes = [dtype for entry in entries for dtype in (entry.output_dtypes if outputs else entry.input_dtypes)]
     shapes = [shape for entry in entries for shape in (entry.output_sizes if outputs else entry.input_sizes)]
     return _DTYPES.get(dtypes[0], dtypes[0].lower()) if dtypes else "", tuple(shapes)

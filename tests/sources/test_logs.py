@@ -233,7 +233,7 @@ JOBS = {
         [*traceback(GLOO_TIMEOUT, op="all_reduce") * 2, *torchrun_end({0: 1, 2: 1}, 3)],
     ),
     "Gloo's sizes": (
-        "deadlock",
+        "crashed",
         [],
         "size",
         ["  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 32 vs 16", *ABORT],

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ...model.collective import POINT_TO_POINT
 from ...model.job_log import DEFAULT_GROUP, GOES_ON, DesyncReport, Exited, LogAttempt, TimedOut
 
 # Their numbers and sizes need not agree between ranks.
-MESSAGES = ("send", "recv", "coalesced")
+MESSAGES = POINT_TO_POINT | {"coalesced"}
 
 
 def first_timeouts(attempt: LogAttempt) -> list[TimedOut]:

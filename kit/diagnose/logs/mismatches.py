@@ -6,16 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...format.launch import Outcome
 from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, Exited, LogAttempt, Raised, Sign, TimedOut
+from ...model.ops import traits_of
+from ..outcomes import after_mismatch
 from ..wording import plural, verb
 from .groups import MESSAGES, by_collective, first_timeouts, with_snapshot, world_ranks
 from .quotes import RERUN, LogConclusion, conclusion, op_of, quoting, ranks_of, timeout_sides
 
-# In the others, ranks may rightly pass different sizes.
-_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
-# These move plain bytes, and a log shows no dtype: sizes in these ratios may be equal in bytes.
-_COPYING, _DTYPE_RATIOS = ("broadcast", "all_gather_base"), (1, 2, 4, 8, 16)
+# A log shows no dtype: in an op that moves plain bytes, sizes in these ratios may be equal.
+_DTYPE_RATIOS = (1, 2, 4, 8, 16)
 _HELP = f"every rank must issue the same collectives, in one order and with the same sizes; to find the line, {RERUN}"
 _EARLIER = "the ranks may have parted before this: a log shows only the collective at which they stopped"
 
@@ -46,7 +45,7 @@ def watchdog_mismatch(attempt: LogAttempt) -> LogConclusion | None:
         sized = len({each.op for each in members}) == 1
         alike = defaultdict(list)
         for each in members:
-            if not sized or (each.sizes and each.op in _EQUAL_SIZES):
+            if not sized or (each.sizes and traits_of(each.op).has_one_size):
                 alike[each.op, each.sizes if sized else None].append(each)
         if sized and _may_be_equal_in_bytes(members) and not _are_whole_group(attempt, members):
             continue  # A rank that never came explains their wait as well.
@@ -58,7 +57,8 @@ def watchdog_mismatch(attempt: LogAttempt) -> LogConclusion | None:
 def _may_be_equal_in_bytes(members: list[TimedOut]) -> bool:
     counts = {each.sizes[0] for each in members if each.sizes}
     most = max(counts, default=0)
-    return members[0].op in _COPYING and all(any(count * ratio == most for ratio in _DTYPE_RATIOS) for count in counts)
+    copies = traits_of(members[0].op).copies
+    return copies and all(any(count * ratio == most for ratio in _DTYPE_RATIOS) for count in counts)
 
 
 def _are_whole_group(attempt: LogAttempt, members: list[TimedOut]) -> bool:
@@ -84,7 +84,7 @@ def _watchdog_conclusion(
         notes.append("these lines name no group, and are taken to be of one")
     in_it = set(members)
     sides = timeout_sides(members, sized) + timeout_sides(each for each in timeouts if each not in in_it)
-    return conclusion(Outcome.DEADLOCK, "deadlock", headline, sides, _HELP, ranks_of(odd), notes)
+    return conclusion(*after_mismatch(timed_out=True), headline, sides, _HELP, ranks_of(odd), notes)
 
 
 def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
@@ -110,11 +110,11 @@ def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     ]
     if len(sets) < 2:
         headline = f"mismatch: {_doing(sets[0], sets[0][0].op)}, and another rank's collective differs from it"
-        return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP)
+        return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP)
     names = [own[0].op + (f" of {own[0].tensors}" if sized else "") for own in sets]
     headline = f"mismatch: {_contrast(map(_doing, sets, names))}"
     odd = odd_ones(attempt, sets, attempt.world if all(place == rank for place, rank in pairs) else 0)
-    return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP, ranks_of(odd), [_EARLIER])
+    return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP, ranks_of(odd), [_EARLIER])
 
 
 def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
@@ -124,4 +124,4 @@ def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     headline = "mismatch: Gloo was sent more data than a rank expected, so the ranks' collectives differ in size"
     note = "the rank that reports this expected less, which does not show that it is the one at fault"
     sides = [quoting(reports, op_of(stack), stack=stack)]
-    return conclusion(Outcome.DEADLOCK, "mismatch", headline, sides, _HELP, notes=[note])
+    return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP, notes=[note])

@@ -16,12 +16,13 @@ from ...model.job_log import (
     TimedOut,
     WorldSize,
 )
+from ...model.ops import OPS
 from .patterns import LinePattern, noting
 
 _GROUP = r"\[PG (?:ID \d+ PG GUID )?(?P<group>[^\s(\]]+) ?(?:\((?P<name>[^)\]]*)\))? ?Rank (?P<rank>\d{1,6})\]"
 _RANKS = r"\[(\d{1,6}(?:, ?\d{1,6})*)\]"
 _UNKNOWN_SIZE = (1 << 64) - 1
-_OP_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
+_OP_NAMES = {op.replace("_", ""): op for op in OPS}
 _FINGERPRINT = re.compile(
     r"Rank (\d{1,6}) is running (inconsistent )?collective: CollectiveFingerPrint\((?:SequenceNumber=\d+,? ?)?"
     r"OpType=(\w+)(?:\)|, TensorShape=(\[[\d, ]*\]), TensorDtypes=([\w ]+),)"
