@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..format.frames import Frame
 from ..format.moment import Phase, Stage
-from ..frameworks import lightning
+from ..frameworks.purposes import HOOKS_AFTER_TRAINING
 from ..model.collective import Collective
 from ..verdict.verdict import name_ranks
 from .divergence import fork_of
@@ -67,9 +67,7 @@ def _last_epoch(ahead: Collective, shorter: RankSet) -> int | None:
     calls, moment = shorter.trace.calls, shorter.moment
     epochs = calls["epoch"][(calls["run"] == ahead.moment.run) & (calls["stage"] == Stage.TRAIN)]
     is_over = (
-        not shorter.collective
-        or moment.run != ahead.moment.run
-        or shorter.collective.site.hook in lightning.HOOKS_AFTER_TRAINING
+        not shorter.collective or moment.run != ahead.moment.run or shorter.collective.site.hook in HOOKS_AFTER_TRAINING
     )
     if ahead.moment.stage == Stage.TRAIN and is_over and len(epochs) and epochs.max() < ahead.moment.epoch:
         return int(epochs.max())

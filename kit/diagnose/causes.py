@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from ..format.moment import Stage
-from ..frameworks import accelerate, fsdp, pipelining
 from ..frameworks.purposes import cures_for, outermost_call
 from ..model import purposes
 from ..model.collective import POINT_TO_POINT, Collective, Communicator
@@ -56,7 +55,7 @@ def name_cause(first: RankSet, second: RankSet, extra: Collective | None) -> Cau
             return cause
     culprit = guarded or _culprit(first, second, extra)
     if not guarded:
-        if any(each and each.purpose in pipelining.SCHEDULES for each in (ours, theirs)):
+        if any(each and each.purpose.is_schedule for each in (ours, theirs)):
             return different_schedules(first, second) or _stages_out_of_step(first, second, both)
         if any(each and each.op in POINT_TO_POINT for each in (ours, theirs)):
             return Cause(both, _MESSAGES)
@@ -101,10 +100,11 @@ def _caller(collective: Collective) -> str:
 
 
 def _stages_out_of_step(first: RankSet, second: RankSet, both: str) -> Cause:
-    inside = [each for each in (first, second) if each.collective and each.collective.purpose in pipelining.SCHEDULES]
+    inside = [each for each in (first, second) if each.collective and each.collective.purpose.is_schedule]
     if len(inside) == 1 and inside[0].collective:
         return _skipped(inside[0], inside[0].collective, second if inside[0] is first else first, both)
-    return Cause(both, f"{pipelining.SAME_SCHEDULE}, and call step() and eval() on every stage in the same order")
+    same = cures_for(first.trace, second.trace).same_schedule
+    return Cause(both, f"{same}, and call step() and eval() on every stage in the same order")
 
 
 def _tell_apart(first: Communicator, second: Communicator) -> tuple[str, str]:
@@ -145,7 +145,7 @@ def _skipped(culprit: RankSet, extra: Collective, other: RankSet, both: str) -> 
         also = other.trace.collective(earlier[0]) if len(earlier) else None
         notes = _logging_notes(culprit, extra, other, when)
         advice = _EVERY_STEP.format(unused=cures_for(other.trace).unused)
-        advice = fsdp.EVERY_BACKWARD if extra.op == "reduce_scatter" else advice
+        advice = purposes.BACKWARD_SHARDS.cure if extra.op == "reduce_scatter" else advice
         return Cause(headline, advice, culprit, notes=notes, also=also, blames_other=True)
     if culprit.kind == "log" and other.collective and not starts_a_run:
         awaits_reader = other.kind == "script" and other.collective.site.hook == extra.site.hook
@@ -252,8 +252,8 @@ def _different_arguments(first: RankSet, second: RankSet, ours: Collective, thei
     advice = "pass the same element count, dtype and root on every rank: pad the tensors, or use all_gather_object"
     if ours.site.metric:
         advice = "update the metric on every rank, so that its states have the same dtype and dimensions everywhere"
-    elif ours.purpose.name in accelerate.GATHERS:
-        advice = accelerate.PAD
+    elif ours.purpose.size_cure:
+        advice = ours.purpose.size_cure
     elif first.kind in ("gradients", "model", "framework"):
         advice = "build the same model on every rank, and use the same parameters in each step"
     return Cause(headline, advice, sized=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..format.frames import Frame, Stack
 from ..frameworks import conditions
+from ..frameworks.purposes import runs_on_one_rank
 from .divergence import fork_of
 from .rank_sets import RankSet
 
@@ -28,7 +29,7 @@ def guard_of(ours: RankSet, theirs: RankSet) -> GuardedCall | None:
     seen = {frame for site in theirs.trace.sites for frame in site.stack}
     passed = {(frame.function, each.line) for frame in seen for each in frame.guards}
     for depth, frame in enumerate(stack):
-        if conditions.runs_on_one_rank(frame) and frame not in seen:
+        if runs_on_one_rank(frame) and frame not in seen:
             call = next((each for each in stack[max(depth - 1, 0) :] if each.user), None)
             return GuardedCall(call, stack[depth:], "@rank_zero_only", True) if call else None
         for branch in frame.guards:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ..format.frames import Branch, Frame
 from ..format.loops import PipelineEntry
 from ..format.moment import Phase, Stage
-from ..frameworks import conditions, fsdp
-from ..frameworks.purposes import cures_for
+from ..frameworks import conditions
+from ..frameworks.purposes import cures_for, join_for
+from ..model.purposes import FORWARD_SHARDS
 from ..verdict.rank_names import name_ranks
 from ..verdict.verdict import Place
 from .batches import EVEN_BATCHES, uneven_batches
@@ -46,10 +47,10 @@ def _steps(longer: RankSet, shorter: RankSet) -> int:
 def _join(longer: RankSet) -> str:
     """Join stands in for DDP's own collectives, and for no others."""
     trace = longer.trace
-    is_sharded = any(site.purpose == fsdp.FORWARD for site in trace.sites)
+    is_sharded = any(site.purpose == FORWARD_SHARDS for site in trace.sites)
     if longer.moment.stage != Stage.NONE or is_sharded or trace.fingerprints.of(PipelineEntry):
         return ""
-    return cures_for(trace).join if longer.kind in ("gradients", "model", "framework") else ""
+    return join_for(trace) if longer.kind in ("gradients", "model", "framework") else ""
 
 
 def _is_past_the_loop(longer: RankSet, shorter: RankSet) -> bool:

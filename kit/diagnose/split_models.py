@@ -1,19 +1,19 @@
-"""Causes that are particular to a model which is split over the ranks: into FSDP's shards, or a pipeline's stages."""
+"""Causes that are particular to a model which is split over the ranks: into shards, or a pipeline's stages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from ..format.loops import PipelineEntry
-from ..frameworks import fsdp, pipelining
+from ..frameworks.purposes import cures_for
 from ..model.collective import Collective
-from ..model.purposes import GRADIENTS
+from ..model.purposes import BACKWARD_SHARDS, FORWARD_SHARDS, GRADIENTS
 from ..model.trace import Trace
 from ..verdict.rank_names import name_ranks
 from .rank_sets import Cause, RankSet
 from .wording import places_at
 
-_BACKWARD = (fsdp.BACKWARD, GRADIENTS)
+_BACKWARD = (BACKWARD_SHARDS, GRADIENTS)
 
 
 def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, both: str) -> Cause | None:
@@ -22,15 +22,15 @@ def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, b
     if not ours or not theirs or ours.moment != theirs.moment:
         return None
     for ahead, forward, behind, backward in ((first, ours, second, theirs), (second, theirs, first, ours)):
-        if forward.purpose == fsdp.FORWARD and backward.purpose in _BACKWARD:
+        if forward.purpose == FORWARD_SHARDS and backward.purpose in _BACKWARD:
             if not _has_begun_again(ahead.trace, forward):
-                return Cause(both, fsdp.SAME_MODULES, ahead)
+                return Cause(both, cures_for(first.trace).same_modules, ahead)
             step = f" in step {forward.moment.step}" if forward.moment.step else ""
             headline = f"{name_ranks(ahead.ranks)} ran no backward pass{step}, and began another forward pass"
-            return Cause(headline, fsdp.EVERY_BACKWARD, behind, blames_other=True)
-    is_sharded = all(each.purpose in (fsdp.FORWARD, *_BACKWARD) for each in (ours, theirs))
+            return Cause(headline, BACKWARD_SHARDS.cure, behind, blames_other=True)
+    is_sharded = all(each.purpose in (FORWARD_SHARDS, *_BACKWARD) for each in (ours, theirs))
     if is_sharded and ours.site.attribute != theirs.site.attribute:
-        return Cause(both, fsdp.SAME_MODULES, likely)
+        return Cause(both, cures_for(first.trace).same_modules, likely)
     return None
 
 
@@ -57,7 +57,7 @@ def different_schedules(first: RankSet, second: RankSet) -> Cause | None:
         f"but {theirs.microbatches} on {name_ranks(second.ranks)}"
     )
     lines = places_at(ours.made_at, first.ranks, "made here") + places_at(theirs.made_at, second.ranks, "made here")
-    return Cause(headline, pipelining.SAME_SCHEDULE, places=lines)
+    return Cause(headline, cures_for(first.trace, second.trace).same_schedule, places=lines)
 
 
 def stage_notes(traces: Iterable[Trace]) -> list[str]:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from ..format.loops import FlagEntry, ValidationPlanEntry
 from ..format.moment import Phase, Stage
-from ..frameworks import hugging_face, lightning
-from ..frameworks.purposes import cures_for
+from ..frameworks.purposes import HOOKS_AFTER_TRAINING, STOP_FLAGS, cures_for
 from ..model.trace import Key, Trace
 from ..verdict.rank_names import name_ranks
 from .rank_sets import Cause, RankSet
 from .wording import place, places_at
-
-_STOP_FLAGS = (*lightning.STOP_FLAGS, *hugging_face.STOP_FLAGS)
 
 
 def flag_on_some_ranks(ours: RankSet, theirs: RankSet) -> Cause | None:
@@ -23,7 +20,7 @@ def flag_on_some_ranks(ours: RankSet, theirs: RankSet) -> Cause | None:
             continue
         who, others = name_ranks(ours.ranks), name_ranks(theirs.ranks)
         when = f"{'at' if flag.moment.current_step else 'after'} {flag.moment}"
-        if flag.name in _STOP_FLAGS:
+        if flag.name in STOP_FLAGS:
             if not _has_stopped(ours, theirs, flag, before):
                 continue
             headline = f"{who} stopped training {when} by setting {flag.name}, but {others} went on"
@@ -40,7 +37,7 @@ def _has_stopped(ours: RankSet, theirs: RankSet, flag: FlagEntry, before: int) -
     """Whether `ours` has taken its last step, and `theirs` is past that. `min_epochs` can make a flag wait."""
     run, now, hook = flag.moment.run, ours.moment, ours.collective.site.hook if ours.collective else ""
     in_a_step = now.run == run and now.stage == Stage.TRAIN and now.current_step
-    if ours.collective and in_a_step and hook not in lightning.HOOKS_AFTER_TRAINING:
+    if ours.collective and in_a_step and hook not in HOOKS_AFTER_TRAINING:
         return False
     calls = ours.trace.calls[: before - ours.trace.dropped_calls]
     steps = calls[(calls["run"] == run) & (calls["stage"] == Stage.TRAIN)][["epoch", "step"]][-1:].tolist()

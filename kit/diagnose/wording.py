@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ..format.frames import Frame, Stack
 from ..format.training import LineRole
-from ..frameworks import lightning, pipelining
+from ..frameworks.purposes import is_progress_bar, starts_the_loop
 from ..model.collective import POINT_TO_POINT, Collective, Site
 from ..model.purposes import SCRIPT, UNKNOWN
 from ..verdict.verdict import MAX_PLACES, Finding, Place, Side, name_ranks
@@ -46,7 +46,7 @@ def count_findings(findings: Sequence[Finding]) -> str:
 def doing(collective: Collective) -> str:
     """Completes "rank 0 is ..."."""
     site, purpose = collective.site, collective.purpose
-    if collective.op in POINT_TO_POINT and purpose not in pipelining.SCHEDULES:
+    if collective.op in POINT_TO_POINT and not purpose.is_schedule:
         return _passing(collective)
     if purpose in (SCRIPT, UNKNOWN):
         return f"calling {collective.op}"
@@ -75,13 +75,13 @@ def payload(collective: Collective) -> str:
 
 
 def reader_of(site: Site) -> str:
-    """Who set off the lazy reduction of an epoch value, if it was not Lightning's own loop."""
+    """Who set off the lazy reduction of an epoch value, if it was not the framework's own loop."""
     if site.level != "epoch":
         return ""
     for frame in reversed(site.stack):
         if frame.user:
             return "the script" if site.hook else ""
-        if lightning.is_progress_bar(frame):
+        if is_progress_bar(frame):
             return f"{site.callback or 'the progress bar'}, which runs on rank 0 only"
     return ""
 
@@ -121,11 +121,11 @@ def library_call(stack: Stack) -> str:
 
 
 def is_in_loop_itself(site: Site) -> bool:
-    """Whether Lightning's loop issued it, so that the user's only frame is the call that started the Trainer."""
+    """Whether a framework's loop issued it, so that the user's only frame is the call that started the Trainer."""
     for frame in reversed(site.stack):
         if frame.user:
             return False
-        if lightning.starts_the_loop(frame):
+        if starts_the_loop(frame):
             return True
     return False
 
@@ -138,7 +138,7 @@ def places_of(collective: Collective, ranks: Iterable[int]) -> list[Place]:
     if not is_in_loop_itself(site):
         note = "read here" if site.level == "epoch" else "computed here" if site.metric else "issued here"
         stack = site.stack
-        inside = [depth for depth, frame in enumerate(stack) if lightning.starts_the_loop(frame)]
+        inside = [depth for depth, frame in enumerate(stack) if starts_the_loop(frame)]
         callers = stack_places(stack[inside[-1] :] if inside else stack, ranks, note)
         places = callers[:1] + places + callers[1:] if site.level == "epoch" else places + callers
     return distinct(places)

@@ -1,16 +1,18 @@
-"""What the frames of Accelerate say."""
+"""Hugging Face Accelerate."""
 
 from ..model.purposes import Purpose
-from .cures import Cures
+from .framework import Cures, Framework, Layer
 
 
-def _operation(name: str, cure: str) -> tuple[str, Purpose]:
+def _operation(name: str, cure: str, size_cure: str = "") -> tuple[str, Purpose]:
     """One that the script asks for itself, so that its lines tell two of them apart."""
-    return rf"/accelerate/(accelerator|state|utils/\w+)\.py:{name}$", Purpose("script", name, f"in {name}()", cure)
+    purpose = Purpose("script", name, f"in {name}()", cure, size_cure)
+    return rf"/accelerate/(accelerator|state|utils/\w+)\.py:{name}$", purpose
 
 
 _USE_ON_ONE = "on every rank, and keep only the use of its result under the condition"
-PURPOSES = (
+_PAD = "make the tensors the same size first, with accelerator.pad_across_processes, or use gather_object"
+_CALLS = (
     (
         r"/accelerate/accelerator\.py:(save_state|save_model|get_state_dict)$",
         Purpose(
@@ -44,22 +46,34 @@ PURPOSES = (
             "gather_for_metrics",
             "gathering results in gather_for_metrics()",
             "run the evaluation on every rank, and keep only the use of its result under the condition",
+            _PAD,
         ),
     ),
     _operation("check_trigger", "call check_trigger() on every rank, in every step"),
     _operation("main_process_first", "enter main_process_first() on every rank: it orders them itself"),
     _operation("wait_for_everyone", "call wait_for_everyone() on every rank, outside the condition"),
     *(
-        _operation(name, f"call {name}() {_USE_ON_ONE}")
+        _operation(name, f"call {name}() {_USE_ON_ONE}", _PAD if name == "gather" else "")
         for name in ("pad_across_processes", "gather", "gather_object", "reduce", "broadcast", "broadcast_object_list")
     ),
 )
-GATHERS = ("gather", "gather_for_metrics")
-PAD = "make the tensors the same size first, with accelerator.pad_across_processes, or use gather_object"
-CURES = Cures(
+ACCELERATE = Framework(
+    name="Accelerate",
     marker="/accelerate/",
-    unused="give the Accelerator kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]",
-    unwrap="accelerator.unwrap_model(model)",
+    packages=("accelerate",),
+    launcher=r"accelerate/commands/",
+    purposes={Layer.LOOP: _CALLS},
+    cures=Cures(
+        unused="give the Accelerator kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]",
+        unwrap="accelerator.unwrap_model(model)",
+        agree="accelerator.set_trigger() where it is made, and accelerator.check_trigger() on every rank",
+        shard_loader="pass the loader through accelerator.prepare, and loop over what that returns",
+        drop_repeats="collect the results with accelerator.gather_for_metrics, which drops the repeats",
+    ),
+    wrapper_from="Accelerate",
     join="pass the loader through accelerator.prepare, or put the loop under accelerator.join_uneven_inputs([model])",
-    agree="accelerator.set_trigger() where it is made, and accelerator.check_trigger() on every rank",
+    sampler="Accelerate",
+    drops_repeats_in="gather_for_metrics",
+    reduces_scores_with="accelerator.gather_for_metrics",
+    if_alone="without a GPU it does that unless it is told to use the CPU: rerun with --device cpu",
 )

@@ -1,12 +1,13 @@
-"""What the frames of torch.distributed.checkpoint say."""
+"""torch.distributed.checkpoint."""
 
 from ..model.purposes import Purpose
+from .framework import Framework, Layer
 
 _FILES = r"torch/distributed/checkpoint/"
 _LOAD = Purpose(
     "checkpoint", "load", "loading a distributed checkpoint", "call dcp.load on every rank: each reads its own part"
 )
-PURPOSES = (
+_CALLS = (
     (_FILES + r"state_dict_loader\.py", _LOAD),
     (
         _FILES + r"state_dict\.py:set_",
@@ -36,3 +37,4 @@ PURPOSES = (
         ),
     ),
 )
+CHECKPOINT = Framework(name="torch.distributed.checkpoint", purposes={Layer.MODEL: _CALLS})

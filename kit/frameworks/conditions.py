@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-from ..format.frames import Frame
-
 _BY_RANK = re.compile(
     r"(?<!lora_)rank|process_(index|zero)|global_zero|(main|last)_process|is_(main|first|last)\b|stage_(index|id)"
     r"|master|leader|chief|primary|\b(gpu|gpu_id|proc_id)\b|\.should_(save|log)\b",
@@ -15,7 +13,6 @@ _BY_RANK = re.compile(
 _TRUE_ON_ALL = re.compile(r"[\w.]*rank(\(\))? (!= -1|> -1|>= 0|is not None)", re.IGNORECASE)
 _COUNTS = re.compile(r"step|iter|epoch|idx|index|count|batch|\b[in]\b", re.IGNORECASE)
 _MEASURES = re.compile(r"loss|time|best|patience|improve|stop|nan|finite", re.IGNORECASE)
-_ONE_RANK_DECORATORS = (("/utilities/rank_zero.py", "wrapped_fn"), ("/core/rank_zero.py", "wrapped_fn"))
 
 
 def depends_on_rank(condition: str) -> bool:
@@ -26,8 +23,3 @@ def may_differ(condition: str) -> bool:
     """A limit on the count of steps is the same everywhere. What a rank measures need not be."""
     is_a_limit = _COUNTS.search(condition) and not _MEASURES.search(condition)
     return depends_on_rank(condition) or bool(condition and not is_a_limit)
-
-
-def runs_on_one_rank(frame: Frame) -> bool:
-    """Whether it is a decorator's, such as rank_zero_only."""
-    return any(frame.file.endswith(file) and frame.function == function for file, function in _ONE_RANK_DECORATORS)

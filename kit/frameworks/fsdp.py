@@ -1,22 +1,14 @@
-"""What the frames and errors of FSDP say, for both the wrapper class and fully_shard."""
+"""FSDP, both the wrapper class and fully_shard."""
 
-from ..model.purposes import GRADIENTS, Purpose
+from ..model.purposes import BACKWARD_SHARDS, FORWARD_SHARDS, GRADIENTS, Purpose
+from .framework import Cures, Framework, Layer
 
 _FILES = r"torch/distributed/.*fsdp/.*"
 SAME_MODULES = (
     "FSDP gathers each module's parameters from all ranks, so run the same modules on every rank, in the same order: "
     "where a rank has no input for one, give it a dummy input and add 0 times its output to the loss"
 )
-EVERY_BACKWARD = "run the backward pass on every rank in every step: to skip a batch, multiply its loss by 0"
-
-FORWARD = Purpose(
-    "model",
-    "shards",
-    "gathering parameters",
-    "run this forward pass on every rank, with a dummy input if need be: each holds only a shard of the parameters",
-)
-BACKWARD = Purpose("model", "backward shards", "gathering parameters again for the backward pass", EVERY_BACKWARD)
-PURPOSES = (
+_CALLS = (
     (
         _FILES + r":summon_full_params$|/fsdp/_unshard_param_utils\.py:_unshard_params$",
         Purpose(
@@ -39,15 +31,22 @@ PURPOSES = (
         _FILES + r":clip_grad_norm_$",
         Purpose("framework", "norm", "computing the gradients' norm", "call clip_grad_norm_ on every rank"),
     ),
-    (_FILES + r":(_?pre_backward(_hook)?|_backward_prefetch)$", BACKWARD),
+    (_FILES + r":(_?pre_backward(_hook)?|_backward_prefetch)$", BACKWARD_SHARDS),
     (_FILES + r":\w*(post_backward|foreach_reduce)", GRADIENTS),
-    (_FILES + r":\w*(unshard|all_gather|pre_forward)", FORWARD),
+    (_FILES + r":\w*(unshard|all_gather|pre_forward)", FORWARD_SHARDS),
     (_FILES + r":__init__$", Purpose("framework", "fsdp", "setting up FSDP", "wrap the same model on every rank")),
 )
-ERRORS = (
-    (
-        r"mixed torch\.Tensor and DTensor",
-        "if the module is sharded, call it and not its forward(), and pass other methods to "
-        "register_fsdp_forward_method: only then are its parameters gathered",
-    ),
+FSDP = Framework(
+    name="FSDP",
+    marker=_FILES,
+    purposes={Layer.MODEL: _CALLS},
+    errors=[
+        (
+            r"mixed torch\.Tensor and DTensor",
+            "if the module is sharded, call it and not its forward(), and pass other methods to "
+            "register_fsdp_forward_method: only then are its parameters gathered",
+        )
+    ],
+    cures=Cures(same_modules=SAME_MODULES),
 )
+FORWARD = FORWARD_SHARDS

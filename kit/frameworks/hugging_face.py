@@ -1,10 +1,10 @@
-"""What the frames of the Hugging Face Trainer say."""
+"""The Hugging Face Trainer, which is built on Accelerate."""
 
 from ..model.purposes import Purpose
-from .cures import Cures
+from .framework import Cures, Framework, Layer, Loop
 
 _TRAINER = r"/transformers/trainer\w*\.py:"
-PURPOSES = (
+_CALLS = (
     (
         _TRAINER + r"predict$",
         Purpose(
@@ -46,11 +46,16 @@ PURPOSES = (
     ),
     (_TRAINER + r"train$", Purpose("framework", "train", "in trainer.train()", "call trainer.train() on every rank")),
 )
-STOP_FLAGS = ("control.should_training_stop",)
-CURES = Cures(
+HUGGING_FACE = Framework(
+    name="Hugging Face",
     marker="/transformers/trainer",
-    unused="pass ddp_find_unused_parameters=True to TrainingArguments",
-    unwrap="trainer.accelerator.unwrap_model(model)",
-    join="",
-    agree="accelerate.utils.broadcast_object_list([flag])[0]",
+    packages=("transformers",),
+    purposes={Layer.LOOP: _CALLS},
+    cures=Cures(
+        unused="pass ddp_find_unused_parameters=True to TrainingArguments",
+        unwrap="trainer.accelerator.unwrap_model(model)",
+        agree="accelerate.utils.broadcast_object_list([flag])[0]",
+        when_to_seed="in a callback's on_train_begin, since the Trainer sets one seed for all",
+    ),
+    loop=Loop(stop_flags=("control.should_training_stop",)),
 )

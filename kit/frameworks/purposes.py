@@ -1,4 +1,4 @@
-"""Looks stacks and errors up in the frameworks' tables. It runs when a trace is read, so it serves dumps too."""
+"""Looks stacks, errors and names up in the frameworks' records, when a trace or a dump is read."""
 
 from __future__ import annotations
 
@@ -10,62 +10,115 @@ from ..format.frames import Frame, Stack
 from ..model.collective import Failure
 from ..model.purposes import SCRIPT, SIGNAL, UNKNOWN, Purpose
 from ..model.trace import Trace
-from . import accelerate, checkpoint, fsdp, hugging_face, lightning, pipelining, pytorch
-from .cures import Cures
+from . import FRAMEWORKS
+from .framework import Cures, Framework, Layer
 
-# Matched against the "file:function" of library frames. The first rule to match wins.
-_RULES = [
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(filter(None, patterns)))
+
+
+_BASE = FRAMEWORKS[-1]
+_PURPOSES = [
     (re.compile(pattern), purpose)
-    for pattern, purpose in (
-        *lightning.LOGGING_PURPOSES,
-        *pytorch.SET_UP_PURPOSES,
-        *checkpoint.PURPOSES,
-        *fsdp.PURPOSES,
-        *pytorch.PURPOSES,
-        *pipelining.PURPOSES,
-        *hugging_face.PURPOSES,
-        *accelerate.PURPOSES,
-        *lightning.PURPOSES,
-        *pytorch.TENSOR_PURPOSES,
-    )
+    for layer in Layer
+    for framework in FRAMEWORKS
+    for pattern, purpose in framework.purposes.get(layer, ())
 ]
-_ERRORS = (*pipelining.ERRORS, *fsdp.ERRORS, *lightning.ERRORS, *pytorch.ERRORS)
-# A framework comes before those that it is built on.
-_CURES = (hugging_face.CURES, lightning.CURES, lightning.FABRIC_CURES, accelerate.CURES)
+_LOOPS = [framework.loop for framework in FRAMEWORKS]
+_LOOP_START = _any_of(loop.start for loop in _LOOPS)
+_PROGRESS_BAR = _any_of(loop.progress_bar for loop in _LOOPS)
+_ONE_RANK = _any_of(framework.one_rank_decorator for framework in FRAMEWORKS)
+_LAUNCHER = _any_of(framework.launcher for framework in FRAMEWORKS)
+_SIGNAL_HANDLERS = {name for loop in _LOOPS for name in loop.signal_handlers}
+HOOK_CALLERS = {name for loop in _LOOPS for name in loop.hook_callers}
+HOOKS_AFTER_TRAINING = {name for loop in _LOOPS for name in loop.hooks_after_training}
+DATA_PREPARATION = {name for loop in _LOOPS for name in loop.data_preparation}
+STOP_FLAGS = {name for loop in _LOOPS for name in loop.stop_flags}
 
 
 def _call(frame: Frame) -> str:
     return frame.file.replace("\\", "/") + ":" + frame.function
 
 
+def starts_the_loop(frame: Frame) -> bool:
+    return bool(_LOOP_START.search(_call(frame)))
+
+
+def is_progress_bar(frame: Frame) -> bool:
+    return bool(_PROGRESS_BAR.search(_call(frame)))
+
+
+def runs_on_one_rank(frame: Frame) -> bool:
+    return bool(_ONE_RANK.search(_call(frame)))
+
+
+def is_in_launcher(stack: Stack) -> bool:
+    return any(_LAUNCHER.search(frame.file) for frame in stack)
+
+
 def classify_stack(stack: Stack) -> Purpose:
     """What a collective was for, by the library frames below the user's innermost."""
     if not stack:
         return UNKNOWN
-    if lightning.is_in_signal_handler(stack):
+    if any(frame.function in _SIGNAL_HANDLERS for frame in stack):
         return SIGNAL
     calls = [_call(frame) for frame in itertools.takewhile(lambda frame: not frame.user, reversed(stack))]
-    for pattern, purpose in _RULES:
+    for pattern, purpose in _PURPOSES:
         if any(map(pattern.search, calls)):
             return purpose
-    return next(filter(None, map(lightning.loop_purpose, calls)), SCRIPT)
+    for call, framework in itertools.product(calls, FRAMEWORKS):
+        if framework.loop.calls and (found := re.search(framework.loop.calls, call)):
+            return Purpose("framework", found[1], f"in {framework.name}'s {found[1]}")
+    return SCRIPT
 
 
 def outermost_call(frames: Iterable[Frame]) -> Purpose | None:
     """The first call into a framework that every rank must make: what the script asked for, whatever that led to."""
     for call in (_call(frame) for frame in frames if not frame.user):
-        purpose = next((purpose for pattern, purpose in _RULES if pattern.search(call)), None)
+        purpose = next((purpose for pattern, purpose in _PURPOSES if pattern.search(call)), None)
         if purpose and purpose.cure:
             return purpose
     return None
 
 
-def cures_for(trace: Trace) -> Cures:
-    """The cures of the framework through which the rank issued its collectives."""
-    files = {_call(frame) for site in trace.sites for frame in site.stack if not frame.user}
-    return next((cures for cures in _CURES if any(re.search(cures.marker, each) for each in files)), pytorch.CURES)
+def _used_by(traces: Iterable[Trace]) -> list[Framework]:
+    """The frameworks through which the ranks issued their collectives."""
+    calls = {_call(frame) for trace in traces for site in trace.sites for frame in site.stack if not frame.user}
+    marked = [framework for framework in FRAMEWORKS if framework.marker]
+    return [framework for framework in marked if any(re.search(framework.marker, call) for call in calls)]
+
+
+def _cures_of(frameworks: list[Framework]) -> Cures:
+    choices = zip(*(framework.cures for framework in (*frameworks, _BASE)), strict=True)
+    return Cures(*(next(filter(None, cures), "") for cures in choices))
+
+
+def cures_for(*traces: Trace) -> Cures:
+    return _cures_of(_used_by(traces))
+
+
+def cures_of_package(package: str) -> Cures:
+    """For the package that wrapped a module in DDP. Where the script did that itself, there is none."""
+    return _cures_of([framework for framework in FRAMEWORKS if package in framework.packages])
+
+
+def join_for(trace: Trace) -> str:
+    """Only the framework that wrapped the model can offer this, and not those beneath it."""
+    return next((framework for framework in _used_by([trace]) if framework.packages), _BASE).join
 
 
 def cure_for_error(failure: Failure, cures: Cures) -> str:
     text = "\n".join([*map(_call, failure.stack[-1:]), f"{failure.kind}: {failure.message}"])
-    return next((cure.format(unwrap=cures.unwrap) for pattern, cure in _ERRORS if re.search(pattern, text)), "")
+    errors = (error for framework in FRAMEWORKS for error in framework.errors)
+    return next((cure.format(unwrap=cures.unwrap) for pattern, cure in errors if re.search(pattern, text)), "")
+
+
+def _either(choices: Iterable[str]) -> str:
+    *others, last = filter(None, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+# For help that cannot tell which framework the script uses.
+ANY_WRAPPER = _either(framework.wrapper_from for framework in (_BASE, *FRAMEWORKS[:-1]))
+ANY_SCORE_REDUCTION = _either(framework.reduces_scores_with for framework in FRAMEWORKS)

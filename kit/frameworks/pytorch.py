@@ -1,16 +1,16 @@
-"""What torch's own frames and errors say: those of groups, DDP and DTensor."""
+"""torch itself: its groups, DDP and DTensor. Every job uses it."""
 
 from ..model.purposes import BUFFERS, DDP_FORWARD, GRADIENTS, JOIN, Purpose
-from .cures import Cures
+from .framework import Cures, Framework, Layer
 
-SET_UP_PURPOSES = (
+_GROUPS = (
     (r"torch/distributed/algorithms/join\.py", JOIN),
     (
         r":(init_process_group|new_group|split_group|shrink_group|init_device_mesh)$",
         Purpose("framework", "group", "creating a group"),
     ),
 )
-PURPOSES = (
+_DDP = (
     (r":\w*(sync_buffers|sync_module_buffers)$", BUFFERS),
     (r"torch/nn/modules/_functions\.py", Purpose("model", "batchnorm", "synchronizing batch norm statistics")),
     (r"torch/autograd/.*backward$|/ddp_comm_hooks/", GRADIENTS),
@@ -18,7 +18,7 @@ PURPOSES = (
     (r"torch/nn/parallel/distributed\.py", DDP_FORWARD),
 )
 # The script asks for these itself, so its lines tell them apart.
-TENSOR_PURPOSES = (
+_TENSORS = (
     (
         r"torch/nn/utils/clip_grad\.py",
         Purpose("script", "norm", "computing the gradients' norm", "clip the gradients on every rank"),
@@ -43,7 +43,7 @@ TENSOR_PURPOSES = (
     ),
 )
 # Patterns of an exception's message. torch raises plain RuntimeErrors for these.
-ERRORS = (
+_ERRORS = (
     (
         r"mark a variable ready only once",
         "pass use_reentrant=False to activation checkpointing, or static_graph=True to DDP",
@@ -53,10 +53,22 @@ ERRORS = (
         "unwrap the model: its own attributes and methods are on {unwrap}",
     ),
 )
-CURES = Cures(
-    marker="/torch/",
-    unused="pass find_unused_parameters=True to DistributedDataParallel",
-    unwrap="ddp.module",
+PYTORCH = Framework(
+    name="torch",
+    launcher=r"torch/distributed/(run|launch|launcher/api)\.py",
+    purposes={Layer.GROUPS: _GROUPS, Layer.MODEL: _DDP, Layer.TENSORS: _TENSORS},
+    errors=_ERRORS,
+    cures=Cures(
+        unused="pass find_unused_parameters=True to DistributedDataParallel",
+        unwrap="ddp.module",
+        agree="dist.broadcast(flag, src=0), or dist.all_reduce with ReduceOp.MAX if any rank may decide",
+        shard_loader="give the loader sampler=DistributedSampler(dataset), "
+        "and call the sampler's set_epoch in each epoch",
+        when_to_seed="once the model and the data split are made",
+        drop_repeats="for an exact score, evaluate on one rank, or shard without padding and weigh by the rows; "
+        "this is no fault if the script drops the repeats itself",
+    ),
+    wrapper_from="DDP",
     join="put the loop under `with Join([model]):`, from torch.distributed.algorithms.join",
-    agree="dist.broadcast(flag, src=0), or dist.all_reduce with ReduceOp.MAX if any rank may decide",
+    sampler="DistributedSampler",
 )

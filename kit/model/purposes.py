@@ -22,13 +22,16 @@ KINDS = {
 class Purpose(NamedTuple):
     """`kind` is one of KINDS. `name` tells purposes of one kind apart. `doing` completes "rank 0 is ...".
 
-    `cure` is the help for when only some ranks do it, where its framework has one.
+    `cure` is the help for when only some ranks do it, where its framework has one. `size_cure` is the help for when
+    their tensors differ. A pipeline's schedule is made of sends and receives that the script does not see.
     """
 
     kind: str
     name: str
     doing: str
     cure: str = ""
+    size_cure: str = ""
+    is_schedule: bool = False
 
 
 ClassifyStack = Callable[[Stack], Purpose]
@@ -36,6 +39,18 @@ ClassifyStack = Callable[[Stack], Purpose]
 JOIN = Purpose("framework", "join", "standing in for its missing steps under Join")
 GRADIENTS = Purpose("gradients", "gradients", "reducing gradients")
 BUFFERS = Purpose("model", "buffers", "broadcasting the model's buffers")
+FORWARD_SHARDS = Purpose(
+    "model",
+    "shards",
+    "gathering parameters",
+    "run this forward pass on every rank, with a dummy input if need be: each holds only a shard of the parameters",
+)
+BACKWARD_SHARDS = Purpose(
+    "model",
+    "backward shards",
+    "gathering parameters again for the backward pass",
+    "run the backward pass on every rank in every step: to skip a batch, multiply its loss by 0",
+)
 DDP_FORWARD = Purpose("framework", "ddp forward", "starting a DDP forward pass")
 SIGNAL = Purpose("framework", "signal", "handling SIGTERM")
 SCRIPT = Purpose("script", "", "in a collective of the script's own")

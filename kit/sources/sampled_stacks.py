@@ -16,13 +16,13 @@ from ..format.frames import Stack
 from ..format.launch import Launch
 from ..format.records import State
 from ..format.samples import Attachment, SampledRank, StackSample
+from ..frameworks.purposes import HOOK_CALLERS
 from ..model.collective import Communicator, Signature, Site
 from ..model.purposes import ClassifyStack
 from ..model.recording import Attempt
 from ..model.trace import CALL_DTYPE, Trace
 from .sampled_waits import BACKWARD, GROUP_CREATION, MEETING, collective_op, steady_depth, waits_for_workers
 
-_HOOK_CALLERS = ("_call_lightning_module_hook", "_call_callback_hooks", "_call_strategy_hook")
 _HOOK = re.compile(r"on_\w+|\w+_step|setup|teardown|prepare_data")
 
 
@@ -83,8 +83,8 @@ def _has_run(sampled: SampledRank, stack: Stack, op: str) -> bool:
 
 
 def _hook(stack: Stack) -> str:
-    """Lightning's innermost hook. A step is called through a strategy's method of the same name."""
-    called = [inner.function for outer, inner in itertools.pairwise(stack) if outer.function in _HOOK_CALLERS]
+    """The loop's innermost hook. A step is called through a strategy's method of the same name."""
+    called = [inner.function for outer, inner in itertools.pairwise(stack) if outer.function in HOOK_CALLERS]
     return next((name for name in reversed(called) if _HOOK.fullmatch(name)), "")
 
 

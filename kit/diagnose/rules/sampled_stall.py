@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ...frameworks import lightning
+from ...frameworks.purposes import starts_the_loop
 from ...sources.sampled_stacks import Observation
 from ...sources.sampled_waits import BACKWARD, EARLIER_OP, MEETING, waits_for_workers
 from ...verdict.rank_names import name_ranks
@@ -36,7 +36,7 @@ class AlikeRanks:
         if is_in_loop_itself(site):
             return distinct(stack_places(site.stack, self.ranks, "called from here"))[:1]
         # The lines that started the Trainer are the same for every rank.
-        start = max((depth for depth, frame in enumerate(site.stack) if lightning.starts_the_loop(frame)), default=0)
+        start = max((depth for depth, frame in enumerate(site.stack) if starts_the_loop(frame)), default=0)
         return distinct(stack_places(site.stack[start:], self.ranks, note))
 
     @property

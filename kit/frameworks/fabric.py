@@ -1,0 +1,19 @@
+"""Lightning Fabric."""
+
+from .framework import Cures, Framework, Layer
+from .lightning import SAVE
+
+FABRIC = Framework(
+    name="Fabric",
+    marker=r"lightning[/_]fabric/",
+    packages=("lightning.fabric", "lightning_fabric"),
+    purposes={Layer.LOOP: [(r"lightning.*/fabric\.py:save$", SAVE)]},
+    cures=Cures(
+        unused="give Fabric strategy=DDPStrategy(find_unused_parameters=True)",
+        unwrap="model.module",
+        agree="fabric.broadcast(flag)",
+        shard_loader="pass the loader through fabric.setup_dataloaders, which adds a DistributedSampler",
+    ),
+    wrapper_from="Fabric",
+    reduces_scores_with="fabric.all_reduce",
+)

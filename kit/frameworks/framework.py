@@ -1,0 +1,68 @@
+"""The record that holds all that the diagnosis knows of one framework."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from ..model.purposes import Purpose
+
+
+class Layer(IntEnum):
+    """A stack often matches several patterns. The earliest layer wins, and within it the earliest framework."""
+
+    LOGGING = auto()
+    GROUPS = auto()  # making a process group, or standing in for a rank
+    MODEL = auto()  # moving parameters, buffers and gradients, whichever loop asked for it
+    LOOP = auto()  # a call to a trainer, or to a helper of the script's own loop
+    TENSORS = auto()  # what the layers above may use on their way
+
+
+class Cures(NamedTuple):
+    """Remedies in a framework's own terms. One that it lacks is taken from the next framework that the job uses."""
+
+    unused: str = ""  # lets some parameters go without a gradient
+    unwrap: str = ""  # gives the module inside the DDP wrapper
+    agree: str = ""  # makes a decision the same on all ranks
+    shard_loader: str = ""  # gives each rank its own rows
+    when_to_seed: str = ""  # the point after which a rank's own seed does no harm, and is kept
+    drop_repeats: str = ""  # leaves the rows that its sampler repeated out of a score
+    same_modules: str = ""  # makes all ranks gather the same shards
+    same_schedule: str = ""  # keeps a pipeline's stages in step
+
+
+class Loop(NamedTuple):
+    """The names in a training loop that a framework runs for the script."""
+
+    start: str = ""  # a pattern for the frame that starts it
+    calls: str = ""  # a pattern for its other frames, whose group says where it is
+    progress_bar: str = ""  # a pattern for frames that run on rank 0 only
+    hook_callers: tuple[str, ...] = ()
+    hooks_after_training: tuple[str, ...] = ()
+    data_preparation: tuple[str, ...] = ()  # hooks that one rank runs while the others wait, however long they take
+    signal_handlers: tuple[str, ...] = ()
+    stop_flags: tuple[str, ...] = ()  # as the adapter names them in a FlagEntry
+
+
+@dataclass(frozen=True)
+class Framework:
+    """A pattern is a regular expression that is searched for in a library frame's "file:function"."""
+
+    name: str
+    marker: str = ""  # a pattern that shows that a collective went through it
+    packages: tuple[str, ...] = ()  # as its adapter names them in a ReplicaEntry
+    launcher: str = ""  # a pattern for the files of its launcher, whose tracebacks are no rank's
+    purposes: Mapping[Layer, Sequence[tuple[str, Purpose]]] = field(default_factory=dict)
+    # Patterns for an exception's last frame, a newline, and its class and message. Each has its cure.
+    errors: Sequence[tuple[str, str]] = ()
+    cures: Cures = field(default_factory=Cures)
+    loop: Loop = field(default_factory=Loop)
+    one_rank_decorator: str = ""  # a pattern for the frame of its @rank_zero_only
+    wrapper_from: str = ""  # what users call it, if it hands the script a wrapper to train with
+    join: str = ""  # how it lets ranks take different numbers of steps, if it can
+    sampler: str = ""  # what its adapter calls its sampler in a Sharding
+    drops_repeats_in: str = ""  # its function that leaves out the rows which a sampler repeated
+    reduces_scores_with: str = ""  # for a value that the script gives to its logger
+    if_alone: str = ""  # the help for when its adapter writes an AloneEntry
