@@ -205,3 +205,7 @@ class JobLog:
     lines: int
     ends: dict[str, str]  # the last words of the first few files, by name
     limits: list[str]  # what could not be read
+
+    @property
+    def events(self) -> list[LogEvent]:
+        return [event for attempt in self.attempts for event in attempt.events]

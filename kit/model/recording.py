@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..format.launch import Launch
+from ..format.samples import Attachment
 from .collective import Communicator, Failure
 from .job_log import JobLog
 from .matches import Matches
@@ -51,7 +52,7 @@ class Attempt:
 
 @dataclass(eq=False)
 class Recording:
-    """Everything in a run folder, or in a dead job's Flight Recorder dumps and logs."""
+    """Everything in a run folder, or as much of that as another source can tell."""
 
     attempts: list[Attempt] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
@@ -83,8 +84,17 @@ class Recording:
 
     def has_fix(self, attempt: Attempt) -> bool:
         """Whether the fixed logging backend was on, by --fix or by the script's own choice."""
-        has_meetings = any(each.op == "meeting" for trace in attempt.traces.values() for each in trace.signatures)
-        return has_meetings or any(launch.fix for launch in self.launches)
+        ops = (signature.op for trace in attempt.traces.values() for signature in trace.signatures)
+        return "meeting" in ops or any(launch.fix for launch in self.launches)
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        """What `ranktrace attach` saved, in the place of traces."""
+        return [launch.attachment for launch in self.launches if launch.attachment]
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [*self.stray_failures, *filter(None, (trace.exit.failure for trace in self.traces))]
 
     @property
     def traces(self) -> list[Trace]:

@@ -21,7 +21,6 @@ from .decoding import DAMAGE, parse_object, read_small
 from .ends import apply_ends
 from .rank_output import find_device_error, worded
 from .rings import UnreadableTraceError
-from .sampled_stacks import sampled_attempt
 from .structure import Structure
 from .table import EntryPool
 from .trace_files import TraceReader
@@ -89,8 +88,6 @@ class FolderReader:
         if tail is None:
             for attempt in recording.attempts:
                 align_clocks(attempt)
-        if not traces and any(launch.attachment for launch in recording.launches):
-            recording.attempts = [sampled_attempt(recording.launches, self._classify)]
         return recording
 
     def _complete_exits(self, traces: list[Trace], launches: list[Launch]) -> None:

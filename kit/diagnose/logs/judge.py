@@ -1,22 +1,110 @@
-"""The verdict on a job's log."""
+"""A job's console output as a source, and the rules that read it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from ...format.frames import Stack
 from ...format.launch import Outcome
+from ...model.collective import Failure
 from ...model.job_log import ErrorKind, JobLog, LogAttempt, Raised, Sign, TimedOut
+from ...model.recording import Recording
+from ...sources.compression import is_text, start_of
+from ...sources.logs.job import read_logs
+from ...sources.paths import Inputs
 from ...verdict.verdict import Verdict, name_ranks
+from ..source import Source
 from ..wording import count_findings, plural
 from . import crashes, endings, mismatches, stalls
 from .order import Earliest, stops
 from .quotes import RERUN, LogConclusion, cite
 
 LIMIT = "read from console output, which holds only what the ranks printed"
+_NOT_LOGS = (
+    *(".py", ".sh", ".sbatch", ".slurm", ".ipynb", ".md", ".rst", ".html", ".cpp", ".h"),
+    *(".json", ".yaml", ".yml", ".toml", ".csv", ".tsv"),
+)
+# The first that concludes anything names the root cause.
+RULES: tuple[Callable[[LogAttempt], LogConclusion | None], ...] = (
+    endings.own_verdict,
+    crashes.first_exception,
+    mismatches.caught_mismatch,
+    mismatches.watchdog_mismatch,
+    mismatches.gloo_size_mismatch,
+    crashes.first_kill,
+    stalls.stall,
+    endings.never_started,
+    endings.cancelled,
+    endings.stuck_watchdog,
+    endings.lost_a_peer,
+    endings.failed_silently,
+    endings.interrupted,
+)
 
 
-def judge_log(log: JobLog) -> Verdict:
+@dataclass
+class LogSource(Source):
+    log: JobLog
+
+    name = "log"
+    has_traces = has_collectives = False
+
+    @classmethod
+    def read(cls, inputs: Inputs) -> Source | None:
+        named = set(inputs.paths)  # These are read whatever they are called.
+        files = [path for path in inputs.files if path in named or not _is_other_text(path)]
+        log = read_logs(list(filter(is_text, files)))
+        return cls(inputs.paths, Recording(), log) if log else None
+
+    def judge(self) -> Verdict:
+        return _judge(self.log)
+
+    def outweighs(self, own: Verdict, other: Verdict) -> bool:
+        """Dumps know more about collectives, if every rank wrote one. Only a log shows how the job ended."""
+        if not own.findings:
+            return False
+        if not any(finding.severity == "error" for finding in other.findings):
+            return True
+        first = own.findings[0]
+        if own.outcome == Outcome.CRASHED:
+            return bool(first.ranks) or (first.kind == "mismatch" and other.outcome != Outcome.CRASHED)
+        knows_more = own.outcome == Outcome.DEADLOCK or bool(first.ranks)
+        return knows_more and bool(other.missing_ranks) and other.outcome != Outcome.DEADLOCK
+
+    @property
+    def title(self) -> str:
+        return os.path.basename(self.log.files[0])
+
+    def stacks(self) -> list[Stack]:
+        return [event.stack for event in self.log.events if isinstance(event, Raised | TimedOut)]
+
+    def quotations(self) -> set[str]:
+        messages = {event.message for event in self.log.events if isinstance(event, Raised)}
+        return messages | {event.line.text for event in self.log.events}
+
+    def excerpts(self, most_bytes: int) -> Iterator[str]:
+        yield from (start_of(Path(file), most_bytes // len(self.log.files)) for file in self.log.files)
+        yield from self.log.ends.values()
+
+    def output(self, rank: int) -> str:
+        return "".join(self.log.ends.values())  # Most of its lines do not say whose they are.
+
+    def last_words(self) -> dict[str, str]:
+        return self.log.ends
+
+    def printed_failures(self) -> list[Failure]:
+        raised = [event for attempt in reversed(self.log.attempts) for event in attempt.all(Raised)]
+        return [Failure(event.name, event.message, event.stack, rank=event.rank) for event in raised]
+
+
+def _is_other_text(path: Path) -> bool:
+    return path.name.removesuffix(".gz").endswith(_NOT_LOGS)
+
+
+def _judge(log: JobLog) -> Verdict:
     """The last attempt decides."""
     *earlier, last = log.attempts
     concluded = _conclude(last)
@@ -48,27 +136,10 @@ def judge_log(log: JobLog) -> Verdict:
 
 
 def _conclude(attempt: LogAttempt) -> LogConclusion | None:
-    """The first rule that concludes anything names the root cause."""
     stopped = Earliest(stops(attempt))
-    attempt = replace(
-        attempt, events=[each for each in attempt.events if not (isinstance(each, TimedOut) and stopped.precedes(each))]
-    )
-    rules: list[Callable[[LogAttempt], LogConclusion | None]] = [
-        endings.own_verdict,
-        crashes.first_exception,
-        mismatches.caught_mismatch,
-        mismatches.watchdog_mismatch,
-        mismatches.gloo_size_mismatch,
-        crashes.first_kill,
-        stalls.stall,
-        endings.never_started,
-        endings.cancelled,
-        endings.stuck_watchdog,
-        endings.lost_a_peer,
-        endings.failed_silently,
-        endings.interrupted,
-    ]
-    return next(filter(None, (rule(attempt) for rule in rules)), None)
+    events = [event for event in attempt.events if not (isinstance(event, TimedOut) and stopped.precedes(event))]
+    attempt = replace(attempt, events=events)
+    return next(filter(None, (rule(attempt) for rule in RULES)), None)
 
 
 def _no_failure(attempt: LogAttempt) -> list[str]:

@@ -5,18 +5,14 @@ Those are its start, its end, and the blocks with a word of failure. In a small 
 
 from __future__ import annotations
 
-import codecs
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..compression import GZIP_DAMAGE, open_unpacked
+from ..compression import BLOCK_BYTES, GZIP_DAMAGE, read_blocks
 
-BLOCK_BYTES = 32 << 10
 MOST_BLOCKS = 384  # for all the files of a job together
-_LONGEST_LINE = 8 << 10
 # Each is a pass over the whole file, and a longer one is faster.
 _FAILURE_WORDS = (
     b"Traceback (most recent call last)",
@@ -73,25 +69,3 @@ def read_excerpt(path: Path, most_blocks: int) -> Excerpt:
     excerpt.lines += is_mid_line
     excerpt.blocks = sorted({*earliest, *latest, *last})
     return excerpt
-
-
-def read_blocks(path: Path) -> Iterator[bytes]:
-    """Each ends with a line or a progress bar's redraw, unless that is very long."""
-    content = b""
-    with open_unpacked(path) as file:
-        try:
-            # PowerShell's `>` writes UTF-16.
-            is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            read = codecs.EncodedFile(file, "utf-8", "utf-16", "replace").read if is_utf16 else file.read1
-            while more := read(BLOCK_BYTES):
-                content += more
-                if len(content) >= BLOCK_BYTES:
-                    start = len(content) - _LONGEST_LINE
-                    end = content.rfind(b"\n", start) + 1 or content.rfind(b"\r", start) + 1 or start
-                    yield content[:end]
-                    content = content[end:]
-        except GZIP_DAMAGE:
-            yield content
-            raise
-    if content:
-        yield content
