@@ -58,7 +58,7 @@ def read_dumps(found: DumpFiles, classify: ClassifyStack) -> Recording:
     reopen_timed_out(attempt)
     for trace in attempt.traces.values():
         assume_one_stream(trace)
-    return Recording([attempt], unreadable=found.unreadable(world))
+    return Recording([attempt], unreadable=found.unreadable(world), from_dumps=True)
 
 
 def _named_groups(dumps: dict[int, Dump]) -> Members:
