@@ -5,29 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ..verdict.kinds import Kind
 from ..verdict.verdict import Finding
 from .evidence import Conclusion, Evidence
-from .rules import (
-    crash,
-    crossed,
-    deadlock,
-    latent_hang,
-    messages,
-    metric_reset,
-    padded_evaluation,
-    replica_drift,
-    same_batches,
-    same_order,
-    same_seed,
-    split_differs,
-    stall,
-    straggler,
-    uneven_monitor,
-    unsynced_value,
-    wrong_value,
-)
+from .rules import crash, deadlock, messages, stall
+from .rules.registry import all_rules
 
-# The first that concludes anything names the root cause.
+# How a job ended is one question with one answer. The first of these that concludes anything names the root cause.
 ENDING_RULES: tuple[Callable[[Evidence], Conclusion | None], ...] = (
     crash.failed_before_meeting,
     deadlock.mismatch,
@@ -37,27 +21,6 @@ ENDING_RULES: tuple[Callable[[Evidence], Conclusion | None], ...] = (
     crash.collective_failed,
     stall.unproven,
 )
-# For what is wrong although every collective completed. Each gets the time at which a louder fault began, and
-# the findings so far, whose keys it leaves to them.
-SILENT_RULES: tuple[Callable[[Evidence, float, list[Finding]], list[Finding]], ...] = (
-    crossed.crossed_values,
-    crossed.different_reductions,
-    metric_reset.discarded_updates,
-    wrong_value.wrong_values,
-    uneven_monitor.uneven_monitors,
-    replica_drift.replica_drifts,
-    same_batches.same_batches,
-    split_differs.split_differs,
-    same_order.same_order,
-)
-# For what may be meant, or only costs time. Each gets the findings.
-HINT_RULES: tuple[Callable[[Evidence, list[Finding]], list[Finding]], ...] = (
-    straggler.stragglers,
-    latent_hang.latent_hangs,
-    unsynced_value.unsynced_values,
-    padded_evaluation.padded_evaluations,
-    same_seed.same_seeds,
-)
 
 
 def conclude(evidence: Evidence) -> Conclusion:
@@ -65,11 +28,26 @@ def conclude(evidence: Evidence) -> Conclusion:
 
 
 def silent_findings(evidence: Evidence, before: float) -> list[Finding]:
-    findings: list[Finding] = []
-    for rule in SILENT_RULES:
-        findings += rule(evidence, before, findings)
-    return findings
+    """What was wrong before the time `before`, although every collective completed."""
+    return apply_rules(lambda kind: kind.severity != "hint", evidence, before, [])
 
 
 def hints_for(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
-    return [hint for rule in HINT_RULES for hint in rule(evidence, findings)]
+    return apply_rules(lambda kind: kind.severity == "hint", evidence, math.inf, findings)
+
+
+def doubts(evidence: Evidence) -> list[str]:
+    return [note for rule in all_rules() if rule.doubts for note in rule.doubts(evidence)]
+
+
+def apply_rules(
+    wanted: Callable[[Kind], bool], evidence: Evidence, before: float, known: list[Finding]
+) -> list[Finding]:
+    """What the rules for the `wanted` kinds add to the `known` findings."""
+    found: list[Finding] = []
+    for rule in all_rules():
+        if wanted(rule.kind):
+            is_superseded = any(rule.kind.name in finding.declaration.supersedes for finding in known + found)
+            fresh = rule.find(evidence, before, known + found)
+            found += [finding for finding in fresh if finding.facts.has_own_cause or not is_superseded]
+    return found

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,60 +12,107 @@ from ..format.entries import CLEAN_UP_COLLECTIVES
 from ..format.launch import Outcome, Proof
 from ..format.records import State
 from ..model.recording import Attempt, Recording
+from ..verdict.kinds import CRASH
 from ..verdict.verdict import Finding, Verdict
-from .attempts import conclude, hints_for, silent_findings
+from .attempts import conclude, doubts, hints_for, silent_findings
 from .audit import disputed_ways
 from .endings import notes_on_kills
 from .evidence import Conclusion, Evidence
 from .kept import saved_finding, with_kept_findings
 from .rules.launches import judge_launches, missing_finding
-from .rules.replica_drift import undecided_drifts
 from .rules.stall import values_known_until
 from .sampled import judge_samples
 from .summary import describe_run
+from .wording import plural
+
+
+class _Judged(NamedTuple):
+    """One attempt, with the outcome that its traces alone show, which may be none."""
+
+    attempt: Attempt
+    outcome: Outcome | None
+    findings: list[Finding]
+    hints: list[Finding]
+    notes: list[str]
 
 
 def judge(recording: Recording) -> Verdict:
     if recording.launches and all(launch.attachment for launch in recording.launches):
         return judge_samples(recording)
-    decisive = recording.attempt
+    dropped = 0 if recording.from_dumps else max((trace.dropped_calls for trace in recording.traces), default=0)
+    limits = [f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap"]
+    return describe_run(judge_attempts(recording, conclude), recording, limits if dropped else [])
+
+
+def judge_attempts(recording: Recording, conclude: Callable[[Evidence], Conclusion]) -> Verdict:
+    """`conclude` says how an attempt ended, where no proof does."""
     stopped = next((launch.stopped for launch in recording.latest_launches if launch.stopped), None)
     proofs = _standing_proofs(recording)
     # Of several worlds that ran at the same time, a stop is about the one that its proof names.
-    stopped_for = next(
-        (each for each in recording.attempts if each.name in proofs and _is_latest(recording, each)), None
+    with_proof = (
+        attempt for attempt in recording.attempts if attempt.name in proofs and _is_latest(recording, attempt)
     )
-    main = stopped_for or decisive
-    outcome, findings, others, doubts = None, [], [], []
-    hints: list[Finding] = []
+    main = next(with_proof, recording.attempt)
+    attempts = []
     for number, attempt in enumerate(recording.attempts):
         evidence = Evidence.about(recording, attempt, stopped if attempt is main else None)
-        ending, found = _judge_attempt(evidence, proofs.get(attempt.name))
-        found = [replace(finding, attempt=number) for finding in found]
-        if ending not in (Outcome.DEADLOCK, Outcome.CRASHED):  # Beside those, a hint would only distract.
-            given = {hint.kind for hint in hints}
-            hints += [replace(each, attempt=number) for each in hints_for(evidence, found) if each.kind not in given]
-            doubts += undecided_drifts(evidence) + notes_on_kills(attempt)
-        if attempt is main:
-            outcome, findings = ending, found
-        elif ending is Outcome.DEADLOCK is stopped and not proofs:  # Format 1 kept no proof.
-            outcome, findings = ending, found + findings
-        elif ending and attempt.world > 1:
-            prefix = f"attempt {recording.place_of(attempt)}: "
-            others += [replace(each, severity="warning", headline=prefix + each.headline) for each in found]
-        else:  # The launch's status tells of a lone process's crash.
-            others += [each for each in found if each.kind != "crash"]
+        proven = _proven(proofs.get(attempt.name), attempt)
+        attempts.append(_judge_attempt(evidence, number, proven or conclude(evidence)))
+    lacks_proof = stopped is Outcome.DEADLOCK and not proofs  # Format 1 kept none.
+    outcome, findings, others = _combine(recording, attempts, main, lacks_proof)
     if not outcome:
         outcome, from_launches = judge_launches(recording, stopped)
         findings = from_launches + findings
     findings = with_kept_findings(recording, findings + others)
-    is_explained = recording.from_dumps and any(finding.ranks == decisive.missing for finding in findings)
-    if decisive.missing and outcome is not Outcome.CRASHED and not is_explained:
-        findings.append(missing_finding(decisive))
-    findings = [_without_false_hope(finding, main) for finding in findings]
+    findings += _unexplained_missing_ranks(recording, outcome, findings)
     findings.sort(key=lambda finding: finding.severity != "error")
-    hints = [_without_false_hope(hint, main) for hint in hints]
-    return describe_run(Verdict(outcome.value, findings, notes=doubts, hints=hints), recording)
+    return Verdict(
+        outcome.value,
+        [_without_false_hope(finding, main) for finding in findings],
+        notes=[note for judged in attempts for note in judged.notes],
+        hints=[_without_false_hope(hint, main) for hint in _first_hints(attempts)],
+    )
+
+
+def _judge_attempt(evidence: Evidence, number: int, conclusion: Conclusion) -> _Judged:
+    outcome, cause, began = conclusion
+    findings = [replace(finding, attempt=number) for finding in (cause, *silent_findings(evidence, began)) if finding]
+    if outcome in (Outcome.DEADLOCK, Outcome.CRASHED):  # Beside those, a hint would only distract.
+        return _Judged(evidence.attempt, outcome, findings, [], [])
+    hints = [replace(hint, attempt=number) for hint in hints_for(evidence, findings)]
+    return _Judged(evidence.attempt, outcome, findings, hints, doubts(evidence) + notes_on_kills(evidence.attempt))
+
+
+def _combine(
+    recording: Recording, attempts: list[_Judged], main: Attempt, lacks_proof: bool
+) -> tuple[Outcome | None, list[Finding], list[Finding]]:
+    """The outcome, the findings that explain it, and those of the other attempts."""
+    outcome, findings, others = None, [], []
+    for judged in attempts:
+        if judged.attempt is main:
+            outcome, findings = judged.outcome, judged.findings
+        elif lacks_proof and judged.outcome is Outcome.DEADLOCK:
+            outcome, findings = judged.outcome, judged.findings + findings
+        elif judged.outcome and judged.attempt.world > 1:
+            others += [finding.in_other_attempt(recording.place_of(judged.attempt)) for finding in judged.findings]
+        else:  # The launch's status tells of a lone process's crash.
+            others += [finding for finding in judged.findings if finding.declaration is not CRASH]
+    return outcome, findings, others
+
+
+def _first_hints(attempts: list[_Judged]) -> list[Finding]:
+    """Of each kind, those of the first attempt that has any."""
+    hints: list[Finding] = []
+    for judged in attempts:
+        given = {hint.kind for hint in hints}
+        hints += [hint for hint in judged.hints if hint.kind not in given]
+    return hints
+
+
+def _unexplained_missing_ranks(recording: Recording, outcome: Outcome, findings: list[Finding]) -> list[Finding]:
+    missing = recording.attempt.missing
+    are_blamed = recording.from_dumps and any(finding.ranks == missing for finding in findings)
+    return [missing_finding(recording.attempt)] if missing and outcome is not Outcome.CRASHED and not are_blamed else []
 
 
 def _is_latest(recording: Recording, attempt: Attempt) -> bool:
@@ -87,7 +136,7 @@ def _standing_proofs(recording: Recording) -> dict[str, Proof]:
 def _is_whole(attempt: Attempt, proof: Proof) -> bool:
     """Whether the traces still hold what the proof points to. They may have been damaged, or copied in part."""
     marks = saved_finding(proof.finding).marks if proof.finding else []
-    return all(each.rank in attempt.traces and 0 <= each.index < len(attempt.traces[each.rank].calls) for each in marks)
+    return all(mark.rank in attempt.traces and 0 <= mark.index < len(attempt.traces[mark.rank].calls) for mark in marks)
 
 
 def _is_still_blocked(attempt: Attempt, proof: Proof) -> bool:
@@ -105,20 +154,13 @@ def _is_still_blocked(attempt: Attempt, proof: Proof) -> bool:
     return True
 
 
-def _is_superseded(proof: Proof, evidence: Evidence) -> bool:
-    """A node that could not see the others saw only a stall. With their traces at hand, more may be known."""
-    return proof.outcome is Outcome.STALLED and proof.had_missing_ranks and not evidence.attempt.missing
-
-
-def _judge_attempt(evidence: Evidence, proof: Proof | None) -> tuple[Outcome | None, list[Finding]]:
-    """The outcome that the traces alone show, which may be none, and the findings."""
-    if proof and proof.finding and not _is_superseded(proof, evidence):
-        began = proof.began or values_known_until(evidence.attempt)
-        outcome, finding, before = Conclusion(proof.outcome, saved_finding(proof.finding), began)
-    else:
-        outcome, finding, before = conclude(evidence)
-    silent = silent_findings(evidence, before)
-    return outcome, [finding, *silent] if finding else silent
+def _proven(proof: Proof | None, attempt: Attempt) -> Conclusion | None:
+    if not (proof and proof.finding):
+        return None
+    # A node that could not see the others saw only a stall. With their traces at hand, more may be known.
+    if proof.outcome is Outcome.STALLED and proof.had_missing_ranks and not attempt.missing:
+        return None
+    return Conclusion(proof.outcome, saved_finding(proof.finding), proof.began or values_known_until(attempt))
 
 
 def _without_false_hope(finding: Finding, attempt: Attempt) -> Finding:

@@ -10,37 +10,56 @@ import msgspec
 
 from ..errors import RanktraceError
 from ..model.recording import Attempt, Recording
+from ..verdict.kinds import KINDS, Kind, Live
 from ..verdict.verdict import Finding
-from .attempts import silent_findings
+from .attempts import apply_rules
 from .evidence import Evidence
-from .rules.replica_drift import replica_drifts
 from .rules.stall import values_known_until
 
 
 def lasting_findings(recording: Recording, said: list[Finding]) -> list[Finding]:
     """The findings of a live run that no later event can take back. `said` were reported earlier in the run."""
+    # An audit that comes late confirms a fault in the weights, but no longer sees how it began.
+    onsets = _first_about_weights(said) if _has_lost_weights(recording) else {}
     findings = []
     for number, attempt in enumerate(recording.attempts):
         # Leave out the newest records: other ranks may not have caught up with them.
-        found = silent_findings(_live_evidence(recording, attempt), values_known_until(attempt) - 1)
-        # An audit that comes late confirms a drift, but no longer sees how it began.
-        if _has_lost_weights(recording) and (first := _first_drift(said)):
-            found = [first if each.kind == first.kind else each for each in found]
-        findings += [replace(finding, marks=[], attempt=number + attempt.removed_before) for finding in found]
+        before = values_known_until(attempt) - 1
+        for finding in apply_rules(_is_audited, _live_evidence(recording, attempt), before, []):
+            findings.append(
+                replace(onsets.get(finding.kind, finding), marks=[], attempt=number + attempt.removed_before)
+            )
     return findings
 
 
-def drifts_so_far(recording: Recording) -> list[Finding]:
-    evidence = (_live_evidence(recording, attempt) for attempt in recording.attempts)
-    return [finding for each in evidence for finding in replica_drifts(each, math.inf, [])]
+def findings_about_weights(recording: Recording) -> list[Finding]:
+    """Quicker than an audit, for when the ranks' checksums differ."""
+    return [
+        finding
+        for attempt in recording.attempts
+        for finding in apply_rules(_is_about_weights, _live_evidence(recording, attempt), math.inf, [])
+    ]
+
+
+def is_all_said_about_weights(said: list[Finding]) -> bool:
+    return len(_first_about_weights(said)) == sum(map(_is_about_weights, KINDS.values()))
+
+
+def _is_audited(kind: Kind) -> bool:
+    return kind.live is not Live.NEVER
+
+
+def _is_about_weights(kind: Kind) -> bool:
+    return kind.live is Live.WHEN_WEIGHTS_DIFFER
+
+
+def _first_about_weights(findings: list[Finding]) -> dict[str, Finding]:
+    """By kind."""
+    return {finding.kind: finding for finding in reversed(findings) if _is_about_weights(finding.declaration)}
 
 
 def _live_evidence(recording: Recording, attempt: Attempt) -> Evidence:
     return replace(Evidence.about(recording, attempt), is_live=True)
-
-
-def _first_drift(findings: list[Finding]) -> Finding | None:
-    return next((each for each in findings if each.kind == "replica_drift"), None)
 
 
 def _has_lost_weights(recording: Recording) -> bool:
@@ -55,21 +74,22 @@ def saved_finding(fields: dict[str, Any]) -> Finding:
 
 
 def with_kept_findings(recording: Recording, findings: list[Finding]) -> list[Finding]:
-    kept = [saved_finding(each) for launch in recording.launches for each in launch.kept_findings]
+    kept = [saved_finding(fields) for launch in recording.launches for fields in launch.kept_findings]
     # A kept finding counts removed attempts too.
     places = {number + attempt.removed_before: number for number, attempt in enumerate(recording.attempts)}
     kept = [replace(finding, attempt=places.get(finding.attempt, 0)) for finding in kept]
-    drift = _first_drift(kept)
-    # Only the kept one knows how a drift began, once the rings have turned. Until then, the whole run knows better.
-    if drift and _has_lost_weights(recording):
-        findings = [each for each in findings if each.kind != drift.kind]
-    elif drift:
-        kept.remove(drift)
+    # Only the kept one knows how a fault in the weights began, once the rings have turned. Until then, the whole run
+    # knows better.
+    for first in _first_about_weights(kept).values():
+        if _has_lost_weights(recording):
+            findings = [finding for finding in findings if finding.kind != first.kind]
+        else:
+            kept.remove(first)
     return findings + new_findings(kept, findings)
 
 
 def new_findings(findings: list[Finding], known: list[Finding]) -> list[Finding]:
-    seen = {(each.kind, key) for each in known for key in each.keys or [""]}
+    seen = {(finding.kind, key) for finding in known for key in finding.keys or [""]}
     fresh = []
     for finding in findings:
         identities = {(finding.kind, key) for key in finding.keys or [""]}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Verdict, name_ranks
 from .wording import count_findings, plural
@@ -11,9 +13,9 @@ _BACKEND_NAMES = {"gloo": "Gloo", "nccl": "NCCL", "mpi": "MPI"}
 
 def hardware(attempt: Attempt) -> tuple[str, str]:
     """The device and the backend that carried the collectives."""
-    signatures = [each for trace in list(attempt.traces.values())[:8] for each in trace.signatures]
-    backends = " ".join({each.communicator.backend for each in signatures})
-    on_device = any(each.on_device for each in signatures)
+    signatures = [signature for trace in list(attempt.traces.values())[:8] for signature in trace.signatures]
+    backends = " ".join({signature.communicator.backend for signature in signatures})
+    on_device = any(signature.on_device for signature in signatures)
     if not signatures:
         return "", ""
     named = [name for name in _BACKEND_NAMES if name in backends]
@@ -28,40 +30,51 @@ def describe_world(attempt: Attempt) -> str:
     return plural(attempt.world, "rank") + on
 
 
-def describe_run(verdict: Verdict, recording: Recording) -> Verdict:
+def describe_run(verdict: Verdict, recording: Recording, limits: Sequence[str] = ()) -> Verdict:
+    """`limits` say what the source of the evidence cannot show."""
     attempt = recording.attempt
-    traces = recording.traces
     verdict.ranks, verdict.missing_ranks = attempt.world, attempt.missing
     verdict.device, verdict.backend = hardware(attempt)
-    count = sum(trace.recorded for trace in attempt.traces.values())
-    found = count_findings(verdict.findings)
-    ran = f"{describe_world(attempt)}, {plural(count, 'collective')}" if count else "no collective"
-    fixed = ", fixed logging backend" if any(launch.fix for launch in recording.launches) else ""
-    verdict.summary = f"{ran}{fixed}, {found}" + (f", {plural(len(verdict.hints), 'hint')}" if verdict.hints else "")
+    verdict.summary = _summary(verdict, recording)
+    gaps = _gaps(recording)
+    verdict.trace_complete = not gaps and not attempt.missing
+    notes = [note for launch in recording.launches for note in launch.notes] + verdict.notes + gaps
+    notes += [limit for trace in recording.traces for limit in trace.limits]
+    verdict.notes = list(dict.fromkeys([*notes, *limits, *_notes_on_launches(recording)]))
+    return verdict
 
+
+def _summary(verdict: Verdict, recording: Recording) -> str:
+    count = sum(trace.recorded for trace in recording.attempt.traces.values())
+    ran = f"{describe_world(recording.attempt)}, {plural(count, 'collective')}" if count else "no collective"
+    fixed = ", fixed logging backend" if any(launch.fix for launch in recording.launches) else ""
+    hints = f", {plural(len(verdict.hints), 'hint')}" if verdict.hints else ""
+    return f"{ran}{fixed}, {count_findings(verdict.findings)}{hints}"
+
+
+def _gaps(recording: Recording) -> list[str]:
+    traces = recording.traces
     gaps = [f"the trace is incomplete: {reason}" for reason in recording.unreadable[:5]]
     for reason in sorted({trace.incomplete for trace in traces} - {""})[:5]:
         ranks = name_ranks(trace.rank for trace in traces if trace.incomplete == reason)
         gaps.append(f"the trace of {ranks} is incomplete: {reason}")
-    gaps += [f"the trace is incomplete: {fault}" for launch in recording.launches for fault in launch.probe_faults]
-    verdict.trace_complete = not gaps and not attempt.missing
+    return gaps + [
+        f"the trace is incomplete: {fault}" for launch in recording.launches for fault in launch.probe_faults
+    ]
 
-    notes = [note for launch in recording.launches for note in launch.notes]
-    notes += verdict.notes + gaps + [limit for trace in traces for limit in trace.limits]
-    if not recording.from_dumps and (dropped := max((trace.dropped_calls for trace in traces), default=0)):
-        notes.append(f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap")
+
+def _notes_on_launches(recording: Recording) -> list[str]:
+    notes = []
     if any(not launch.ended and not launch.stopped for launch in recording.latest_launches):
         what = "a node of the run" if len(recording.latest_launches) > 1 else "the run"
         notes.append(f"{what} has no recorded end: it may still be going")
-    removed = recording.removed_attempts
-    starts = len(recording.attempts) + removed if removed else sum(each.world > 1 for each in recording.attempts)
+    attempts, removed, repeats = recording.attempts, recording.removed_attempts, recording.removed_repeats
+    starts = len(attempts) + removed if removed else sum(attempt.world > 1 for attempt in attempts)
     if starts > 1:
         notes.append(f"the ranks were started {starts} times, and each attempt was diagnosed by itself")
     if removed:
-        repeats = recording.removed_repeats
         found = f"{repeats} repeated a finding above" if repeats else "none had a finding"
         notes.append(
             f"the traces of {plural(removed, 'earlier attempt')} were removed, to stay within the cap: {found}"
         )
-    verdict.notes = list(dict.fromkeys(notes))
-    return verdict
+    return notes

@@ -6,7 +6,13 @@ import dataclasses
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..diagnose.kept import drifts_so_far, lasting_findings, new_findings, saved_finding
+from ..diagnose.kept import (
+    findings_about_weights,
+    is_all_said_about_weights,
+    lasting_findings,
+    new_findings,
+    saved_finding,
+)
 from ..frameworks.purposes import classify_stack
 from ..model.trace import Trace
 from ..sources.run_folder import MOST_VALUES, FolderReader
@@ -52,16 +58,14 @@ class LiveAudit:
     @property
     def pause(self) -> float:
         """How long the watch loop may sleep."""
-        return _WHILE_RUNNING_S if self._running else math.inf if self._has_drifted else self._alarm.pause
-
-    @property
-    def _has_drifted(self) -> bool:
-        return any(finding.kind == "replica_drift" for finding in self._said)
+        if self._running:
+            return _WHILE_RUNNING_S
+        return math.inf if is_all_said_about_weights(self._said) else self._alarm.pause
 
     def look_for_drift(self) -> None:
-        if not (self._running or self._has_drifted) and self._alarm.is_raised():
+        if not (self._running or is_all_said_about_weights(self._said)) and self._alarm.is_raised():
             self._is_lasting = False
-            self._running = self._thread.submit(lambda: drifts_so_far(self._reader.read(_CALLS_FOR_DRIFT)))
+            self._running = self._thread.submit(lambda: findings_about_weights(self._reader.read(_CALLS_FOR_DRIFT)))
 
     def keep_findings(self) -> None:
         """If an audit has finished, report its new findings, and save those that will last."""

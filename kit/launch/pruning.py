@@ -9,9 +9,8 @@ from collections import deque
 from collections.abc import Hashable, Set
 from pathlib import Path
 
-from ..diagnose.attempts import conclude, hints_for, silent_findings
+from ..diagnose.attempts import conclude, doubts, hints_for, silent_findings
 from ..diagnose.evidence import Evidence
-from ..diagnose.rules.replica_drift import undecided_drifts
 from ..format import files
 from ..format.entries import Removed
 from ..format.launch import Launch
@@ -145,7 +144,7 @@ def _diagnose(recording: Recording, attempt: Attempt) -> tuple[bool, set[tuple[s
     notes = [note for trace in attempt.traces.values() for note in (trace.incomplete, *trace.limits) if note]
     shown: set[tuple[str, Hashable]] = {(finding.kind, _identity(finding)) for finding in findings}
     shown |= {(hint.kind, "hint") for hint in hints_for(evidence, findings)}
-    shown |= {("note", _without_numbers(note)) for note in (*notes, *undecided_drifts(evidence))}
+    shown |= {("note", _without_numbers(note)) for note in (*notes, *doubts(evidence))}
     return bool(findings), shown
 
 

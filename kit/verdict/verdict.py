@@ -18,6 +18,7 @@ from .templates import Templates
 # That of verdict.json, which has nothing to do with the run folder's.
 VERDICT_FORMAT = 1
 MAX_PLACES = 6
+_OWN = ("facts", "is_incidental")  # fields that are no promise to users, and so not in verdict.json
 TEMPLATES = Templates(__package__, "verdict.css")
 
 Role = Literal["parted", "blocked"]
@@ -32,6 +33,7 @@ class Place:
     line: int
     note: str
     source: str = ""
+    is_incidental: bool = field(default=False, compare=False)  # it only says where to look, such as a log's line
 
     @property
     def label(self) -> str:
@@ -154,10 +156,8 @@ class Verdict:
         return self.outcome == "completed" and all(finding.severity != "error" for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        for finding in fields["findings"] + fields["hints"]:
-            del finding["facts"]  # They are no promise to users.
-        return {"format": VERDICT_FORMAT, **fields}
+        public = asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if name not in _OWN})
+        return {"format": VERDICT_FORMAT, **public}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -179,7 +179,7 @@ class Verdict:
         return "\n\n".join(blocks) + "\n"
 
     def __str__(self) -> str:
-        closing = _lines(f"{self.outcome}: {self.summary}", *(f"  note: {note}" for note in self.notes))
+        closing = _lines(f"{title_of(self)}: {self.summary}", *(f"  note: {note}" for note in self.notes))
         return "\n\n".join([*map(str, self.findings + self.hints), closing])
 
     __repr__ = __str__

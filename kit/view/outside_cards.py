@@ -9,6 +9,7 @@ from ..format.launch import Outcome
 from ..model.collective import Failure
 from ..model.job_log import JobLog, Raised
 from ..privacy.scrubber import Scrubber
+from ..verdict.kinds import CRASH
 from ..verdict.verdict import Finding
 from .layout import Layout
 from .stacks import StackCard
@@ -16,23 +17,23 @@ from .stacks import StackCard
 
 def outside_cards(run: Diagnosis, layout: Layout) -> list[StackCard]:
     """At most one: the failure that the verdict blames, or one that may be why ranks wait for a missing one."""
-    crash = next((each for each in run.raw_verdict.findings[:1] if each.kind == "crash"), None)
+    crash = next((first for first in run.raw_verdict.findings[:1] if first.declaration is CRASH), None)
     if run.recording.log:
         return _from_log(run.recording.log, crash, run.scrubber) if crash else []
     failures = outside_failures(run.recording)
     if crash:
         on_lanes = [trace.exit.failure for trace in layout.attempt.traces.values()]
-        if any(each and _is_blamed(each, crash) for each in on_lanes):
+        if any(failure and _is_blamed(failure, crash) for failure in on_lanes):
             return []
-        return [_card(each, crash.ranks, run.scrubber) for each in failures if _is_blamed(each, crash)][:1]
+        return [_card(failure, crash.ranks, run.scrubber) for failure in failures if _is_blamed(failure, crash)][:1]
     if run.verdict.outcome == Outcome.COMPLETED or not layout.attempt.missing:
         return []
-    own = [each for each in failures if has_users_line(each)]
-    return [_card(each, [] if each.rank is None else [each.rank], run.scrubber) for each in own[:1]]
+    own = [failure for failure in failures if has_users_line(failure)]
+    return [_card(failure, [] if failure.rank is None else [failure.rank], run.scrubber) for failure in own[:1]]
 
 
 def _is_blamed(failure: Failure, crash: Finding) -> bool:
-    return crash.headline.endswith(describe_failure(failure, None))
+    return (failure.kind, failure.message) == (crash.facts.error, crash.facts.error_message)
 
 
 def _card(failure: Failure, ranks: list[int], scrubber: Scrubber) -> StackCard:
@@ -45,11 +46,16 @@ def _from_log(log: JobLog, crash: Finding, scrubber: Scrubber) -> list[StackCard
     cited = [(place.file, place.line) for place in crash.places[:1]]
     return [
         StackCard(
-            list(crash.ranks), f"raised {each.name}", [scrubber.quotation(each.message)], stack=each.stack, failed=True
+            list(crash.ranks),
+            f"raised {error.name}",
+            [scrubber.quotation(error.message)],
+            stack=error.stack,
+            failed=True,
         )
         for attempt in reversed(log.attempts)
-        for each in attempt.all(Raised)
-        if f"raised {each.name.rpartition('.')[2]}" in crash.headline
-        and each.rank in (None, *crash.ranks)
-        and {(frame.file, frame.line) for frame in each.stack}.issuperset(cited)
+        for error in attempt.all(Raised)
+        if error.name
+        and error.name == crash.facts.error
+        and error.rank in (None, *crash.ranks)
+        and {(frame.file, frame.line) for frame in error.stack}.issuperset(cited)
     ][:1]

@@ -23,9 +23,6 @@ from .templates import render
 from .timeline import Timeline
 from .training.pictures import TrainingPictures
 
-# Their pictures say more than the timeline does, and so come before it.
-_PICTURED = ("replica_drift", "same_batches", "same_order", "straggler")
-
 
 def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
     """Write a page that makes no network request. docs/reports.md lists what it holds."""
@@ -77,7 +74,7 @@ def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
         "timeline": timeline._markup(titled=False),
         "parted": stacks.at_divergence(layout),
         "ended": stacks.at_end(layout, outside_cards(run, layout)),
-        "about_training": any(each.kind in _PICTURED for each in (run.verdict.findings or run.verdict.hints)[:1]),
+        "about_training": any(first.declaration.picture for first in (run.verdict.findings or run.verdict.hints)[:1]),
         "charts": [chart.markup() for chart in TrainingPictures(run).charts],
         "audit": [table.markup() for table in run_tables.audit(run.values, run.scrubber)],
         "setting": setting.markup() if setting.rows else "",

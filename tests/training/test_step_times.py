@@ -33,7 +33,7 @@ def hints(loading, launching=5, device=0, syncs=True, head_start=0):
             trace.calls["start"][step], trace.calls["end"][step] = start * MS, end * MS
     for trace, steps in zip(traces, records, strict=True):
         trace.fingerprints.entries, trace.fingerprints.steps = [ReplicaEntry("0", 0, group.ranks, "Net")], steps
-    return [hint.headline for hint in stragglers(Evidence(attempt), [])]
+    return [hint.headline for hint in stragglers(Evidence(attempt), np.inf, [])]
 
 
 def slow_rank_2(rank, step):

@@ -7,10 +7,11 @@ import signal
 from ...format.launch import Outcome
 from ...format.loops import UnusedEntry
 from ...frameworks.purposes import cure_for_error, cures_for
-from ...model.collective import UNPAIRED, Failure
+from ...model.collective import UNPAIRED, Collective, Failure
 from ...model.recording import Attempt
 from ...model.trace import Trace
-from ...verdict.verdict import Finding, Mark, Side, name_ranks
+from ...verdict.kinds import CRASH
+from ...verdict.verdict import Facts, Finding, Mark, Side, name_ranks
 from ..audit import disputed_ways
 from ..endings import Ending, describe_failure, last_known_stack
 from ..evidence import Conclusion, Evidence
@@ -33,11 +34,11 @@ from .stall import whereabouts
 
 def failed_before_meeting(evidence: Evidence) -> Conclusion | None:
     dead = evidence.deaths
-    if not evidence.never_came or not (dead or evidence.stopped) or any(each.failure and each.own for each in dead):
+    if not evidence.never_came or not (dead or evidence.stopped) or any(death.failure and death.own for death in dead):
         return None
     earliest = min(evidence.never_came, key=lambda failure: failure.time)
     finding = failure_finding([] if earliest.rank is None else [earliest.rank], earliest, None)
-    if killed := [each.trace.rank for each in dead if each.was_killed]:
+    if killed := [death.trace.rank for death in dead if death.was_killed]:
         finding.notes.append(f"{name_ranks(killed)} ended only because of that")
     return Conclusion(Outcome.CRASHED, finding, earliest.time)
 
@@ -51,7 +52,8 @@ def collective_failed(evidence: Evidence) -> Conclusion | None:
     return _crash(evidence) if evidence.deaths and evidence.ended_by_itself else None
 
 
-def failure_finding(ranks: list[int], failure: Failure | None, status: int | None) -> Finding:
+def failure_finding(ranks: list[int], failure: Failure | None, status: int | None, cause: str = "") -> Finding:
+    """A `cause` says more than how the ranks ended, and takes the place of that in the headline."""
     where = failure.where if failure else ""
     places = distinct(stack_places(failure.stack, ranks, "failed here")) if failure else []
     detail = library_call(failure.stack) if failure else ""
@@ -60,52 +62,93 @@ def failure_finding(ranks: list[int], failure: Failure | None, status: int | Non
         advice = "something outside the job killed it: look for the out-of-memory killer or the scheduler's limits"
     elif status == -signal.SIGTERM and not failure:
         advice = "something asked it to end: look for pre-emption or the scheduler's time limit"
-    return Finding(
-        severity="error",
-        kind="crash",
-        headline=f"crash: {name_ranks(ranks)} {describe_failure(failure, status)}",
+    cause = cause or f"{name_ranks(ranks)} {describe_failure(failure, status)}"
+    return Finding.of(
+        CRASH,
+        f"crash: {cause}",
         places=places,
         help=advice,
         ranks=ranks,
         sides=[Side(ranks, "failed", where, detail, worth_showing(places))] if places or where else [],
+        facts=Facts(failure.kind, failure.message, status) if failure else Facts(exit_status=status),
     )
 
 
 def _crash(evidence: Evidence) -> Conclusion:
-    attempt, waits, dead = evidence.attempt, evidence.waits, evidence.deaths
-    first = dead[0]
+    attempt, waits, first = evidence.attempt, evidence.waits, evidence.deaths[0]
     trace, failure = first.trace, first.failure
-
-    def error_of(death: Ending) -> tuple:
-        return death.own, death.failure and (death.failure.kind, death.failure.stack[-1:])
-
-    ranks = sorted(death.trace.rank for death in dead if failure and first.own and error_of(death) == error_of(first))
-    finding = failure_finding([trace.rank], failure, trace.exit.status)
-    if len(ranks) > 1:
-        finding.notes.append(f"{name_ranks(set(ranks) - {trace.rank})} then failed on the same line")
-    if not failure:
-        finding.places = distinct(stack_places(last_known_stack(trace)[1], [trace.rank], "last seen here"))
+    failed_in = None if first.own else waits.of(trace.rank)
+    late = _late_ranks(attempt, waits, failed_in, first.time) if failed_in else []
+    outside = _awaited_outside(attempt, waits) if late else []
+    unused = _unused_parameters(trace, failure)
+    cause = ""
+    if late:
+        cause = f"{name_ranks(outside or late)} did not come to a collective in time, so rank {trace.rank} {first}"
+    elif unused:
+        cause = f"{unused} got no gradient on rank {trace.rank}, so DDP raised in its next forward pass"
+    finding = failure_finding([trace.rank], failure, trace.exit.status, cause)
+    if alike := _failed_alike(evidence.deaths):
+        finding.notes.append(f"{name_ranks(alike)} then failed on the same line")
     if failure:
-        finding.help = cure_for_error(failure, cures_for(trace)) or finding.help
-        finding.notes += stage_notes([trace])
-        _add_unused_parameters(finding, trace, failure)
-        _add_missing_key(finding, attempt, trace, failure)
-        _add_disputed_key(finding, attempt, failure)
-    victims = [death.trace.rank for death in dead[1:] if not death.own]
+        _add_cure(finding, attempt, trace, failure)
+    else:
+        finding.places = distinct(stack_places(last_known_stack(trace)[1], [trace.rank], "last seen here"))
+    victims = [death.trace.rank for death in evidence.deaths if not death.own]
     if victims and first.own:
         finding.notes.append(f"{name_ranks(victims)} ended only because of that")
-    _add_waiting_ranks(finding, attempt, waits, first)
+    _add_waiting_ranks(finding, waits, first)
+    if failed_in and late:
+        finding.notes.append(f"it was {doing(failed_in)}, and {verb(late, 'was', 'were')} not there yet")
+        finding.ranks, finding.help = outside or late, "find what kept those ranks, or give the group a longer timeout"
+        sides, places = whereabouts(attempt, outside)
+        finding.sides, finding.places = finding.sides + sides, distinct(places[:3] + finding.places)
+    elif failed_in:
+        finding.help = "its collective failed with no fault in these traces: look at the other nodes and the network"
     return Conclusion(Outcome.CRASHED, finding, first.time)
 
 
-def _add_unused_parameters(finding: Finding, trace: Trace, failure: Failure) -> None:
+def _failed_alike(deaths: list[Ending]) -> list[int]:
+    """The later ranks whose own error is that of the first."""
+    first, *later = deaths
+    if not (first.own and first.failure):
+        return []
+    error = first.failure.kind, first.failure.stack[-1:]
+    return [
+        death.trace.rank
+        for death in later
+        if death.own and death.failure and (death.failure.kind, death.failure.stack[-1:]) == error
+    ]
+
+
+def _late_ranks(attempt: Attempt, waits: Waits, failed_in: Collective, failed_at: float) -> list[int]:
+    paired = [] if failed_in.op in UNPAIRED else attempt.matches.paired(failed_in.communicator, failed_in.position)
+    came_after = {other.rank for other in paired if other.start > failed_at and other.rank != failed_in.rank}
+    return sorted(set(attempt.complete) & (waits.blocked[failed_in.rank][0].absent | came_after))
+
+
+def _awaited_outside(attempt: Attempt, waits: Waits) -> list[int]:
+    """Late ranks may themselves have been waiting, in another group, for these."""
+    awaited = frozenset[int]().union(*{wait.absent for wait, *_ in waits.blocked.values()})
+    return sorted(set(attempt.complete).intersection(awaited) - waits.blocked.keys() - waits.gone)
+
+
+def _unused_parameters(trace: Trace, failure: Failure | None) -> str:
     """DDP notices them in the next forward pass, and names none."""
     unused = trace.fingerprints.of(UnusedEntry)
-    if not unused or "find_unused_parameters" not in failure.message:
-        return
-    shown = first_names([repr(name) for name in unused[-1].names])
-    finding.headline = f"crash: {shown} got no gradient on rank {trace.rank}, so DDP raised in its next forward pass"
-    finding.help = f"{cures_for(trace).unused}; or remove what the loss does not use, or freeze it before DDP wraps it"
+    if not (unused and failure and "find_unused_parameters" in failure.message):
+        return ""
+    return first_names([repr(name) for name in unused[-1].names])
+
+
+def _add_cure(finding: Finding, attempt: Attempt, trace: Trace, failure: Failure) -> None:
+    finding.help = cure_for_error(failure, cures_for(trace)) or finding.help
+    finding.notes += stage_notes([trace])
+    if _unused_parameters(trace, failure):
+        finding.help = (
+            f"{cures_for(trace).unused}; or remove what the loss does not use, or freeze it before DDP wraps it"
+        )
+    _add_missing_key(finding, attempt, trace, failure)
+    _add_disputed_key(finding, attempt, failure)
 
 
 def _add_missing_key(finding: Finding, attempt: Attempt, trace: Trace, failure: Failure) -> None:
@@ -133,11 +176,11 @@ def _add_disputed_key(finding: Finding, attempt: Attempt, failure: Failure) -> N
             finding.keys = list(dict.fromkeys([*finding.keys, name]))
             lines = [place(key.line, [rank], "logged here") for rank, key in ways if key.line]
             finding.places = distinct(lines + finding.places)
-            finding.sides += [Side(each.ranks, "logged", "", repr(name), [each]) for each in distinct(lines)]
+            finding.sides += [Side(line.ranks, "logged", "", repr(name), [line]) for line in distinct(lines)]
             finding.help = f"log {name!r} with the same options on every rank"
 
 
-def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: Ending) -> None:
+def _add_waiting_ranks(finding: Finding, waits: Waits, first: Ending) -> None:
     alike: dict[tuple, list[int]] = {}
     for rank in waits.blocked:
         if (collective := waits.of(rank)) and (rank != first.trace.rank or not first.own):
@@ -149,24 +192,3 @@ def _add_waiting_ranks(finding: Finding, attempt: Attempt, waits: Waits, first: 
             finding.sides = [side for side in finding.sides if side.op != "failed"]
         finding.sides.append(side_of(collective, ranks))
         finding.places = distinct(finding.places + finding.sides[-1].places[:1])
-    if first.own or not (collective := waits.of(first.trace.rank)):
-        return
-    paired = [] if collective.op in UNPAIRED else attempt.matches.paired(collective.communicator, collective.position)
-    came_after = {each.rank for each in paired if each.start > first.time and each.rank != collective.rank}
-    traced = set(attempt.complete)
-    late = sorted(traced & (waits.blocked[collective.rank][0].absent | came_after))
-    if not late:
-        finding.help = "its collective failed with no fault in these traces: look at the other nodes and the network"
-        return
-    finding.notes.append(f"it was {doing(collective)}, and {verb(late, 'was', 'were')} not there yet")
-    finding.help = "find what kept those ranks, or give the group a longer timeout"
-    # The late ranks may themselves have been waiting, in another group.
-    awaited = traced.intersection(frozenset().union(*{wait.absent for wait, *_ in waits.blocked.values()}))
-    outside = sorted(awaited - waits.blocked.keys() - waits.gone)
-    finding.ranks = outside or late
-    finding.headline = (
-        f"crash: {name_ranks(finding.ranks)} did not come to a collective in time, so rank {first.trace.rank} {first}"
-    )
-    sides, places = whereabouts(attempt, outside)
-    finding.sides += sides
-    finding.places = distinct(places[:3] + finding.places)

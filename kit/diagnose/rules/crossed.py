@@ -10,46 +10,49 @@ import numpy as np
 from ...frameworks import fsdp
 from ...model.collective import Collective, Communicator
 from ...model.recording import Attempt
+from ...verdict.kinds import CROSSED_COLLECTIVE, CROSSED_KEYS, DIFFERENT_REDUCTIONS, Kind
 from ...verdict.verdict import Finding, Mark, name_ranks
 from ..disagreements import Slot, value_carried
 from ..evidence import Evidence
 from ..steering import validation_plan
 from ..wording import doing, most_telling, or_the_fix, places_of, side_of, verb
+from .registry import finds
 
 _MOST_FINDINGS = 5
 _SHARDS = object()  # in the place of a key, since one finding tells of all crossed modules
 
 
+@finds(DIFFERENT_REDUCTIONS)
 def different_reductions(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     return [_different_reductions(slot) for slot in evidence.disagreements.reductions[:1] if slot.time < before]
 
 
 def _classes(slot: Slot, describe: Callable[[Collective], Hashable]) -> list[list[Collective]]:
     classes = defaultdict(list)
-    for each in slot.collectives:
-        classes[describe(each)].append(each)
+    for collective in slot.collectives:
+        classes[describe(collective)].append(collective)
     return list(classes.values())
 
 
-def _slot_finding(kind: str, headline: str, classes: list[list[Collective]], advice: str) -> Finding:
-    shown = [(same[0], [each.rank for each in same]) for same in classes[:4]]
-    return Finding(
-        severity="error",
-        kind=kind,
-        headline=f"wrong value: {headline}",
-        places=most_telling(*(places_of(each, ranks) for each, ranks in shown)),
+def _slot_finding(kind: Kind, headline: str, classes: list[list[Collective]], advice: str) -> Finding:
+    shown = [(same[0], [collective.rank for collective in same]) for same in classes[:4]]
+    return Finding.of(
+        kind,
+        f"wrong value: {headline}",
+        places=most_telling(*(places_of(collective, ranks) for collective, ranks in shown)),
         help=advice,
         ranks=min((ranks for _, ranks in shown), key=len),
-        sides=[side_of(each, ranks) for each, ranks in shown],
-        marks=[Mark(each.rank, each.index, "parted") for same in classes for each in same],
+        sides=[side_of(collective, ranks) for collective, ranks in shown],
+        marks=[Mark(collective.rank, collective.index, "parted") for same in classes for collective in same],
     )
 
 
+@finds(CROSSED_KEYS)
 def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
-    """One finding for each set of keys that were mixed with one another."""
+    """One finding for each set of keys that were mixed with one another. This finds CROSSED_COLLECTIVE too."""
     findings: list[tuple[set[Hashable], Finding]] = []
     for slot in (slot for slot in evidence.disagreements.crossings if slot.time < before):
-        classes = _classes(slot, lambda each: value_carried(each.site))
+        classes = _classes(slot, lambda collective: value_carried(collective.site))
         carried = {value_carried(same[0].site) for same in classes} - {None}
         kinds = [same[0].purpose.kind for same in classes]
         if slot.completed and all(same[0].purpose == fsdp.FORWARD for same in classes):
@@ -60,9 +63,11 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
         if not slot.completed or ("log" not in kinds and set(kinds) != {"metric"}):
             continue
         keys = [same[0].site.key for same in classes if same[0].site.key]
-        if related := next((each for each in findings if each[0] & carried or set(keys) & set(each[1].keys)), None):
-            related[0].update(carried)
-            related[1].keys = list(dict.fromkeys(related[1].keys + keys))
+        related = (pair for pair in findings if pair[0] & carried or set(keys) & set(pair[1].keys))
+        if earlier := next(related, None):
+            mixed, finding = earlier
+            mixed.update(carried)
+            finding.keys = list(dict.fromkeys(finding.keys + keys))
         elif len(findings) < _MOST_FINDINGS:
             finding = _crossing(evidence.attempt, slot, classes, before)
             finding.keys = list(dict.fromkeys(keys))
@@ -73,11 +78,11 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
 def _crossed_shards(classes: list[list[Collective]]) -> Finding:
     """Modules of one size pair up without an error."""
     first, second = (
-        f"{same[0].site.attribute or 'the root module'} on {name_ranks(each.rank for each in same)}"
+        f"{same[0].site.attribute or 'the root module'} on {name_ranks(collective.rank for collective in same)}"
         for same in classes[:2]
     )
     headline = f"the shards of {first} were gathered with those of {second}"
-    return _slot_finding("crossed_collective", headline, classes, fsdp.SAME_MODULES)
+    return _slot_finding(CROSSED_COLLECTIVE, headline, classes, fsdp.SAME_MODULES)
 
 
 def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:
@@ -91,14 +96,14 @@ def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], bef
         return f"the script's {name} on {ranks(same)}" if name.startswith("own ") else f"{name} on {ranks(same)}"
 
     def ranks(same: list[Collective]) -> str:
-        return name_ranks(each.rank for each in same)
+        return name_ranks(collective.rank for collective in same)
 
     kinds = {same[0].purpose.kind for same in classes}
     cured = "log" in kinds and (kinds == {"log"} or _agree_without_logging(attempt, slot.communicator, before))
     cured = cured and not _validate_apart(attempt, slot)
     edit = f"{'log' if kinds == {'log'} else 'issue'} these in the same order on every rank"
     advice = or_the_fix(edit) if cured else edit
-    kind = "crossed_keys" if kinds in ({"log"}, {"metric"}) else "crossed_collective"
+    kind = CROSSED_KEYS if kinds in ({"log"}, {"metric"}) else CROSSED_COLLECTIVE
     finding = _slot_finding(kind, f"{subject(classes[0])} was reduced with {subject(classes[1])}", classes, advice)
     finding.fixed_by_backend = cured
     finding.notes.append("collectives pair up by position, not by name, so each rank got a mix of the two")
@@ -107,7 +112,12 @@ def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], bef
 
 def _validate_apart(attempt: Attempt, slot: Slot) -> bool:
     """The fixed backend cannot bring together ranks whose loops differ."""
-    return len({validation_plan(attempt.traces[each.rank], each.moment.run) for each in slot.collectives}) > 1
+    return (
+        len(
+            {validation_plan(attempt.traces[collective.rank], collective.moment.run) for collective in slot.collectives}
+        )
+        > 1
+    )
 
 
 def _agree_without_logging(attempt: Attempt, communicator: Communicator, before: float) -> bool:
@@ -122,9 +132,12 @@ def _agree_without_logging(attempt: Attempt, communicator: Communicator, before:
 
 
 def _different_reductions(slot: Slot) -> Finding:
-    classes = _classes(slot, lambda each: each.signature.reduce)
-    uses = [f"{verb([each.rank for each in same], 'asks', 'ask')} for {same[0].signature.reduce}" for same in classes]
+    classes = _classes(slot, lambda collective: collective.signature.reduce)
+    uses = [
+        f"{verb([collective.rank for collective in same], 'asks', 'ask')} for {same[0].signature.reduce}"
+        for same in classes
+    ]
     headline = f"in one {classes[0][0].op}, {' but '.join(uses[:2])}"
-    finding = _slot_finding("different_reductions", headline, classes, "use the same reduction on every rank")
-    finding.keys = list({each.site.key: None for each in slot.collectives if each.site.key})
+    finding = _slot_finding(DIFFERENT_REDUCTIONS, headline, classes, "use the same reduction on every rank")
+    finding.keys = list({collective.site.key: None for collective in slot.collectives if collective.site.key})
     return finding

@@ -10,9 +10,11 @@ import numpy as np
 from ...format.moment import Stage
 from ...format.records import ValueKind
 from ...model.trace import Key, Trace
+from ...verdict.kinds import LATENT_HANG
 from ...verdict.verdict import Finding
 from ..evidence import Evidence
 from ..wording import USE_THE_FIX, places_at, plural
+from .registry import finds
 
 # Too few calls show no pattern. Ranks that agree on very many share a condition, and have had no luck.
 _FEWEST_CALLS, _MOST_CALLS = 3, 200
@@ -22,7 +24,8 @@ _RARE = 10
 Steps = list[tuple[list[int], int]]  # for each epoch or evaluation: the steps with a call, and how many steps it has
 
 
-def latent_hangs(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+@finds(LATENT_HANG)
+def latent_hangs(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     traces = list(evidence.attempt.traces.values())
     if evidence.with_fix or len(traces) < 2:
         return []
@@ -97,10 +100,9 @@ def _is_regular(steps: list[int], longest_cycle: int) -> bool:
 def _hint(key: Key, calls: int, total: int, ranks: list[int]) -> Finding:
     risk = "a step in which only some ranks log it" if key.on_step else "an epoch in which some rank never logs it"
     size = f"{calls:,} of {plural(total, 'step')}"
-    return Finding(
-        severity="hint",
-        kind="latent_hang",
-        headline=f"{key.name!r} is synced, but was logged in only {size}, with no fixed period: {risk} will hang",
+    return Finding.of(
+        LATENT_HANG,
+        f"{key.name!r} is synced, but was logged in only {size}, with no fixed period: {risk} will hang",
         keys=[key.name],
         places=places_at(key.line, ranks, "logged here"),
         help=f"log it in every step on every rank; or {USE_THE_FIX}",

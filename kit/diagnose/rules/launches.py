@@ -7,6 +7,7 @@ from ...format.loops import AloneEntry
 from ...format.training import PassEntry
 from ...model.purposes import GRADIENTS
 from ...model.recording import Attempt, Recording
+from ...verdict.kinds import MISSING_RANKS, NOT_DISTRIBUTED
 from ...verdict.verdict import Finding, name_ranks
 from ..outside_ranks import outside_failures
 from ..wording import places_at
@@ -48,12 +49,12 @@ def _trained_alone_finding(attempt: Attempt) -> Finding | None:
         headline += ": Accelerate took each for the only process"
         advice = "without a GPU it does that unless it is told to use the CPU: rerun with --device cpu"
         places = places_at(alone[0].line, attempt.traces, "set up here")
-        return Finding("warning", "not_distributed", headline, places=places, help=advice)
+        return Finding.of(NOT_DISTRIBUTED, headline, places=places, help=advice)
     trains = all(any(each.trains for each in trace.fingerprints.of(PassEntry)) for trace in traces)
     saw_all = not any(trace.limits for trace in traces)  # On torch 1, DDP's collectives are not seen.
     if trains and saw_all and all(each.op == "new_group" for trace in traces for each in trace.signatures):
         advice = "wrap the model in DistributedDataParallel or FSDP, so that the ranks share their gradients"
-        return Finding("warning", "not_distributed", f"{headline}: they trained without any collective", help=advice)
+        return Finding.of(NOT_DISTRIBUTED, f"{headline}: they trained without any collective", help=advice)
     return None
 
 
@@ -64,9 +65,8 @@ def _not_distributed_finding(had_group: bool, started: int) -> Finding:
     if started > 1:
         headline = f"the {started} ranks never met, so each ran alone: {evidence}"
         advice = "call init_process_group with the launcher's world size or, without a GPU, rerun with --device cpu"
-    return Finding(
-        "warning",
-        "not_distributed",
+    return Finding.of(
+        NOT_DISTRIBUTED,
         headline,
         help=advice,
         notes=[]
@@ -76,9 +76,8 @@ def _not_distributed_finding(had_group: bool, started: int) -> Finding:
 
 
 def missing_finding(attempt: Attempt) -> Finding:
-    return Finding(
-        "warning",
-        "missing_ranks",
+    return Finding.of(
+        MISSING_RANKS,
         f"there is no trace of {name_ranks(attempt.missing)}, out of {attempt.world}",
         help="if they ran on other nodes, put all the nodes' folders together and run ranktrace diagnose on them",
         ranks=attempt.missing,

@@ -10,6 +10,7 @@ from ...frameworks import pipelining
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
+from ...verdict.kinds import MISMATCH
 from ...verdict.verdict import Finding, Mark
 from ..evidence import Conclusion, Evidence
 from ..wording import distinct, most_telling, ordinal, payload, places_of, plural, side_of
@@ -51,10 +52,9 @@ def _different_sizes(attempt: Attempt, failed_in: Collective) -> Finding | None:
     ends = send, receive = sorted((failed_in, partner), key=lambda each: each.op != "send")
     sent = f"rank {send.rank} sends {payload(send)}"
     advice = "receive into a tensor of the size and dtype that is sent; if the size varies, send that first"
-    return Finding(
-        severity="error",
-        kind="mismatch",
-        headline=f"mismatch: {sent}, but rank {receive.rank} expects {payload(receive)}",
+    return Finding.of(
+        MISMATCH,
+        f"mismatch: {sent}, but rank {receive.rank} expects {payload(receive)}",
         places=most_telling(*(places_of(each, [each.rank]) for each in ends)),
         help=pipelining.SAME_SHAPES if failed_in.purpose in pipelining.SCHEDULES else advice,
         ranks=[failed_in.rank],

@@ -5,14 +5,17 @@ from __future__ import annotations
 from ...format.moment import Moment, Stage
 from ...format.records import ValueKind
 from ...model.trace import Key
+from ...verdict.kinds import METRIC_RESET
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..audit import scope_of
 from ..evidence import Evidence
 from ..wording import distinct, or_the_fix, place
+from .registry import finds
 
 _MOST_FINDINGS = 5
 
 
+@finds(METRIC_RESET)
 def discarded_updates(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     """A logged Metric is computed lazily, so a reset that comes first throws its updates away."""
     found: dict[tuple[str, str], tuple[Key, Key, Moment, set[int]]] = {}
@@ -32,7 +35,7 @@ def discarded_updates(evidence: Evidence, before: float, known: list[Finding]) -
                 uncomputed.pop(slot, None)
                 if (reset := resets.pop(slot, None)) and moment.stage != Stage.SANITY:
                     found.setdefault((key.hook, key.name), (*reset, set()))[3].add(trace.rank)
-    return [_reset_finding(*each) for each in list(found.values())[:_MOST_FINDINGS]]
+    return [_reset_finding(*reset) for reset in list(found.values())[:_MOST_FINDINGS]]
 
 
 def _reset_finding(logged: Key, reset: Key, moment: Moment, ranks: set[int]) -> Finding:
@@ -40,10 +43,10 @@ def _reset_finding(logged: Key, reset: Key, moment: Moment, ranks: set[int]) -> 
     lines = ((reset.line, "reset here"), (logged.line, "logged here"))
     places = distinct(place(line, ranks, note) for line, note in lines if line)
     by_hand = "drop the reset: Lightning resets a logged metric itself, after computing it"
-    return Finding(
-        severity="error" if cured else "warning",
-        kind="metric_reset",
-        headline=f"wrong value: {name_ranks(ranks)} reset {logged.metric} before {logged.name!r} was computed from it",
+    return Finding.of(
+        METRIC_RESET,
+        f"wrong value: {name_ranks(ranks)} reset {logged.metric} before {logged.name!r} was computed from it",
+        severity=METRIC_RESET.severity if cured else "warning",
         keys=[logged.name],
         places=places,
         help=or_the_fix(by_hand) if cured else by_hand,

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.training import FIRST_CHECKS, LineRole
-from ...verdict.verdict import Finding, Side, name_ranks
+from ...verdict.kinds import REPLICA_DRIFT
+from ...verdict.verdict import Facts, Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.drift import WeightGaps, compare_weights
 from ..training.drift_causes import DriftCause, DriftReason, find_cause, is_averaged_by_script
 from ..wording import cited, distinct, first_names, plural, verb
+from .registry import finds
 
 _MOST_FINDINGS = 3
 _UNREDUCED = (DriftReason.BYPASSED, DriftReason.NO_SYNC)
@@ -82,6 +84,21 @@ _UNEXPLAINED = _DriftWords(
 )
 
 
+def _undecided(evidence: Evidence) -> list[str]:
+    """Notes on replicas that differ, perhaps by design."""
+    notes = []
+    for module in evidence.modules:
+        gaps = compare_weights(module, np.inf)
+        if gaps is None or gaps.onset is None:
+            continue
+        reasons = [exemption.reason for exemption in module.exemptions if not find_cause(gaps, gaps.onset)]
+        if is_averaged_by_script(gaps):
+            reasons.append("the script also sends tensors of their size, as local SGD does")
+        notes += [f"the ranks' weights of {module.entry.module} differ, which may be meant: {why}" for why in reasons]
+    return notes
+
+
+@finds(REPLICA_DRIFT, doubts=_undecided)
 def replica_drifts(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     findings = []
     for module in evidence.modules:
@@ -89,7 +106,7 @@ def replica_drifts(evidence: Evidence, before: float, known: list[Finding]) -> l
         if gaps is None or gaps.onset is None or is_averaged_by_script(gaps):
             continue
         cause = find_cause(gaps, gaps.onset)
-        if _is_sure(gaps, gaps.onset, cause, evidence, known):
+        if _is_sure(gaps, gaps.onset, cause, evidence.is_live):
             findings.append(_finding(gaps, gaps.onset, cause, evidence.is_live))
             if cause and cause.reason is DriftReason.RATES:
                 _blame_monitored_key(findings[-1], known)
@@ -98,15 +115,14 @@ def replica_drifts(evidence: Evidence, before: float, known: list[Finding]) -> l
 
 def _blame_monitored_key(drift: Finding, known: list[Finding]) -> None:
     """A scheduler that follows a value of the rank's own is why the rates differ."""
-    uneven = (each for each in known if each.kind == "uneven_monitor" and "Plateau" in each.headline)
-    if monitor := next(uneven, None):
+    if monitor := next((finding for finding in known if finding.facts.steers_learning_rate), None):
         drift.keys, drift.help = list(monitor.keys), monitor.help
         drift.places, drift.sides = distinct(monitor.places + drift.places), monitor.sides[:1]
         drift.notes.insert(0, monitor.headline)
 
 
-def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, evidence: Evidence, known: list[Finding]) -> bool:
-    may_yet_be_averaged = evidence.is_live and (cause is None or cause.reason in _UNREDUCED)
+def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bool) -> bool:
+    may_yet_be_averaged = is_live and (cause is None or cause.reason in _UNREDUCED)
     if may_yet_be_averaged and gaps.steps[-1] - gaps.steps[onset] < FIRST_CHECKS - 1:
         return False
     if cause and cause.reason is not DriftReason.FROM_THE_START:
@@ -114,11 +130,8 @@ def _is_sure(gaps: WeightGaps, onset: int, cause: DriftCause | None, evidence: E
     if _may_be_noise(gaps) and not gaps.is_carried_on(onset):
         return False
     if cause:  # The second check shows whether the script adjusts the weights, once it is complete.
-        return not evidence.is_live or len(gaps.steps) > 2
-    # Gradients that were paired with something else explain it already.
-    if gaps.module.exemptions or any(finding.kind == "crossed_collective" for finding in known):
-        return False
-    return len(gaps.steps) - gaps.ends_with_last_check - onset >= 2
+        return not is_live or len(gaps.steps) > 2
+    return not gaps.module.exemptions and len(gaps.steps) - gaps.ends_with_last_check - onset >= 2
 
 
 def _may_be_noise(gaps: WeightGaps) -> bool:
@@ -126,23 +139,9 @@ def _may_be_noise(gaps: WeightGaps) -> bool:
     return gaps.is_adjusted or not gaps.module.first.steps["updates"].any()
 
 
-def undecided_drifts(evidence: Evidence) -> list[str]:
-    """Notes on replicas that differ, perhaps by design."""
-    notes = []
-    for module in evidence.modules:
-        gaps = compare_weights(module, np.inf)
-        if gaps is None or gaps.onset is None:
-            continue
-        reasons = [each.reason for each in module.exemptions if not find_cause(gaps, gaps.onset)]
-        if is_averaged_by_script(gaps):
-            reasons.append("the script also sends tensors of their size, as local SGD does")
-        notes += [f"the ranks' weights of {module.entry.module} differ, which may be meant: {each}" for each in reasons]
-    return notes
-
-
 def _finding(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bool) -> Finding:
     module, words = gaps.module, _WORDS[cause.reason] if cause else _UNEXPLAINED
-    names = [each.name for each, differs in zip(gaps.parameters, gaps.differs[onset], strict=True) if differs]
+    names = [parameter.name for parameter in gaps.differing(onset)]
     alike = gaps.alike_ranks(onset)
     because = words.because.format(
         which="every" if cause and cause.is_every_step else "an",
@@ -152,21 +151,21 @@ def _finding(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bo
     )
     when = _when(gaps, onset, cause)
     headline = f"replica drift: the ranks' weights of {module.entry.module} {when}"
-    places = distinct(each for role, note in words.lines for each in cited(module, role, note))
+    places = distinct(place for role, note in words.lines for place in cited(module, role, note))
     notes = [f"{len(names):,} of {plural(len(gaps.parameters), 'parameter')} differed then: {first_names(names)}"]
     if len(later := np.flatnonzero(gaps.differs[-1])) > len(names):
         notes.append(f"{len(later):,} differed after step {gaps.steps[-1]:,}")
     if is_live and cause and cause.reason in _UNREDUCED:
         notes.append("this is no fault if the script averages the weights itself later on")
-    return Finding(
-        severity="error",
-        kind="replica_drift",
-        headline=f"{headline}: {because}" if because else headline,
+    return Finding.of(
+        REPLICA_DRIFT,
+        f"{headline}: {because}" if because else headline,
         places=places,
         help=words.help,
         ranks=_odd_ranks(alike, cause),
         sides=[Side(place.ranks, "", place.note, "", [place]) for place in places[:2]],
         notes=[*_differences(alike, cause), *notes],
+        facts=Facts(has_own_cause=cause is not None),
     )
 
 

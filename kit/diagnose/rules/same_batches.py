@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from ...format.training import LineRole, PassEntry
+from ...verdict.kinds import SAME_BATCHES
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.batches import SampledSteps
 from ..wording import cited, distinct, places_at, plural
+from .registry import finds
 
 _SHARD_BY_FRAMEWORK = {
     "accelerate": "pass the loader through accelerator.prepare, and loop over what that returns",
@@ -15,6 +17,7 @@ _SHARD_BY_FRAMEWORK = {
 }
 
 
+@finds(SAME_BATCHES)
 def same_batches(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     for sampled in evidence.sampled_steps:
         alike, steps = sampled.same_batches()
@@ -50,10 +53,9 @@ def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) ->
     notes = [f"these ranks had the same batch as each other in all {plural(len(steps), 'step')} that were compared"]
     notes += [f"so do {name_ranks(each)}" for each in alike[1:4]]
     notes.append(f"each step learns from {plural(different, 'batch', 'batches')} in place of {len(module.ranks)}")
-    return Finding(
-        severity="warning",
-        kind="same_batches",
-        headline=f"same batches: {name_ranks(alike[0])} train on the same data{because}",
+    return Finding.of(
+        SAME_BATCHES,
+        f"same batches: {name_ranks(alike[0])} train on the same data{because}",
         places=places,
         help=advice,
         ranks=ranks,

@@ -6,11 +6,14 @@ import itertools
 
 from ...format.training import PassEntry
 from ...model.trace import Trace
+from ...verdict.kinds import SAME_ORDER
 from ...verdict.verdict import Finding, Side
 from ..evidence import Evidence
 from ..wording import distinct, places_at
+from .registry import finds
 
 
+@finds(SAME_ORDER)
 def same_order(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     repeats = {rank: found for rank, trace in sorted(evidence.attempt.traces.items()) if (found := _repeat(trace))}
     if not repeats:
@@ -21,10 +24,9 @@ def same_order(evidence: Evidence, before: float, known: list[Finding]) -> list[
         + places_at(repeat.sampler_made_at, ranks, "the sampler is made here")
         + places_at(repeat.made_at, ranks, "the loader is made here")
     )
-    finding = Finding(
-        severity="warning",
-        kind="same_order",
-        headline="same order: the DistributedSampler shuffles, but gave an epoch the order of the one before",
+    finding = Finding.of(
+        SAME_ORDER,
+        "same order: the DistributedSampler shuffles, but gave an epoch the order of the one before",
         places=places,
         help="call sampler.set_epoch(epoch) before each epoch's loop over the loader",
         ranks=ranks,

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from ...format.training import SUBSET_INDICES, DatasetColumn, LineRole, PassEntry, RowsEntry
+from ...verdict.kinds import SPLIT_DIFFERS
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.passes import matched_passes
 from ..wording import cited, distinct, places_at
+from .registry import finds
 
 _FEWEST_SHARED_ROWS = 2
 
 
+@finds(SPLIT_DIFFERS)
 def split_differs(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     for passes in sorted(matched_passes(evidence.attempt), key=lambda each: not next(iter(each.values())).trains):
         for group in [*(module.ranks for module in evidence.modules), list(range(evidence.attempt.world))]:
@@ -68,10 +71,9 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
     )
     what = "Subset's indices" if column.name == SUBSET_INDICES else f"rows of {first.dataset_class}.{column.name}"
     versions = "; ".join(f"one on {name_ranks(same)}" for same in list(alike.values())[:4])
-    return Finding(
-        severity="warning",
-        kind="split_differs",
-        headline=f"split differs: {name_ranks(ranks)} take their shards from datasets that are not the same",
+    return Finding.of(
+        SPLIT_DIFFERS,
+        f"split differs: {name_ranks(ranks)} take their shards from datasets that are not the same",
         places=places,
         help="split and shuffle alike on every rank, with a seed that does not depend on the rank: "
         "random_split(data, lengths, generator=torch.Generator().manual_seed(0))",

@@ -15,9 +15,9 @@ from ...frameworks import lightning
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
+from ...verdict.kinds import MISMATCH, STALL, TIMEOUT, Severity
 from ...verdict.rank_names import name_ranks
-from ...verdict.verdict import Finding, Mark, Place, Severity, Side
-from ..disagreements import Slot
+from ...verdict.verdict import Finding, Mark, Place, Side
 from ..evidence import Conclusion, Evidence
 from ..out_of_step import explain_divergence
 from ..waits import Waits
@@ -44,14 +44,16 @@ def unproven(evidence: Evidence) -> Conclusion | None:
         return None
     stall = find_stall(attempt, waits)
     if evidence.from_dumps:
-        finding = stall_finding(attempt, waits, stall, "error", from_dumps=True) if stall else None
+        finding = stall_finding(attempt, waits, stall, from_dumps=True) if stall else None
         return Conclusion(Outcome.STALLED if stall else Outcome.UNKNOWN, finding, 0)
     finding = timeout_finding(attempt) if stopped is Outcome.TIMEOUT else None
     if stall:
         since = min(waits.blocked[rank][0].collective.start for rank in stall.waiting)
         waited_s = (max(trace.heartbeat.time for trace in attempt.traces.values()) - since) / 1e9
         if stopped is Outcome.STALLED or waited_s >= (1.0 if stopped is Outcome.TIMEOUT else REPORT_AFTER_S):
-            finding = stall_finding(attempt, waits, stall, "warning" if stopped is Outcome.INTERRUPTED else "error")
+            finding = stall_finding(
+                attempt, waits, stall, "warning" if stopped is Outcome.INTERRUPTED else STALL.severity
+            )
     return Conclusion(unproven_outcome(stopped), finding, values_known_until(attempt))
 
 
@@ -65,7 +67,7 @@ def timeout_finding(attempt: Attempt) -> Finding:
     sides, places = whereabouts(attempt, [rank for rank, trace in attempt.traces.items() if not trace.has_ended])
     headline = "timeout: the run reached its time limit with no rank waiting for another"
     advice = "raise --timeout if the run was only slow"
-    return Finding("error", "timeout", headline, places=places, help=advice, sides=sides)
+    return Finding.of(TIMEOUT, headline, places=places, help=advice, sides=sides)
 
 
 def find_stall(attempt: Attempt, waits: Waits) -> Stall | None:
@@ -96,7 +98,7 @@ def _is_starting_up(trace: Trace, blocked: Collective) -> bool:
     if trace.dropped_calls:
         return False
     earlier = trace.calls[: blocked.index]
-    creates = np.array([each.op == "new_group" for each in trace.signatures], bool)[earlier["signature"]]
+    creates = np.array([signature.op == "new_group" for signature in trace.signatures], bool)[earlier["signature"]]
     return not (earlier["state"][~creates] == State.DONE).any()
 
 
@@ -106,60 +108,63 @@ def _is_preparing_data(trace: Trace) -> bool:
 
 
 def stall_finding(
-    attempt: Attempt, waits: Waits, stall: Stall, severity: Severity, from_dumps: bool = False
+    attempt: Attempt, waits: Waits, stall: Stall, severity: Severity = STALL.severity, from_dumps: bool = False
 ) -> Finding:
-    wait = waits.blocked[stall.waiting[0]][0]
-    waiting = verb(stall.waiting, "waits", "wait")
-    sides, places = whereabouts(attempt, stall.awaited)
-    notes = ["this is no proof of a deadlock: a slow rank looks the same"]
-    advice = "see whether that code is slow or stuck"
-    slots = (each.mismatch for rank in stall.waiting for each in waits.blocked[rank] if not each.doubt)
+    slots = (wait.mismatch for rank in stall.waiting for wait in waits.blocked[rank] if not wait.doubt)
     if mismatch := next(filter(None, slots), None):
-        return _mismatch_finding(attempt, waits, mismatch, severity)
-    if stall.awaited:
-        which = "which are" if stall.awaited[1:] else "which is"
-        headline = f"{waiting} for {name_ranks(stall.awaited)}, {which} outside any collective"
-    elif stall.unseen:
-        headline = f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here"
-        advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
-        if from_dumps:
-            notes.append("a rank that never came does not time out, and so may write no dump")
-            advice = f"see what {verb(stall.unseen, 'was', 'were')} doing, or add the missing dumps if there are any"
-    elif doubted := sorted(waits.doubts):
-        doubts = [(rank, waits.doubts[rank]) for rank in doubted if waits.doubts[rank]]
-        headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
-        notes = [f"this would be a deadlock, but for rank {rank}: {doubt}" for rank, doubt in doubts[:1]]
-        advice = "make every rank of a group issue the same collectives in the same order"
-    else:
-        paired = attempt.matches.counterparts(wait.collective)
-        finished = [each.rank for each in paired if each.state == State.DONE and each.op == wait.collective.op]
-        ending = verb(finished, "has", "have") if finished else "none has"
-        headline = (
-            f"{verb(stall.waiting, 'is', 'are')} {doing(wait.collective)}, which all have begun and {ending} finished"
+        finding, _ = explain_divergence(attempt, waits, mismatch, MISMATCH.name)
+        finding.notes.append(
+            "these collectives cannot work together, but the ranks have not confirmed that they are stuck"
         )
-        notes, advice = ["a large transfer looks the same"], "look at the network and the devices"
+        return replace(finding, severity=severity)
+    blocked_in = {rank: waits.blocked[rank][0].collective for rank in stall.waiting}
     alike = defaultdict(list)
-    for rank in stall.waiting:
-        collective = waits.blocked[rank][0].collective
+    for rank, collective in blocked_in.items():
         alike[collective.communicator, collective.position, collective.op, collective.purpose].append(rank)
-    waiters = [side_of(waits.blocked[ranks[0]][0].collective, ranks) for ranks in list(alike.values())[:3]]
-    return Finding(
+    waiters = [side_of(blocked_in[ranks[0]], ranks) for ranks in list(alike.values())[:3]]
+    sides, places = whereabouts(attempt, stall.awaited)
+    headline, notes, advice = _describe(attempt, waits, stall, from_dumps)
+    return Finding.of(
+        STALL,
+        f"stall: {headline}",
         severity=severity,
-        kind="stall",
-        headline=f"stall: {headline}",
         places=distinct(places[:5] + most_telling(*(side.places for side in waiters))),
         help=advice,
         ranks=stall.awaited or stall.unseen,
         sides=sides + waiters,
         notes=notes,
-        marks=[Mark(rank, waits.blocked[rank][0].collective.index, "blocked") for rank in stall.waiting],
+        marks=[Mark(rank, collective.index, "blocked") for rank, collective in blocked_in.items()],
     )
 
 
-def _mismatch_finding(attempt: Attempt, waits: Waits, mismatch: Slot, severity: Severity) -> Finding:
-    finding, _ = explain_divergence(attempt, waits, mismatch, "mismatch")
-    finding.notes.append("these collectives cannot work together, but the ranks have not confirmed that they are stuck")
-    return replace(finding, severity=severity)
+def _describe(attempt: Attempt, waits: Waits, stall: Stall, from_dumps: bool) -> tuple[str, list[str], str]:
+    """The headline, the notes and the help."""
+    waiting = verb(stall.waiting, "waits", "wait")
+    notes = ["this is no proof of a deadlock: a slow rank looks the same"]
+    if stall.awaited:
+        which = "which are" if stall.awaited[1:] else "which is"
+        headline = f"{waiting} for {name_ranks(stall.awaited)}, {which} outside any collective"
+        return headline, notes, "see whether that code is slow or stuck"
+    if stall.unseen:
+        advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
+        if from_dumps:
+            notes.append("a rank that never came does not time out, and so may write no dump")
+            advice = f"see what {verb(stall.unseen, 'was', 'were')} doing, or add the missing dumps if there are any"
+        return f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here", notes, advice
+    if doubted := sorted(waits.doubts):
+        headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"
+        notes = [
+            f"this would be a deadlock, but for rank {rank}: {waits.doubts[rank]}"
+            for rank in doubted
+            if waits.doubts[rank]
+        ]
+        return headline, notes[:1], "make every rank of a group issue the same collectives in the same order"
+    collective = waits.blocked[stall.waiting[0]][0].collective
+    paired = attempt.matches.counterparts(collective)
+    finished = [other.rank for other in paired if other.state == State.DONE and other.op == collective.op]
+    ending = verb(finished, "has", "have") if finished else "none has"
+    headline = f"{verb(stall.waiting, 'is', 'are')} {doing(collective)}, which all have begun and {ending} finished"
+    return headline, ["a large transfer looks the same"], "look at the network and the devices"
 
 
 def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Place]]:
@@ -177,9 +182,9 @@ def whereabouts(attempt: Attempt, ranks: list[int]) -> tuple[list[Side], list[Pl
         if any("/utils/data/" in frame.file for frame in stack):
             # A forked worker's stack goes on into its parent's, which says nothing about the worker.
             workers = distinct(
-                each
+                place
                 for worker in trace.heartbeat.worker_stacks
-                for each in stack_places(_below_worker_loop(worker), same, "a data loader worker is here")
+                for place in stack_places(_below_worker_loop(worker), same, "a data loader worker is here")
             )
         if workers:
             sides.append(Side(same, "worker", "", "a data loader worker", workers[:3]))

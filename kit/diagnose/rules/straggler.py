@@ -5,16 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from ...format.training import LineRole
+from ...verdict.kinds import STRAGGLER
 from ...verdict.verdict import Finding, Place
 from ..evidence import Evidence
 from ..training.timing import StepTimes
 from ..wording import cited, distinct, places_at, plural, verb
+from .registry import finds
 
 # Less than this is within what a busy machine does to one rank by chance.
 _SHORTEST_WAIT_NS, _SMALLEST_SHARE, _MOST_STEPS = 8e6, 0.1, 0.75
 
 
-def stragglers(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+@finds(STRAGGLER)
+def stragglers(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     return [hint for times in evidence.step_times if (hint := _straggler(times))][:3]
 
 
@@ -49,10 +52,9 @@ def _straggler(times: StepTimes) -> Finding | None:
         where, advice = "computing", _COMPUTING
         places = cited(times.module, LineRole.MODEL, "the step is defined here", ranks)
     places += cited(times.module, LineRole.FORWARD, "each step starts here", ranks)
-    return Finding(
-        severity="hint",
-        kind="straggler",
-        headline=f"{verb(ranks, 'keeps', 'keep')} the others waiting for {wait / step:.0%} of each step, {where}",
+    return Finding.of(
+        STRAGGLER,
+        f"{verb(ranks, 'keeps', 'keep')} the others waiting for {wait / step:.0%} of each step, {where}",
         places=distinct(places),
         help=advice,
         ranks=ranks,

@@ -4,49 +4,54 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ...verdict.verdict import Finding, Side
+from ...verdict.kinds import UNEVEN_MONITOR
+from ...verdict.verdict import Facts, Finding, Side
 from ..audit import LoggedValue, agree
 from ..evidence import Evidence
-from ..wording import place
+from ..wording import places_at
+from .registry import finds
+
+# A trace has only the name of the class that watches a key: ReduceLROnPlateau, or a subclass.
+_SCHEDULER = "Plateau"
 
 
+@finds(UNEVEN_MONITOR)
 def uneven_monitors(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     explained = {key for finding in known for key in finding.keys}
-    values = [value for value in evidence.values if value.time < before]
+    values = [
+        value
+        for value in evidence.values
+        if value.time < before and value.stage in ("train", "validate") and value.key not in explained
+    ]
     watchers: dict[str, set[str]] = defaultdict(set)
     for trace in evidence.attempt.traces.values():
         for name, watcher in trace.monitors:
             watchers[name].add(watcher)
     findings = []
-    for name, by in watchers.items():
-        named = [
-            value
-            for value in values
-            if value.stage in ("train", "validate")
-            and name in (value.name, value.name.replace(f"{value.key}_epoch", value.key, 1))
-        ]
-        value = next((each for each in named if each.key not in explained and _differs_by_rank(each)), None)
-        if value is None:
-            continue
-        places = [place(value.line, value.reported, "logged here")] if value.line else []
-        shown = sorted(value.reported.items())[:4]
-        sides = [Side([rank], "sees", value.when, f"{name} = {seen:.6g}") for rank, seen in shown]
-        sides.insert(0, Side(sorted(value.reported), "log", "", "", places))
-        who = " and ".join(sorted(by))
-        findings.append(
-            Finding(
-                severity="warning",
-                kind="uneven_monitor",
-                headline=f"{who} {'monitors' if len(by) == 1 else 'monitor'} {name!r}, which differs between ranks",
-                keys=[value.key],
-                places=places,
-                help=f"log {value.key!r} with sync_dist=True over all ranks, so that every rank acts on the same value",
-                ranks=sorted(value.reported),
-                sides=sides,
-                notes=["each rank decides from its own share of the data"],
-            )
+    for name, classes in watchers.items():
+        named = (
+            value for value in values if name in (value.name, value.name.replace(f"{value.key}_epoch", value.key, 1))
         )
+        if uneven := next(filter(_differs_by_rank, named), None):
+            findings.append(_finding(name, sorted(classes), uneven))
     return findings
+
+
+def _finding(name: str, watchers: list[str], value: LoggedValue) -> Finding:
+    ranks = sorted(value.reported)
+    places = places_at(value.line, ranks, "logged here")
+    seen = [Side([rank], "sees", value.when, f"{name} = {value.reported[rank]:.6g}") for rank in ranks[:4]]
+    return Finding.of(
+        UNEVEN_MONITOR,
+        f"{' and '.join(watchers)} {'monitor' if watchers[1:] else 'monitors'} {name!r}, which differs between ranks",
+        keys=[value.key],
+        places=places,
+        help=f"log {value.key!r} with sync_dist=True over all ranks, so that every rank acts on the same value",
+        ranks=ranks,
+        sides=[Side(ranks, "log", "", "", places), *seen],
+        notes=["each rank decides from its own share of the data"],
+        facts=Facts(steers_learning_rate=any(_SCHEDULER in watcher for watcher in watchers)),
+    )
 
 
 def _differs_by_rank(value: LoggedValue) -> bool:

@@ -7,17 +7,20 @@ from collections import defaultdict
 
 from ...format.frames import Frame
 from ...format.training import ScoreEntry
+from ...verdict.kinds import UNSYNCED_VALUE
 from ...verdict.verdict import Finding
 from ..audit import LoggedValue
 from ..evidence import Evidence
 from ..training.passes import evaluations
 from ..wording import places_at
+from .registry import finds
 
 _SMALLEST_DIFFERENCE = 1e-5  # relative; below it, the two would print alike
 _MOST_HINTS = 3
 
 
-def unsynced_values(evidence: Evidence, known: list[Finding]) -> list[Finding]:
+@finds(UNSYNCED_VALUE)
+def unsynced_values(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     batches = [{each.batches for each in passes.values()} for passes in evaluations(evidence.attempt)]
     if batches and all(len(each) == 1 and all(next(iter(each))) for each in batches):
         return []  # Every rank evaluates on all rows, and differs only by its buffers or its random numbers.
@@ -72,10 +75,9 @@ def _hint(
     if all(math.isclose(each, values[rank], rel_tol=_SMALLEST_DIFFERENCE) for each in values.values()):
         return None
     reported, right = (repr(float(f"{each:.6g}")) for each in (values[rank], overall))
-    return Finding(
-        severity="hint",
-        kind="unsynced_value",
-        headline=f"{name!r} is rank {rank}'s alone: reported {reported}; {phrase} {right}",
+    return Finding.of(
+        UNSYNCED_VALUE,
+        f"{name!r} is rank {rank}'s alone: reported {reported}; {phrase} {right}",
         keys=[key],
         places=places_at(line, values, "logged here"),
         help=advice,

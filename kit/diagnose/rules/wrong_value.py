@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from ...verdict.kinds import WRONG_VALUE
 from ...verdict.verdict import Finding, Side
 from ..audit import LoggedValue, agree
 from ..evidence import Evidence
 from ..wording import distinct, or_the_fix, place, plural
+from .registry import finds
 
 _MOST_FINDINGS = 5
 _BY_METRIC = (
@@ -15,6 +17,7 @@ _BY_METRIC = (
 )
 
 
+@finds(WRONG_VALUE)
 def wrong_values(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
     """A key that a known finding explains gets a note there."""
     wrong: dict[str, list[LoggedValue]] = defaultdict(list)
@@ -57,10 +60,9 @@ def _by_reason(wrong: list[list[LoggedValue]], fix_is_on: bool) -> list[Finding]
         if len(keys[0]) > 1:
             notes.append(f"{plural(len(keys[0]), 'value')} of {value.key!r} are wrong")
         findings.append(
-            Finding(
-                severity="error",
-                kind="wrong_value",
-                headline=f"wrong value: {_reported_beside_right(keys[0])}",
+            Finding.of(
+                WRONG_VALUE,
+                f"wrong value: {_reported_beside_right(keys[0])}",
                 keys=[each[0].key for each in keys],
                 places=places,
                 help="the fixed backend was on, so this is a fault of ranktrace: please report it"

@@ -33,12 +33,15 @@ class WeightGaps:
 
     @cached_property
     def limits(self) -> np.ndarray:
-        rounding = np.array([_ROUNDING.get(each.dtype, _FLOAT32_ROUNDING) for each in self.parameters])
+        rounding = np.array([_ROUNDING.get(parameter.dtype, _FLOAT32_ROUNDING) for parameter in self.parameters])
         return np.maximum(_SHARE_OF_MOVEMENT * self.movement, rounding * self.norms)
 
     @cached_property
     def differs(self) -> np.ndarray:
         return self.gaps > self.limits
+
+    def differing(self, check: int) -> list[ParameterEntry]:
+        return [self.parameters[column] for column in np.flatnonzero(self.differs[check])]
 
     @property
     def ends_with_last_check(self) -> bool:
@@ -60,7 +63,9 @@ class WeightGaps:
     def is_carried_on(self, onset: int) -> bool:
         """Whether each check's gap is mostly that of the check before. Noise that is taken off again leaves none."""
         points, columns = self.points[onset:], self.differs[-1]
-        ours, *others = (_table(each, points, self.parameters)[:, columns] for each in self.module.replicas.values())
+        ours, *others = (
+            _table(replica, points, self.parameters)[:, columns] for replica in self.module.replicas.values()
+        )
         for theirs in others:
             with np.errstate(all="ignore"):
                 gaps = theirs["first"] - ours["first"] + 1j * (theirs["second"] - ours["second"])
@@ -86,48 +91,65 @@ class WeightGaps:
 
 def compare_weights(module: ReplicatedModule, before: float) -> WeightGaps | None:
     """How far apart the replicas were at each check that all of them made before the time `before`."""
-    made = (_points(each.weights[each.weights["time"] < before]) for each in module.replicas.values())
+    made = (points_of(replica.weights[replica.weights["time"] < before]) for replica in module.replicas.values())
     points, first = reduce(np.intersect1d, made), module.first
-    own = [each for each in first.trace.fingerprints.of(ParameterEntry) if each.replica == first.id]
-    parameters = list({each.name: each for each in own}.values())
+    entries = first.trace.fingerprints.of(ParameterEntry)
+    parameters = list({entry.name: entry for entry in entries if entry.replica == first.id}.values())
     if module.is_exempt or not len(points) or not parameters:
         return None
+    gaps, is_adjusted = _widest_gaps(module, points, parameters)
+    reference = _table(first, points, parameters)
+    kept = _telling_checks(points, gaps, reference["time"])
+    if not kept.any():
+        return None
+    movement = np.maximum.accumulate(np.nan_to_num(reference["moved"], nan=0, posinf=0))
+    norms = np.nan_to_num(reference["norm"], nan=0, posinf=0)
+    steps = reference["number"].max(axis=1).astype(np.int64)
+    return WeightGaps(
+        module, parameters, points[kept], steps[kept], gaps[kept], movement[kept], norms[kept], is_adjusted
+    )
+
+
+def _widest_gaps(
+    module: ReplicatedModule, points: np.ndarray, parameters: list[ParameterEntry]
+) -> tuple[np.ndarray, bool]:
+    """`WeightGaps.gaps` and `is_adjusted`."""
+    first, *others = module.replicas.values()
     reference, later = _table(first, points, parameters), _table(first, points, parameters, is_last=True)
     gaps, is_adjusted = np.full(reference.shape, np.nan), bool((_distance(reference, later) > 0).any())
-    for replica in list(module.replicas.values())[1:]:
+    for replica in others:
         updated, used = _table(replica, points, parameters), _table(replica, points, parameters, is_last=True)
         # Replicas that are alike after the update, or by the next forward pass, have not drifted.
         gaps = np.fmax(gaps, np.fmin(_distance(reference, updated), _distance(later, used)))
         is_adjusted |= bool((_distance(updated, used) > 0).any())
-    # Checks of one parameter that a wrapped ring has half forgotten, or that a rank is still writing, say nothing.
-    checked = ~np.isnan(gaps).all(axis=1)
-    if len(points) > 1 and int(points[-1]) & AT_END != AT_END:
-        checked[-1] &= not (np.isnan(gaps[-1]) & ~np.isnan(gaps[-2])).any() or (gaps[-1] > 0).any()  # one optimizer's
-    elif len(points) > 1:
+    return gaps, is_adjusted
+
+
+def _telling_checks(points: np.ndarray, gaps: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Checks that a wrapped ring has half forgotten, or that a rank is still writing, say nothing."""
+    telling = ~np.isnan(gaps).all(axis=1)
+    if len(points) < 2:
+        return telling
+    previous_differs, last_differs = (gaps[-2:] > 0).any(axis=1)
+    if int(points[-1]) & AT_END == AT_END:
         # Training may have gone on since, or every rank may have loaded one checkpoint, which undoes no drift.
-        is_stale = reference["time"][-1].max() < reference["time"][-2].max()
-        checked[-1] &= not is_stale and ((gaps[-1] > 0).any() or not (gaps[-2] > 0).any())
-    finite = {name: np.nan_to_num(reference[name], nan=0, posinf=0) for name in ("moved", "norm")}
-    movement, steps = np.maximum.accumulate(finite["moved"]), reference["number"].max(axis=1).astype(np.int64)
-    if not checked.any():
-        return None
-    points, steps, gaps, movement, norms = (each[checked] for each in (points, steps, gaps, movement, finite["norm"]))
-    return WeightGaps(module, parameters, points, steps, gaps, movement, norms, is_adjusted)
+        is_stale = times[-1].max() < times[-2].max()
+        telling[-1] &= not is_stale and (last_differs or not previous_differs)
+    else:
+        is_partial = (np.isnan(gaps[-1]) & ~np.isnan(gaps[-2])).any()  # It may be only one optimizer's so far.
+        telling[-1] &= last_differs or not is_partial
+    return telling
 
 
 def points_of(records: np.ndarray) -> np.ndarray:
     return records["reductions"].astype(np.uint64) << np.uint64(32) | records["unreduced"].astype(np.uint64)
 
 
-def _points(weights: np.ndarray) -> np.ndarray:
-    return np.unique(points_of(weights))
-
-
 def _table(replica: Replica, points: np.ndarray, parameters: list[ParameterEntry], is_last: bool = False) -> np.ndarray:
     """A replica's first or last record for each point and parameter. Where there is none, the time is 0."""
-    column_of = {each.name: column for column, each in enumerate(parameters)}
+    column_of = {entry.name: column for column, entry in enumerate(parameters)}
     own = replica.trace.fingerprints.of(ParameterEntry)
-    by_id = np.array([*(column_of.get(each.name, -1) for each in own), -1])
+    by_id = np.array([*(column_of.get(entry.name, -1) for entry in own), -1])
     records = replica.weights if is_last else replica.weights[::-1]  # The last assignment to a cell stays.
     made_at = points_of(records)
     columns = by_id[np.minimum(records["parameter"], len(own))]

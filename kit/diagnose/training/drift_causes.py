@@ -38,7 +38,7 @@ def find_cause(gaps: WeightGaps, onset: int) -> DriftCause | None:
     for rank, replica in gaps.module.replicas.items():
         points = points_of(replica.steps)
         steps[rank] = replica.steps[(points > after) & (points <= gaps.points[onset])]
-    were = {gaps.parameters[column].was for column in np.flatnonzero(gaps.differs[onset])}
+    were = {parameter.was for parameter in gaps.differing(onset)}
     if Membership.TRAINED not in were:
         unfrozen = _flagged(gaps, steps, StepFlag.UNFROZEN, DriftReason.UNFROZEN)
         return unfrozen or DriftCause(DriftReason.UNFROZEN if Membership.FROZEN in were else DriftReason.ADDED)
@@ -66,12 +66,12 @@ def _uneven_updates(steps: dict[int, np.ndarray]) -> DriftCause | None:
     by_point = {rank: dict(zip(points_of(own).tolist(), own, strict=True)) for rank, own in steps.items()}
     for point in sorted(set.intersection(*map(set, by_point.values()))):
         records = {rank: own[point] for rank, own in by_point.items()}
-        number = min(int(each["number"]) for each in records.values())
-        most = max(each["updates"] for each in records.values())
-        if fewer := [rank for rank, each in records.items() if each["updates"] < most]:
+        number = min(int(step["number"]) for step in records.values())
+        most = max(step["updates"] for step in records.values())
+        if fewer := [rank for rank, step in records.items() if step["updates"] < most]:
             return DriftCause(DriftReason.SKIPPED, number, fewer)
         for name in ("rate", "rates"):
-            rates = {rank: float(each[name]) for rank, each in records.items()}
+            rates = {rank: float(step[name]) for rank, step in records.items()}
             if max(rates.values()) - min(rates.values()) > 1e-9 * abs(max(rates.values())):
                 return DriftCause(DriftReason.RATES, number, rates=rates)
     return None
@@ -81,11 +81,11 @@ def is_averaged_by_script(gaps: WeightGaps) -> bool:
     """Whether the script reduces or broadcasts as much as the differing weights hold, as local SGD does."""
     first = gaps.module.first
     trace, calls = first.trace, first.trace.calls
-    shares = [each.op in ("all_reduce", "broadcast", "all_gather") for each in trace.signatures]
+    shares = [signature.op in ("all_reduce", "broadcast", "all_gather") for signature in trace.signatures]
     by_script = [site.purpose.kind == "script" for site in trace.sites]
     chosen = np.array(shares, bool)[calls["signature"]] & np.array(by_script, bool)[calls["site"]]
     chosen &= calls["start"] > first.steps["start"][:1].max(initial=0)
     sizes = set(calls["elements"][chosen].tolist())
-    differing = [each.elements for each, differs in zip(gaps.parameters, gaps.differs[-1], strict=True) if differs]
-    whole = sum(each.elements for each in gaps.parameters)
+    differing = [parameter.elements for parameter in gaps.differing(-1)]
+    whole = sum(parameter.elements for parameter in gaps.parameters)
     return max(differing) > 1 and (whole in sizes or sizes.issuperset(differing))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import get_args
 
 from ...diagnose.diagnosis import Diagnosis
 from ...diagnose.evidence import Evidence
 from ...diagnose.training.drift import compare_weights
+from ...verdict.kinds import Picture
 from .batches import draw_batches
 from .chart import Chart
 from .drift import draw_drift
@@ -17,32 +19,36 @@ _FEWEST_STEPS = 3
 
 
 class TrainingPictures:
-    """Each is of the module that shows a fault, or else of the first. It is None where too little was recorded."""
+    """One for each `Picture`, of the module that shows a fault or else the first. None if too little was recorded."""
 
     def __init__(self, run: Diagnosis) -> None:
         attempts = run.recording.attempts
         named = [
-            attempts[each.attempt] for each in run.verdict.findings + run.verdict.hints if each.attempt < len(attempts)
+            attempts[finding.attempt]
+            for finding in run.verdict.findings + run.verdict.hints
+            if finding.attempt < len(attempts)
         ]
         self._evidence = Evidence(next(iter(named), run.recording.attempt))
 
     @cached_property
     def drift(self) -> Chart | None:
         compared = filter(None, (compare_weights(module, math.inf) for module in self._evidence.modules))
-        gaps = min(compared, key=lambda each: each.onset is None, default=None)
+        gaps = min(compared, key=lambda gaps: gaps.onset is None, default=None)
         return draw_drift(gaps) if gaps and len(gaps.steps) >= _FEWEST_STEPS else None
 
     @cached_property
     def batches(self) -> Chart | None:
-        enough = [each for each in self._evidence.sampled_steps if len(each.reductions) >= _FEWEST_STEPS]
-        sampled = min(enough, key=lambda each: (not each.same_batches()[0], not each.module.first.passes), default=None)
+        enough = [steps for steps in self._evidence.sampled_steps if len(steps.reductions) >= _FEWEST_STEPS]
+        sampled = min(
+            enough, key=lambda steps: (not steps.same_batches()[0], not steps.module.first.passes), default=None
+        )
         return draw_batches(sampled) if sampled else None
 
     @cached_property
     def step_times(self) -> Chart | None:
-        times = max(self._evidence.step_times, key=lambda each: each.split()[:, 2].max(), default=None)
+        times = max(self._evidence.step_times, key=lambda times: times.split()[:, 2].max(), default=None)
         return draw_step_times(times) if times else None
 
     @property
     def charts(self) -> list[Chart]:
-        return list(filter(None, [self.drift, self.batches, self.step_times]))
+        return list(filter(None, (getattr(self, picture) for picture in get_args(Picture))))
