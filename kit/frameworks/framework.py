@@ -61,6 +61,7 @@ class Framework:
     loop: Loop = field(default_factory=Loop)
     one_rank_decorator: str = ""  # a pattern for the frame of its @rank_zero_only
     wrapper_from: str = ""  # what users call it, if it hands the script a wrapper to train with
+    data_parallel: str = ""  # its class that makes the ranks share their gradients
     join: str = ""  # how it lets ranks take different numbers of steps, if it can
     sampler: str = ""  # what its adapter calls its sampler in a Sharding
     drops_repeats_in: str = ""  # its function that leaves out the rows which a sampler repeated

@@ -48,5 +48,6 @@ FSDP = Framework(
         )
     ],
     cures=Cures(same_modules=SAME_MODULES),
+    data_parallel="FSDP",
 )
 FORWARD = FORWARD_SHARDS

@@ -121,4 +121,5 @@ def _either(choices: Iterable[str]) -> str:
 
 # For help that cannot tell which framework the script uses.
 ANY_WRAPPER = _either(framework.wrapper_from for framework in (_BASE, *FRAMEWORKS[:-1]))
+ANY_DATA_PARALLEL = _either(framework.data_parallel for framework in reversed(FRAMEWORKS))
 ANY_SCORE_REDUCTION = _either(framework.reduces_scores_with for framework in FRAMEWORKS)

@@ -69,6 +69,7 @@ PYTORCH = Framework(
         "this is no fault if the script drops the repeats itself",
     ),
     wrapper_from="DDP",
+    data_parallel="DistributedDataParallel",
     join="put the loop under `with Join([model]):`, from torch.distributed.algorithms.join",
     sampler="DistributedSampler",
 )
