@@ -104,40 +104,47 @@ class HeartbeatThread:
     def _beat(self, trace: OpenTrace) -> None:
         for chore in self.chores:
             chore()
-        in_flight, now = trace.in_flight, time.monotonic()
+        now = time.monotonic()
         with trace.lock:
-            count = trace.writer.calls.count
-            if count != self._count:
-                self._count, self._was_blocked, self._alert_until = count, False, 0.0
-                self._whereabouts.moved(in_flight.latest_site, now)
-                if self.main_thread:
-                    self.main_thread.moved(trace)
-                is_quiet = time.time_ns() - in_flight.latest_start > QUIET_S * 1e9
-                if is_quiet and in_flight.open:  # A wait in C++ takes a second look to see.
-                    self._alert_until = now + PERIOD_S
-            else:
-                is_quiet = True
-            flags, device_wait = 0, DeviceWait.NONE
-            if in_flight.open:
-                poll = in_flight.poll_all if is_quiet else in_flight.poll_queues
-                poll()
-            if is_quiet and (in_flight.open or self.may_wait_unseen):
-                flags, device_wait = self._look_at_threads(trace)
-            self._count = trace.writer.calls.count  # The sampler may have inferred some.
+            is_quiet = trace.writer.calls.count == self._count or self._note_progress(trace, now)
+            flags, device_wait = self._look(trace, is_quiet)
+            self._count = trace.writer.calls.count  # Looking may have inferred some.
             self._write(trace, self._hook_site(trace), flags, self._count, device_wait)
         if is_quiet:
             self._whereabouts.save_if_due(now, self._count, bool(flags))
         if flags and not self._was_blocked:
-            self._alert_until = now + _ALERT_FOR_S
-            if now - self._woke_at > _WAKE_PERIOD_S:
-                self._woke_at = now
-                self._recorder.settings.tell(ProbeMessage.BLOCKED)
+            self._wake_watcher(now)
         self._was_blocked = bool(flags)
         if now - self._checked_disk_at > 1:
             self._checked_disk_at = now
             # A file system that copies on write needs free blocks even to overwrite, and kills a writer without.
             if shutil.disk_usage(os.path.dirname(trace.stem)).free < _DISK_RESERVE:
                 raise OSError("the disk is nearly full")
+
+    def _note_progress(self, trace: OpenTrace, now: float) -> bool:
+        """The rank has issued a collective since the last beat. Returns whether it has been quiet since."""
+        in_flight = trace.in_flight
+        self._whereabouts.moved(in_flight.latest_site, now)
+        if self.main_thread:
+            self.main_thread.moved(trace)
+        is_quiet = time.time_ns() - in_flight.latest_start > QUIET_S * 1e9
+        # A wait in C++ takes a second look to see.
+        self._was_blocked, self._alert_until = False, now + PERIOD_S if is_quiet and in_flight.open else 0.0
+        return is_quiet
+
+    def _look(self, trace: OpenTrace, is_quiet: bool) -> tuple[int, DeviceWait]:
+        in_flight = trace.in_flight
+        if not is_quiet:
+            in_flight.poll_queues()
+            return 0, DeviceWait.NONE
+        in_flight.poll_all()
+        return self._look_at_threads(trace) if in_flight.open or self.may_wait_unseen else (0, DeviceWait.NONE)
+
+    def _wake_watcher(self, now: float) -> None:
+        self._alert_until = now + _ALERT_FOR_S
+        if now - self._woke_at > _WAKE_PERIOD_S:
+            self._woke_at = now
+            self._recorder.settings.tell(ProbeMessage.BLOCKED)
 
     def _write(self, trace: OpenTrace, site: int, flags: int, count: int, device_wait: DeviceWait) -> None:
         trace.writer.heartbeat(time.time_ns(), site, flags, *self._recorder.moment, count, device_wait)

@@ -56,7 +56,7 @@ def install(recorder: Recorder, current: Current) -> None:
     for name, overload in torch_internals.operations("c10d").items():
         arguments = torch_internals.argument_names(overload)
         if name in OPS and "process_group" in arguments and torch_internals.is_all_positional(overload):
-            make_kernel = functools.partial(_tracing_kernel, recorder, current, name, arguments)
+            make_kernel = functools.partial(_tracing_kernel, recorder, current, _Operation(name, arguments))
         elif name not in LOCAL_OPS:
             make_kernel = functools.partial(_unknown_kernel, recorder, name)
         else:
@@ -68,45 +68,56 @@ def install(recorder: Recorder, current: Current) -> None:
             torch_internals.intercept("_c10d_functional", name, overload, make_kernel)
 
 
-def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list[str], proceed: Function) -> Function:
+class _Operation:
+    """One of c10d's ops, and where among its arguments each part of a request is."""
+
+    def __init__(self, name: str, names: list[str]) -> None:
+        self.op, self.sized = OPS[name]
+        at = {name: index for index, name in enumerate(names)}.get
+        self.group_at, self.reduce_at = names.index("process_group"), at("reduce_op")
+        self._root_at, self._tag_at, self._peer_at = at("root_rank"), at("tag"), at("dst", at("src"))
+        # The dispatcher drops trailing arguments that have their default.
+        self._async_at, self._timeout_at = at("async_op", sys.maxsize), at("timeout", sys.maxsize)
+        self._has_splits, self._is_coalesced = "input_split_sizes" in names, "coalesced" in name
+        self.numbers_from = min(self._root_at or sys.maxsize, self._async_at, self._timeout_at)
+        self._is_called_directly = torch_internals.kernels_get_key_sets()
+        self.may_repeat = self._is_called_directly and self.op not in _UNREPEATED and not self._is_coalesced
+
+    def begin(self, collectives: Collectives, caller: FrameType | None, args: tuple) -> Call | None:
+        if not self._is_called_directly:
+            caller = stacks.outside_probe(caller)
+        by_device = collectives.communicators.of(torch_internals.c10d().ProcessGroup.unbox(args[self.group_at]))
+        request = Request(
+            self.op,
+            synchronous=len(args) > self._async_at and not args[self._async_at],
+            reduce=reduce_name(args[self.reduce_at], caller) if self.reduce_at else "",
+            root=args[self._root_at] if self._root_at else None,
+            peer=args[self._peer_at] if self._peer_at else None,
+            tag=args[self._tag_at] if self._tag_at else 0,
+            timed=len(args) > self._timeout_at and 0 <= args[self._timeout_at] < SHORT_TIMEOUT_S * 1000,
+            coalesced=self._is_coalesced,
+        )
+        if self.op == "all_to_all" and by_device:
+            size = len(next(iter(by_device.values())).ranks)
+            splits = args[3:5] if self._has_splits else ((), ())
+            receives, sends = (_shares(args[side], splits[side], size) for side in (0, 1))
+            request = request._replace(sends=sends, receives=receives)
+        return collectives.begin(caller, by_device, request, tensors_in(args[self.sized]))
+
+    def issued(self, collectives: Collectives, call: Call, args: tuple, result: Any) -> None:
+        boxed = result[-1] if type(result) is tuple else result
+        work = None if boxed is None else torch_internals.c10d().Work.unbox(boxed)
+        tensors = tensors_in(args[self.sized])
+        collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
+
+
+def _tracing_kernel(recorder: Recorder, current: Current, operation: _Operation, proceed: Function) -> Function:
     from ..inert_torch import function_modes  # Not at the top: this module is loaded before torch.nn.
 
-    op, sized = OPS[name]
-    below, coalesced = torch_internals.keys_below_capture(), "coalesced" in name
-    unbox_group, unbox_work = torch_internals.c10d().ProcessGroup.unbox, torch_internals.c10d().Work.unbox
-    at = {name: index for index, name in enumerate(names)}.get
-    group_at, reduce_at, root_at, tag_at = names.index("process_group"), at("reduce_op"), at("root_rank"), at("tag")
-    # The dispatcher drops trailing arguments that have their default.
-    peer_at, async_at, timeout_at = at("dst", at("src")), at("async_op", sys.maxsize), at("timeout", sys.maxsize)
-
-    is_called_directly = torch_internals.kernels_get_key_sets()
-    may_repeat = is_called_directly and op not in _UNREPEATED and not coalesced
-    numbers_from = min(index for index in (root_at, async_at, timeout_at) if index)
-
-    def begin(collectives: Collectives, caller: FrameType | None, args: tuple) -> Call | None:
-        if not is_called_directly:
-            caller = stacks.outside_probe(caller)
-        by_device = collectives.communicators.of(unbox_group(args[group_at]))
-        tensors, given = tensors_in(args[sized]), len(args)
-        sends: tuple[int, ...] = ()
-        receives: tuple[int, ...] = ()
-        if op == "all_to_all" and by_device:
-            size = len(next(iter(by_device.values())).ranks)
-            splits = args[3:5] if "input_split_sizes" in names else ((), ())
-            receives, sends = (_shares(args[side], splits[side], size) for side in (0, 1))
-        request = Request(
-            op,
-            given > async_at and not args[async_at],
-            reduce_name(args[reduce_at], caller) if reduce_at else "",
-            args[root_at] if root_at else None,
-            args[peer_at] if peer_at else None,
-            args[tag_at] if tag_at else 0,
-            sends,
-            receives,
-            given > timeout_at and 0 <= args[timeout_at] < SHORT_TIMEOUT_S * 1000,
-            coalesced,
-        )
-        return collectives.begin(caller, by_device, request, tensors)
+    below, unbox_group = torch_internals.keys_below_capture(), torch_internals.c10d().ProcessGroup.unbox
+    sized, group_at, reduce_at = operation.sized, operation.group_at, operation.reduce_at
+    numbers_from, may_repeat = operation.numbers_from, operation.may_repeat
+    begin, issued = operation.begin, recorder.guarded(operation.issued)
 
     def kernel(keyset: Any, *args: Any) -> Any:
         call, collectives = None, current()
@@ -119,7 +130,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
                     group = collectives.communicators.of(unbox_group(args[group_at]))
                     reduce = reduce_name(args[reduce_at], caller) if reduce_at else ""
                     place = tensor.is_cpu or tensor.device
-                    arguments = name, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, place
+                    arguments = operation, group, reduce, args[numbers_from:], tensor.dtype, tensor.shape, place
                     call = collectives.repeats.begin(arguments, tensor, caller, begin, args)
                 else:
                     call = begin(collectives, caller, args)
@@ -133,13 +144,7 @@ def _tracing_kernel(recorder: Recorder, current: Current, name: str, names: list
             recorder.guarded(collectives.refused)(call, call.request, error)
             raise
         if not call.is_awaited_next:
-            try:
-                boxed = result[-1] if type(result) is tuple else result
-                work = None if boxed is None else unbox_work(boxed)
-                tensors = tensors_in(args[sized])
-                collectives.issued(call, call.request, work, args[0], bool(tensors) and tensors[0].is_cuda)
-            except Exception as error:
-                recorder.absorb(error)
+            issued(collectives, call, args, result)
         return result
 
     return kernel
