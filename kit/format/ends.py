@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import time
 
+from . import clock
 from .entries import End, ExitEntry, KillEntry, encode_entry
 from .files import ENDS_LIMIT, ENDS_SUFFIX, process_of, trace_name
 from .spool import Spool, trace_folder
@@ -25,12 +25,12 @@ def append_end(folder: str, launch: str, entry: End) -> None:
 
 def record_exit(folder: str, launch: str, pid: int, status: int | None) -> None:
     if _was_a_rank(folder, launch, pid):
-        append_end(folder, launch, ExitEntry(socket.gethostname(), pid, time.time_ns(), status))
+        append_end(folder, launch, ExitEntry(socket.gethostname(), pid, clock.time_ns(), status))
 
 
 def record_kill(folder: str, launch: str, pid: int) -> None:
     if _was_a_rank(folder, launch, pid):
-        append_end(folder, launch, KillEntry(socket.gethostname(), pid, time.time_ns()))
+        append_end(folder, launch, KillEntry(socket.gethostname(), pid, clock.time_ns()))
 
 
 def _was_a_rank(folder: str, launch: str, pid: int) -> bool:

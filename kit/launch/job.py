@@ -299,7 +299,7 @@ class _Launcher:
     def _conclude(self) -> Diagnosis:
         self._report()
         traces = self._reader.read(tail=0, values=False, only={self._launch.id}).traces
-        for trace in traces:
+        for trace in {(trace.process.host, trace.process.pid): trace for trace in traces}.values():  # each one's last
             record_fatal_stack(self._folder, trace)
         self._keeper.wait_for_copy()
         ranks = {trace.rank for trace in traces}

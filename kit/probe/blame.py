@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
-from ..format import backend_errors
+from ..format import backend_errors, clock
 from .in_flight import InFlight
 
 # Kept on the exception itself, as plain data: its id may be used again, and it may be pickled.
@@ -52,7 +51,7 @@ def came_from_peer(error: BaseException, in_flight: InFlight | None) -> bool:
     if _FROM_PEER in _field(chain[-1], "__dict__"):
         return True
     if in_flight and errors and in_flight.open:
-        time.sleep(0.05)  # Gloo wakes DDP with a failure just before it marks the op as over.
+        clock.sleep(0.05)  # Gloo wakes DDP with a failure just before it marks the op as over.
         in_flight.poll_all()
     # Gloo's errors have no type of their own.
     unexplained = bool(in_flight and in_flight.unexplained_failure)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import time
 from types import FunctionType
 from typing import Any
 
+from ..format import clock
 from ..format.backend_errors import shortened
 from ..format.entries import FailureEntry
 from ..format.frames import Stack
@@ -32,7 +32,7 @@ def describe(error: BaseException, callers: Stack = ()) -> FailureEntry:
         message = f"{last.partition(': ')[2]} ({caught.rstrip('.')})"
     stack = (*callers, *stacks.stack_from(reversed(raised)))[-_DEEPEST:]
     return FailureEntry(
-        kind, shortened(message, _LONGEST_MESSAGE), stack, time.time_ns(), is_unworded=not _can_be_worded(error)
+        kind, shortened(message, _LONGEST_MESSAGE), stack, clock.time_ns(), is_unworded=not _can_be_worded(error)
     )
 
 

@@ -6,12 +6,11 @@ import _thread
 import os
 import shutil
 import signal
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from ..format import files
+from ..format import clock, files
 from ..format.entries import SiteEntry, Whereabouts
 from ..format.frames import Stack
 from ..format.records import DeviceWait, RankFlag
@@ -76,7 +75,7 @@ class HeartbeatThread:
                 self._recorder.settings.tell(ProbeMessage.BLOCKED)
         if self._recorder.has_traced:
             # So does one of Gloo's that frees its last op's tensors then, and the probe gives more of them to Python.
-            time.sleep(_EXIT_PAUSE_S)
+            clock.sleep(_EXIT_PAUSE_S)
 
     def catch_up(self, trace: OpenTrace) -> None:
         trace.in_flight.poll_all()
@@ -99,12 +98,12 @@ class HeartbeatThread:
             self._until_ended.release()
 
     def _is_alert(self) -> bool:
-        return time.monotonic() < self._alert_until
+        return clock.monotonic() < self._alert_until
 
     def _beat(self, trace: OpenTrace) -> None:
         for chore in self.chores:
             chore()
-        now = time.monotonic()
+        now = clock.monotonic()
         with trace.lock:
             is_quiet = trace.writer.calls.count == self._count or self._note_progress(trace, now)
             flags, device_wait = self._look(trace, is_quiet)
@@ -127,7 +126,7 @@ class HeartbeatThread:
         self._whereabouts.moved(in_flight.latest_site, now)
         if self.main_thread:
             self.main_thread.moved(trace)
-        is_quiet = time.time_ns() - in_flight.latest_start > QUIET_S * 1e9
+        is_quiet = clock.time_ns() - in_flight.latest_start > QUIET_S * 1e9
         # A wait in C++ takes a second look to see.
         self._was_blocked, self._alert_until = False, now + PERIOD_S if is_quiet and in_flight.open else 0.0
         return is_quiet
@@ -147,7 +146,7 @@ class HeartbeatThread:
             self._recorder.settings.tell(ProbeMessage.BLOCKED)
 
     def _write(self, trace: OpenTrace, site: int, flags: int, count: int, device_wait: DeviceWait) -> None:
-        trace.writer.heartbeat(time.time_ns(), site, flags, *self._recorder.moment, count, device_wait)
+        trace.writer.heartbeat(clock.time_ns(), site, flags, *self._recorder.moment, count, device_wait)
 
     def _hook_site(self, trace: OpenTrace) -> int:
         hook = self._recorder.labels.current_hook()
@@ -189,7 +188,7 @@ class _WhereaboutsFile:
         self._trace, self._sampler = trace, sampler
         self._longest_pauses: dict[int, float] = {}
         self._site = -1
-        self._moved_at = self._saved_at = time.monotonic()
+        self._moved_at = self._saved_at = clock.monotonic()
         self._stack: Stack = ()
         self._saved = Whereabouts(-1, ())
 

@@ -6,9 +6,9 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from time import time_ns
 from typing import Any
 
+from ..format import clock
 from ..format.records import NO_CONTEXT, CallFlag, State
 from ..format.writer import CallRing, pack_opening
 from .sites import KnownSite
@@ -86,7 +86,7 @@ class InFlight:
             if self._queues:
                 self._poll_next_queue()
             call.state, self.latest_site = state, call.site_id
-            start = self.latest_start = time_ns()
+            start = self.latest_start = clock.time_ns()
             index = call.index = self._ring.begin(call.opening, moment, start, position, call)
             self.open[index] = call
 
@@ -94,7 +94,7 @@ class InFlight:
         """As `finish`, for a call that only its own thread knows of, so that it needs no lock."""
         call.state, self.unexplained_failure = DONE, False
         if self.open.pop(call.index, None):
-            self._ring.set_end(call.index, time_ns(), DONE)
+            self._ring.set_end(call.index, clock.time_ns(), DONE)
 
     def join(self, first: Call, others: list[Call]) -> None:
         """From now on `first` stands for them all."""
@@ -119,7 +119,7 @@ class InFlight:
     def finish(self, call: Call, state: int = DONE) -> None:
         with self._lock:
             call.state = state
-            self._write(call, time_ns(), 0)
+            self._write(call, clock.time_ns(), 0)
             self._drop(call)
             if state == DONE:
                 self.unexplained_failure = False

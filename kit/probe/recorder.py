@@ -8,12 +8,11 @@ import os
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-from ..format import files
+from ..format import clock, files
 from ..format.entries import Process
 from ..format.moment import Moment
 from ..format.settings import ProbeMessage, Settings
@@ -93,7 +92,7 @@ class Recorder:
             host,
             pid,
             settings.launch,
-            started=time.time_ns(),
+            started=clock.time_ns(),
             rendezvous=rendezvous,
             may_restart=may_restart,
             solo=solo,

@@ -12,9 +12,10 @@ from tests import jobs
 
 SKEW_S = 3600
 SCRIPT = f"""
-import os, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 if os.environ["GROUP_RANK"] == "1":  # This node's clock is wrong.
-    time.time_ns = lambda now=time.time_ns: now() - {SKEW_S} * 10**9
+    sys.modules["_ranktrace.format.clock"].time_ns = lambda now=time.time_ns: now() - {SKEW_S} * 10**9
+time.time_ns = None  # The probe does not use what a script has put there.
 dist.init_process_group("gloo")
 for _ in range(20):
     dist.all_reduce(torch.ones(1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...format import clock
 from ...format.entries import KeyEntry
 from ...format.moment import Moment, Stage
 from ...format.records import ValueKind
@@ -158,9 +158,9 @@ class Values:
     ) -> None:
         with trace.lock:
             if ready is None and not self._queue:
-                write(trace, value, time.time_ns(), *details)
+                write(trace, value, clock.time_ns(), *details)
             else:
-                self._queue.append((ready, value, write, (time.time_ns(), *details)))
+                self._queue.append((ready, value, write, (clock.time_ns(), *details)))
                 self.flush()
 
     def flush(self) -> None:

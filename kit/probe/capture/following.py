@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from ...format import clock
 from ...format.entries import Context, ContextKind
 from ...format.records import CallFlag
 from .. import inert
@@ -75,10 +75,10 @@ class Following:
         A host that stays in one although its stream has nothing to do is not waiting for room in the launch queue.
         """
         call.flags &= ~IN_CALL  # The record loses it with its next change.
-        settled_at = time.monotonic() + _SETTLED_AFTER_S
+        settled_at = clock.monotonic() + _SETTLED_AFTER_S
 
         def look() -> None:
-            is_inside = call.waiting_threads and time.monotonic() > settled_at
+            is_inside = call.waiting_threads and clock.monotonic() > settled_at
             if is_inside and (self._launches_block or device.ask(call.device, stream.query)):
                 self._in_flight.wait(call, call.waiter, call.waiting_threads, IN_CALL | DEVICE_IDLE)
 
@@ -115,10 +115,10 @@ class Following:
 
     def _hold_weakly_soon(self, call: Call) -> None:
         """The Work keeps its tensor, and the thread's next collective may be a long way off."""
-        settled_at = time.monotonic() + _SETTLED_AFTER_S
+        settled_at = clock.monotonic() + _SETTLED_AFTER_S
 
         def loosen() -> None:
-            if time.monotonic() > settled_at:
+            if clock.monotonic() > settled_at:
                 self._in_flight.hold_weakly(call)
 
         self._in_flight.follow(call, "messages", loosen)
@@ -250,11 +250,11 @@ class Following:
         self._in_flight.let_go(call)
 
     def _follow_on_device(self, call: Call, queue: Any, has_passed: Question) -> None:
-        communicator, suspect_from = call.communicator, time.monotonic() + _SUSPECT_AFTER_S
+        communicator, suspect_from = call.communicator, clock.monotonic() + _SUSPECT_AFTER_S
 
         def finished() -> bool | None:
             passed = has_passed()
-            if passed and time.monotonic() > suspect_from and communicator.has_failed():
+            if passed and clock.monotonic() > suspect_from and communicator.has_failed():
                 # It never finished, so its record stays open. NCCL's watchdog is about to abort the rank.
                 self._in_flight.unexplained_failure = True
                 self._in_flight.abandon(call)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ...format import clock
 from ...format.entries import CommunicatorEntry, CreationEntry, DestroyedEntry
 from ..blame import blame_peer, is_device_fault
 from ..failures import Failures
@@ -186,7 +186,7 @@ class GroupLife:
         trace.in_flight.poll_all()
         if closing and not trace.table.is_full(DestroyedEntry):
             site, _ = trace.sites.locate(self._recorder.local.state, sys._getframe())
-            trace.table.add(DestroyedEntry(None if is_world else closing[0].id, site.id, time.time_ns()))
+            trace.table.add(DestroyedEntry(None if is_world else closing[0].id, site.id, clock.time_ns()))
         return closing
 
     def _destruction_ended(self, closing: list[TracedCommunicator], name: str | None, outcome: int) -> None:

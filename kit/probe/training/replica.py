@@ -10,11 +10,11 @@ at either moment, as with weight noise or an update that is sharded by hand.
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from ...format import clock
 from ...format.frames import Frame
 from ...format.training import (
     AT_END,
@@ -119,7 +119,7 @@ class FollowedReplica:
             self._begin_step()
         if self._armed_at is not None and self._route and id(optimizer) in self._rates:
             self._end_reduced_step()
-        self._updated_at, self._updated_by = time.time_ns(), threading.get_ident()
+        self._updated_at, self._updated_by = clock.time_ns(), threading.get_ident()
         # A learning rate on the GPU cannot be read without waiting.
         self._rates[id(optimizer)] = [inert_torch.number(dict.get(group, "lr")) or 0.0 for group in _groups(optimizer)]
         is_first = len(self._rates) == 1
@@ -159,7 +159,7 @@ class FollowedReplica:
         self.is_over = True
 
     def _begin_step(self) -> None:
-        self._start, self._loaded_before = time.time_ns(), self._recorder.local.state.loading_ns
+        self._start, self._loaded_before = clock.time_ns(), self._recorder.local.state.loading_ns
         self._armed_at, self._flags, self._rates = None, 0, {}
 
     def _end_reduced_step(self, end: int = 0) -> None:

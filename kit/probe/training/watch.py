@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ...format import clock
 from ...format.frames import Frame
 from .. import inert, inert_torch, stacks
 from ..blame import is_device_fault
@@ -135,10 +135,10 @@ class TrainingWatch:
         @wrap(data.DataLoader, "__iter__")
         def _begin(begin: Function, loader: Any) -> Any:
             readings.remove(internals.persistent_iterator(loader))
-            began = time.perf_counter_ns()
+            began = clock.perf_counter_ns()
             iterator = begin(loader)
             if self._follower and inert.is_a(iterator, iterator_class):
-                recorder.local.state.loading_ns += time.perf_counter_ns() - began
+                recorder.local.state.loading_ns += clock.perf_counter_ns() - began
                 self._reading(iterator).lines = made_at.get(loader), users_line()
             return iterator
 
@@ -151,7 +151,7 @@ class TrainingWatch:
         return reading
 
     def _watch_batches(self, iterator_class: Any) -> None:
-        recorder, clock = self._recorder, time.perf_counter_ns
+        recorder, clock = self._recorder, clock.perf_counter_ns
         fetch, next_indices = iterator_class.__next__, iterator_class._next_index
 
         @functools.wraps(next_indices)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import time
 import weakref
 import zlib
 from collections.abc import Set
 from typing import Any, NamedTuple
 
+from ...format import clock
 from ...format.training import Membership, ParameterEntry
 from .. import inert, inert_torch
 from ..recorder import OpenTrace
@@ -87,7 +87,7 @@ class WeightChecks:
                     break
                 ids.append(number)
                 samples.append(sample_of(tensor, _SAMPLE))
-        self._readback.read(samples, functools.partial(self._write, point, time.time_ns(), is_final, ids))
+        self._readback.read(samples, functools.partial(self._write, point, clock.time_ns(), is_final, ids))
 
     def _add(self, name: str, was: Membership, parameter: Any) -> int | None:
         table = self._trace.table
