@@ -151,7 +151,7 @@ class TrainingWatch:
         return reading
 
     def _watch_batches(self, iterator_class: Any) -> None:
-        recorder, clock = self._recorder, clock.perf_counter_ns
+        recorder, now = self._recorder, clock.perf_counter_ns
         fetch, next_indices = iterator_class.__next__, iterator_class._next_index
 
         @functools.wraps(next_indices)
@@ -163,13 +163,13 @@ class TrainingWatch:
 
         @functools.wraps(fetch)
         def timed_fetch(iterator: Any) -> Any:
-            began = clock()
+            began = now()
             try:
                 batch = fetch(iterator)
             except StopIteration:
                 self._carefully(TrainingFollower.pass_ended, self._reading(iterator).followed)
                 raise
-            recorder.local.state.loading_ns += clock() - began
+            recorder.local.state.loading_ns += now() - began
             self._carefully(self._fetched, iterator, batch)
             return batch
 
