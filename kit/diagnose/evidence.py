@@ -34,14 +34,14 @@ class Evidence:
     attempt: Attempt
     stopped: Outcome | None = None  # the outcome for which a launcher ended it
     never_came: list[Failure] = field(default_factory=list)  # of processes that failed before they had a trace
-    from_dumps: bool = False
     with_fix: bool = False
     is_live: bool = False  # the job is still running
+    missing_may_come: bool = True  # ranks without a trace may be running on nodes out of sight
 
     @classmethod
     def about(cls, recording: Recording, attempt: Attempt, stopped: Outcome | None = None) -> Evidence:
         never_came = failed_before_joining(recording, attempt) if attempt is recording.attempt else []
-        return cls(before_failure(attempt), stopped, never_came, recording.from_dumps, recording.has_fix(attempt))
+        return cls(before_failure(attempt), stopped, never_came, recording.has_fix(attempt))
 
     @cached_property
     def disagreements(self) -> Disagreements:

@@ -21,7 +21,6 @@ from .evidence import Conclusion, Evidence
 from .kept import saved_finding, with_kept_findings
 from .rules.launches import judge_launches, missing_finding
 from .rules.stall import values_known_until
-from .sampled import judge_samples
 from .summary import describe_run
 from .wording import plural
 
@@ -37,9 +36,7 @@ class _Judged(NamedTuple):
 
 
 def judge(recording: Recording) -> Verdict:
-    if recording.launches and all(launch.attachment for launch in recording.launches):
-        return judge_samples(recording)
-    dropped = 0 if recording.from_dumps else max((trace.dropped_calls for trace in recording.traces), default=0)
+    dropped = max((trace.dropped_calls for trace in recording.traces), default=0)
     limits = [f"the oldest {plural(dropped, 'collective')} of a rank are left out, to stay within the cap"]
     return describe_run(judge_attempts(recording, conclude), recording, limits if dropped else [])
 
@@ -64,7 +61,8 @@ def judge_attempts(recording: Recording, conclude: Callable[[Evidence], Conclusi
         outcome, from_launches = judge_launches(recording, stopped)
         findings = from_launches + findings
     findings = with_kept_findings(recording, findings + others)
-    findings += _unexplained_missing_ranks(recording, outcome, findings)
+    if recording.attempt.missing and outcome is not Outcome.CRASHED:
+        findings.append(missing_finding(recording.attempt))
     findings.sort(key=lambda finding: finding.severity != "error")
     return Verdict(
         outcome.value,
@@ -107,12 +105,6 @@ def _first_hints(attempts: list[_Judged]) -> list[Finding]:
         given = {hint.kind for hint in hints}
         hints += [hint for hint in judged.hints if hint.kind not in given]
     return hints
-
-
-def _unexplained_missing_ranks(recording: Recording, outcome: Outcome, findings: list[Finding]) -> list[Finding]:
-    missing = recording.attempt.missing
-    are_blamed = recording.from_dumps and any(finding.ranks == missing for finding in findings)
-    return [missing_finding(recording.attempt)] if missing and outcome is not Outcome.CRASHED and not are_blamed else []
 
 
 def _is_latest(recording: Recording, attempt: Attempt) -> bool:

@@ -7,7 +7,6 @@ from ..diagnose.endings import describe_failure
 from ..diagnose.outside_ranks import has_users_line, outside_failures
 from ..format.launch import Outcome
 from ..model.collective import Failure
-from ..model.job_log import JobLog, Raised
 from ..privacy.scrubber import Scrubber
 from ..verdict.kinds import CRASH
 from ..verdict.verdict import Finding
@@ -18,8 +17,8 @@ from .stacks import StackCard
 def outside_cards(run: Diagnosis, layout: Layout) -> list[StackCard]:
     """At most one: the failure that the verdict blames, or one that may be why ranks wait for a missing one."""
     crash = next((first for first in run.raw_verdict.findings[:1] if first.declaration is CRASH), None)
-    if run.recording.log:
-        return _from_log(run.recording.log, crash, run.scrubber) if crash else []
+    if printed := run.printed_failures:
+        return _from_log(printed, crash, run.scrubber) if crash else []
     failures = outside_failures(run.recording)
     if crash:
         on_lanes = [trace.exit.failure for trace in layout.attempt.traces.values()]
@@ -42,20 +41,11 @@ def _card(failure: Failure, ranks: list[int], scrubber: Scrubber) -> StackCard:
     return StackCard(ranks, scrubber.line(title), [scrubber.quotation(message), when], stack=failure.stack, failed=True)
 
 
-def _from_log(log: JobLog, crash: Finding, scrubber: Scrubber) -> list[StackCard]:
-    cited = [(place.file, place.line) for place in crash.places[:1]]
-    return [
-        StackCard(
-            list(crash.ranks),
-            f"raised {error.name}",
-            [scrubber.quotation(error.message)],
-            stack=error.stack,
-            failed=True,
-        )
-        for attempt in reversed(log.attempts)
-        for error in attempt.all(Raised)
-        if error.name
-        and error.name == crash.facts.error
-        and error.rank in (None, *crash.ranks)
-        and {(frame.file, frame.line) for frame in error.stack}.issuperset(cited)
-    ][:1]
+def _from_log(printed: list[Failure], crash: Finding, scrubber: Scrubber) -> list[StackCard]:
+    cited = {(place.file, place.line) for place in crash.places[:1]}
+    for failure in printed:
+        is_blamed = failure.kind and failure.kind == crash.facts.error and failure.rank in (None, *crash.ranks)
+        if is_blamed and cited <= {(frame.file, frame.line) for frame in failure.stack}:
+            message = scrubber.quotation(failure.message)
+            return [StackCard(list(crash.ranks), f"raised {failure.kind}", [message], stack=failure.stack, failed=True)]
+    return []

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import RanktraceError
-from ..model.recording import Recording
 from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import title_of, verdict_markup
 from . import run_tables, stacks
@@ -36,29 +35,15 @@ def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Pat
     timelines = comparison._timelines if comparison else {"": Timeline(runs[0])}
     parts = [_parts(name, run, timeline) for run, (name, timeline) in zip(runs, timelines.items(), strict=True)]
     counts = comparison._counts if comparison else run_tables.collective_counts({"collectives": runs[0].recording})
-    counted = counts.markup() if any(_has_collectives(run.recording) for run in runs) else ""
-    title = f"{_name(runs[0])}: {', then '.join(title_of(run.verdict) for run in runs)}"
+    counted = counts.markup() if any(map(_has_collectives, runs)) else ""
+    title = f"{runs[0].source.title}: {', then '.join(title_of(run.verdict) for run in runs)}"
     curves = comparison._curves() if comparison else ""
     body = render("report.html", "report", title, parts, counted, curves, scrubber=scrubber)
     return write_file(path, page(f"{title} - ranktrace", body, scrubber).encode())
 
 
-def _name(run: Diagnosis) -> str:
-    if (log := run.recording.log) and not run.recording.from_dumps:
-        return os.path.basename(log.files[0])
-    script = next((launch.script for launch in run.recording.launches if launch.script), "")
-    return os.path.basename(script) or ("Flight Recorder dumps" if run.recording.from_dumps else "Run")
-
-
-def _has_collectives(recording: Recording) -> bool:
-    """Those of an attached job are only samples of where its ranks were."""
-    return _origin(recording) != "attach" and any(trace.recorded for trace in recording.attempt.traces.values())
-
-
-def _origin(recording: Recording) -> str:
-    if recording.from_dumps or recording.log:
-        return "dumps" if recording.from_dumps else "log"
-    return "attach" if any(launch.attachment for launch in recording.launches) else "run"
+def _has_collectives(run: Diagnosis) -> bool:
+    return run.source.has_collectives and any(trace.recorded for trace in run.recording.attempt.traces.values())
 
 
 def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
@@ -68,7 +53,7 @@ def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
     return {
         "name": name,
         "source": os.path.basename(os.path.abspath(run.folder)),
-        "origin": _origin(recording),
+        "origin": run.source.name,
         "verdict": verdict_markup(run.verdict),
         "markdown": run.verdict.to_markdown(),
         "timeline": timeline._markup(titled=False),

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from ...frameworks import fsdp
+from ...frameworks.purposes import cures_for
 from ...model.collective import Collective, Communicator
+from ...model.purposes import FORWARD_SHARDS
 from ...model.recording import Attempt
 from ...verdict.kinds import CROSSED_COLLECTIVE, CROSSED_KEYS, DIFFERENT_REDUCTIONS, Kind
 from ...verdict.verdict import Finding, Mark, name_ranks
@@ -55,9 +56,9 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
         classes = _classes(slot, lambda collective: value_carried(collective.site))
         carried = {value_carried(same[0].site) for same in classes} - {None}
         kinds = [same[0].purpose.kind for same in classes]
-        if slot.completed and all(same[0].purpose == fsdp.FORWARD for same in classes):
+        if slot.completed and all(same[0].purpose == FORWARD_SHARDS for same in classes):
             if not any(_SHARDS in seen for seen, _ in findings):
-                findings.append(({_SHARDS}, _crossed_shards(classes)))
+                findings.append(({_SHARDS}, _crossed_shards(evidence.attempt, classes)))
             continue
         # A rank may shadow another's metric with collectives of its own, on purpose.
         if not slot.completed or ("log" not in kinds and set(kinds) != {"metric"}):
@@ -75,14 +76,16 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
     return [finding for _, finding in findings]
 
 
-def _crossed_shards(classes: list[list[Collective]]) -> Finding:
+def _crossed_shards(attempt: Attempt, classes: list[list[Collective]]) -> Finding:
     """Modules of one size pair up without an error."""
     first, second = (
         f"{same[0].site.attribute or 'the root module'} on {name_ranks(collective.rank for collective in same)}"
         for same in classes[:2]
     )
     headline = f"the shards of {first} were gathered with those of {second}"
-    return _slot_finding(CROSSED_COLLECTIVE, headline, classes, fsdp.SAME_MODULES)
+    return _slot_finding(
+        CROSSED_COLLECTIVE, headline, classes, cures_for(attempt.traces[classes[0][0].rank]).same_modules
+    )
 
 
 def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:

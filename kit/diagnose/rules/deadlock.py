@@ -8,7 +8,8 @@ from ...verdict.verdict import Finding
 from ..disagreements import Slot
 from ..evidence import Conclusion, Evidence
 from ..out_of_step import explain_divergence
-from .stall import REPORT_AFTER_S, unproven_outcome
+from ..outcomes import after_mismatch, is_timeout
+from .stall import unproven_outcome
 
 
 def mismatch(evidence: Evidence) -> Conclusion | None:
@@ -19,9 +20,11 @@ def mismatch(evidence: Evidence) -> Conclusion | None:
     slot = min(harmful, key=lambda slot: slot.time, default=None)
     if not slot or (dead and dead[0].own and dead[0].time < slot.time):
         return None
-    # An abort follows a mismatch at once. Ranks that hung until a timeout were in a deadlock.
-    crashed = dead and evidence.ended_by_itself and dead[0].time - slot.time <= REPORT_AFTER_S * 1e9
-    outcome = Outcome.CRASHED if crashed else Outcome.DEADLOCK if waits.stuck or dead else None
+    outcome, _ = after_mismatch(
+        failed_after_s=(dead[0].time - slot.time) / 1e9 if dead and evidence.ended_by_itself else None,
+        hung=bool(waits.stuck or dead),
+        timed_out=bool(dead) and is_timeout(dead[0].failure),
+    )
     if stopped and not outcome:
         return None
     outcome, finding, began = _explain(evidence, outcome, slot)
@@ -38,7 +41,7 @@ def cycle(evidence: Evidence) -> Conclusion | None:
 
 
 def _explain(evidence: Evidence, outcome: Outcome | None, slot: Slot | None) -> tuple[Outcome | None, Finding, int]:
-    if outcome is Outcome.DEADLOCK and evidence.attempt.missing and not evidence.from_dumps:
+    if outcome is Outcome.DEADLOCK and evidence.attempt.missing and evidence.missing_may_come:
         # With nodes out of sight, the evidence is shown but the verdict is withheld.
         outcome = unproven_outcome(evidence.stopped)
     kind = DEADLOCK if outcome is Outcome.DEADLOCK else MISMATCH

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from ...format.launch import Outcome
+from ...format.launch import Launch, Outcome
 from ...format.loops import AloneEntry
 from ...format.training import PassEntry
+from ...frameworks import FRAMEWORKS
+from ...frameworks.purposes import ANY_DATA_PARALLEL
 from ...model.purposes import GRADIENTS
 from ...model.recording import Attempt, Recording
 from ...verdict.kinds import MISSING_RANKS, NOT_DISTRIBUTED
@@ -30,9 +32,7 @@ def judge_launches(recording: Recording, stopped: Outcome | None) -> tuple[Outco
     traced = any(not trace.process.solo for trace in attempt.traces.values())
     asked_for_one = traced and all(launch.ranks == 1 for launch in launches)
     if attempt.world <= 1 and not asked_for_one and not any(launch.probe_faults for launch in launches):
-        return Outcome.UNKNOWN, [
-            _not_distributed_finding(traced, max((each.ranks or 0 for each in launches), default=0))
-        ]
+        return Outcome.UNKNOWN, [_not_distributed_finding(traced, launches)]
     if attempt.world > 1 and (finding := _trained_alone_finding(attempt)):
         return Outcome.UNKNOWN, [finding]
     return Outcome.COMPLETED, []
@@ -46,33 +46,28 @@ def _trained_alone_finding(attempt: Attempt) -> Finding | None:
     headline = f"the {attempt.world} ranks never met, so each ran alone"
     alone = [entry for trace in traces for entry in trace.fingerprints.of(AloneEntry)[:1]]
     if len(alone) == attempt.world:
-        headline += ": Accelerate took each for the only process"
-        advice = "without a GPU it does that unless it is told to use the CPU: rerun with --device cpu"
+        framework = next(framework for framework in FRAMEWORKS if framework.if_alone)
+        headline += f": {framework.name} took each for the only process"
         places = places_at(alone[0].line, attempt.traces, "set up here")
-        return Finding.of(NOT_DISTRIBUTED, headline, places=places, help=advice)
-    trains = all(any(each.trains for each in trace.fingerprints.of(PassEntry)) for trace in traces)
+        return Finding.of(NOT_DISTRIBUTED, headline, places=places, help=framework.if_alone)
+    trains = all(any(entry.trains for entry in trace.fingerprints.of(PassEntry)) for trace in traces)
     saw_all = not any(trace.limits for trace in traces)  # On torch 1, DDP's collectives are not seen.
-    if trains and saw_all and all(each.op == "new_group" for trace in traces for each in trace.signatures):
-        advice = "wrap the model in DistributedDataParallel or FSDP, so that the ranks share their gradients"
+    if trains and saw_all and all(signature.op == "new_group" for trace in traces for signature in trace.signatures):
+        advice = f"wrap the model in {ANY_DATA_PARALLEL}, so that the ranks share their gradients"
         return Finding.of(NOT_DISTRIBUTED, f"{headline}: they trained without any collective", help=advice)
     return None
 
 
-def _not_distributed_finding(had_group: bool, started: int) -> Finding:
+def _not_distributed_finding(had_group: bool, launches: list[Launch]) -> Finding:
+    started = max((launch.ranks or 0 for launch in launches), default=0)
     evidence = "its process group had one rank" if had_group else "no traced process created a process group"
     headline = f"the script never became distributed: {evidence}"
     advice = "pass --ranks N, or give the Trainer more than one device"
     if started > 1:
         headline = f"the {started} ranks never met, so each ran alone: {evidence}"
         advice = "call init_process_group with the launcher's world size or, without a GPU, rerun with --device cpu"
-    return Finding.of(
-        NOT_DISTRIBUTED,
-        headline,
-        help=advice,
-        notes=[]
-        if had_group
-        else ["a Python started with -I, -E or -S, or without this PYTHONPATH, runs without the probe"],
-    )
+    unseen = "a Python started with -I, -E or -S, or without this PYTHONPATH, runs without the probe"
+    return Finding.of(NOT_DISTRIBUTED, headline, help=advice, notes=[] if had_group else [unseen])
 
 
 def missing_finding(attempt: Attempt) -> Finding:

@@ -6,7 +6,6 @@ import numpy as np
 
 from ...format.launch import Outcome
 from ...format.records import State
-from ...frameworks import pipelining
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -20,7 +19,7 @@ def add_message_count(finding: Finding, attempt: Attempt, blocked: Collective) -
     """Cite the line at which the peer handled the earlier messages, since that is the one that it skipped."""
     last = attempt.matches.last_partner(blocked)
     # A schedule sends messages of its own, whose count means nothing to the script.
-    if last and blocked.purpose not in pipelining.SCHEDULES and last.position < blocked.position:
+    if last and not blocked.purpose.is_schedule and last.position < blocked.position:
         handled = f"{'sent' if last.op == 'send' else 'received'} {plural(last.position + 1, 'message')}"
         finding.notes.append(
             f"rank {last.rank} {handled}, and rank {blocked.rank} is at its {ordinal(blocked.position + 1)}"
@@ -42,22 +41,22 @@ def _open_receives(trace: Trace) -> list[Collective]:
     if not trace.exit.was_aborted:
         return []
     outstanding = map(trace.collective, np.flatnonzero(trace.calls["state"] == State.OUTSTANDING).tolist())
-    return [each for each in outstanding if each.op == "recv"]
+    return [collective for collective in outstanding if collective.op == "recv"]
 
 
 def _different_sizes(attempt: Attempt, failed_in: Collective) -> Finding | None:
     partner = attempt.matches.last_partner(failed_in)
     if not partner or partner.position != failed_in.position or partner.size == failed_in.size:
         return None
-    ends = send, receive = sorted((failed_in, partner), key=lambda each: each.op != "send")
+    ends = send, receive = sorted((failed_in, partner), key=lambda end: end.op != "send")
     sent = f"rank {send.rank} sends {payload(send)}"
     advice = "receive into a tensor of the size and dtype that is sent; if the size varies, send that first"
     return Finding.of(
         MISMATCH,
         f"mismatch: {sent}, but rank {receive.rank} expects {payload(receive)}",
-        places=most_telling(*(places_of(each, [each.rank]) for each in ends)),
-        help=pipelining.SAME_SHAPES if failed_in.purpose in pipelining.SCHEDULES else advice,
+        places=most_telling(*(places_of(end, [end.rank]) for end in ends)),
+        help=failed_in.purpose.size_cure if failed_in.purpose.is_schedule else advice,
         ranks=[failed_in.rank],
-        sides=[side_of(each, [each.rank], sized=True) for each in ends],
-        marks=[Mark(each.rank, each.index, "parted") for each in ends],
+        sides=[side_of(end, [end.rank], sized=True) for end in ends],
+        marks=[Mark(end.rank, end.index, "parted") for end in ends],
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...format.moment import Moment, Stage
 from ...format.records import ValueKind
+from ...frameworks import AUDITED
 from ...model.trace import Key
 from ...verdict.kinds import METRIC_RESET
 from ...verdict.verdict import Finding, Side, name_ranks
@@ -42,7 +43,7 @@ def _reset_finding(logged: Key, reset: Key, moment: Moment, ranks: set[int]) -> 
     cured = not moment.current_step
     lines = ((reset.line, "reset here"), (logged.line, "logged here"))
     places = distinct(place(line, ranks, note) for line, note in lines if line)
-    by_hand = "drop the reset: Lightning resets a logged metric itself, after computing it"
+    by_hand = f"drop the reset: {AUDITED.name} resets a logged metric itself, after computing it"
     return Finding.of(
         METRIC_RESET,
         f"wrong value: {name_ranks(ranks)} reset {logged.metric} before {logged.name!r} was computed from it",

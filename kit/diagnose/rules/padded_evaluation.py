@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...format.moment import Stage
 from ...format.training import PassEntry
+from ...frameworks import FRAMEWORKS
 from ...model.recording import Attempt
 from ...verdict.kinds import PADDED_EVALUATION
 from ...verdict.verdict import Finding
@@ -15,11 +16,8 @@ from ..wording import distinct, places_at
 from .registry import finds
 
 _LOOPS = {int(Stage.VALIDATE): "validation", int(Stage.TEST): "test"}
-_HELP = {
-    "DistributedSampler": "for an exact score, evaluate on one rank, or shard without padding and weigh by the rows; "
-    "this is no fault if the script drops the repeats itself",
-    "Accelerate": "collect the results with accelerator.gather_for_metrics, which drops the repeats",
-}
+_HELP = {framework.sampler: framework.cures.drop_repeats for framework in FRAMEWORKS if framework.sampler}
+_DROP_REPEATS = {framework.drops_repeats_in for framework in FRAMEWORKS if framework.drops_repeats_in}
 
 
 class _Padding(NamedTuple):
@@ -51,7 +49,7 @@ def _padding(passes: dict[int, PassEntry], attempt: Attempt) -> _Padding | None:
     if sharding.sampler == "DistributedSampler" and repeated >= sharding.shards:  # more than padding: a subclass's wish
         return None
     stacks = (site.stack for site in attempt.traces[min(passes)].sites)
-    if repeated <= 0 or any(frame.function == "gather_for_metrics" for stack in stacks for frame in stack):
+    if repeated <= 0 or any(frame.function in _DROP_REPEATS for stack in stacks for frame in stack):
         return None
     return _Padding(_LOOPS.get(first.stage, "evaluation"), sharding.sampler, sharding.shards, dataset_rows, repeated)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.training import FIRST_CHECKS, LineRole
+from ...frameworks.purposes import ANY_WRAPPER
 from ...verdict.kinds import REPLICA_DRIFT
 from ...verdict.verdict import Facts, Finding, Side, name_ranks
 from ..evidence import Evidence
@@ -31,7 +32,7 @@ class _DriftWords(NamedTuple):
 _WORDS = {
     DriftReason.BYPASSED: _DriftWords(
         "the forward pass bypasses the DDP wrapper, so the gradients are not reduced",
-        "in training, call the wrapper that DDP, Fabric or Accelerate returned, not its .module or the original model",
+        f"in training, call the wrapper that {ANY_WRAPPER} returned, not its .module or the original model",
         (
             (LineRole.BYPASS, "the inner module is called here"),
             _UPDATES,

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from ...format.training import LineRole, PassEntry
+from ...frameworks.purposes import cures_of_package
 from ...verdict.kinds import SAME_BATCHES
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.batches import SampledSteps
 from ..wording import cited, distinct, places_at, plural
 from .registry import finds
-
-_SHARD_BY_FRAMEWORK = {
-    "accelerate": "pass the loader through accelerator.prepare, and loop over what that returns",
-    "fabric": "pass the loader through fabric.setup_dataloaders, which adds a DistributedSampler",
-    "lightning": "leave the Trainer's use_distributed_sampler on, or give the loader a DistributedSampler",
-}
 
 
 @finds(SAME_BATCHES)
@@ -31,13 +26,13 @@ def _is_noise(sampled: SampledSteps, steps: list[int], evidence: Evidence) -> bo
     module = sampled.module
     if any(sampled.of(module.ranks[0])[at].batch for at in steps):
         return False
-    others = [each for each in evidence.sampled_steps if each is not sampled and each.module.ranks == module.ranks]
-    another_has_data = any(each.reductions and not each.same_batches()[0] for each in others)
+    others = [other for other in evidence.sampled_steps if other is not sampled and other.module.ranks == module.ranks]
+    another_has_data = any(other.reductions and not other.same_batches()[0] for other in others)
     return another_has_data or bool(module.first.lines(LineRole.MAKES_INPUTS))
 
 
 def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) -> Finding:
-    module, ranks = sampled.module, sorted(rank for each in alike for rank in each)
+    module, ranks = sampled.module, sorted(rank for same in alike for rank in same)
     replica = module.replicas[ranks[0]]
     numbers = [sampled.of(ranks[0])[at].data_pass for at in steps]
     data_pass = next((replica.passes[number] for number in numbers if number in replica.passes), None)
@@ -51,7 +46,7 @@ def _finding(sampled: SampledSteps, alike: list[list[int]], steps: list[int]) ->
     because, advice = _cause(data_pass, module.entry.wrapped_by)
     different = len(module.ranks) - len(ranks) + len(alike)
     notes = [f"these ranks had the same batch as each other in all {plural(len(steps), 'step')} that were compared"]
-    notes += [f"so do {name_ranks(each)}" for each in alike[1:4]]
+    notes += [f"so do {name_ranks(same)}" for same in alike[1:4]]
     notes.append(f"each step learns from {plural(different, 'batch', 'batches')} in place of {len(module.ranks)}")
     return Finding.of(
         SAME_BATCHES,
@@ -73,6 +68,4 @@ def _cause(data_pass: PassEntry | None, wrapped_by: str) -> tuple[str, str]:
     if sharding := data_pass.sharding:
         advice = "give the DistributedSampler the global rank and the world size, or leave both to their defaults"
         return f", since each takes shard {sharding.shard} of {sharding.shards}", advice
-    framework = next((name for name in _SHARD_BY_FRAMEWORK if name in wrapped_by), "")
-    plain = "give the loader sampler=DistributedSampler(dataset), and call the sampler's set_epoch in each epoch"
-    return ", since the loader has no DistributedSampler", _SHARD_BY_FRAMEWORK.get(framework, plain)
+    return ", since the loader has no DistributedSampler", cures_of_package(wrapped_by).shard_loader

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...format.training import LineRole
+from ...frameworks.purposes import cures_of_package
 from ...verdict.kinds import SAME_SEED
 from ...verdict.verdict import Finding, name_ranks
 from ..evidence import Evidence
@@ -14,11 +15,6 @@ from .registry import finds
 
 # Python's and numpy's are often shared on purpose, to make a choice that all ranks must agree on.
 _TORCH_GENERATORS = (0, 1)
-_AFTER_SET_UP = "once the model and the data split are made"
-_WHEN_TO_SEED = {
-    "transformers": "in a callback's on_train_begin, since the Trainer sets one seed for all",
-    **dict.fromkeys(("lightning.pytorch", "pytorch_lightning"), "in on_train_start"),
-}
 
 
 @finds(SAME_SEED)
@@ -46,7 +42,7 @@ def _same_seed(sampled: SampledSteps) -> Finding | None:
             cited(module, LineRole.SEED, "a seed is set here", ranks)
             + cited(module, LineRole.FORWARD, "each step starts here", ranks)
         ),
-        help=f"{_WHEN_TO_SEED.get(module.entry.wrapped_by, _AFTER_SET_UP)}, seed each rank by itself: "
+        help=f"{cures_of_package(module.entry.wrapped_by).when_to_seed}, seed each rank by itself: "
         "torch.manual_seed(seed + rank)",
         ranks=ranks,
     )

@@ -11,7 +11,7 @@ import numpy as np
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...format.records import State
-from ...frameworks import lightning
+from ...frameworks.purposes import DATA_PREPARATION
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -38,14 +38,11 @@ def unproven_outcome(stopped: Outcome | None) -> Outcome:
 
 
 def unproven(evidence: Evidence) -> Conclusion | None:
-    """The job was stopped, or dumped, with no proof of anything."""
+    """The job was stopped with no proof of anything."""
     attempt, waits, stopped = evidence.attempt, evidence.waits, evidence.stopped
-    if evidence.ended_by_itself and not evidence.from_dumps:
+    if evidence.ended_by_itself:
         return None
     stall = find_stall(attempt, waits)
-    if evidence.from_dumps:
-        finding = stall_finding(attempt, waits, stall, from_dumps=True) if stall else None
-        return Conclusion(Outcome.STALLED if stall else Outcome.UNKNOWN, finding, 0)
     finding = timeout_finding(attempt) if stopped is Outcome.TIMEOUT else None
     if stall:
         since = min(waits.blocked[rank][0].collective.start for rank in stall.waiting)
@@ -104,12 +101,10 @@ def _is_starting_up(trace: Trace, blocked: Collective) -> bool:
 
 def _is_preparing_data(trace: Trace) -> bool:
     where = trace.heartbeat.whereabouts
-    return lightning.DATA_PREPARATION in (where.hook, *(frame.function for frame in where.stack))
+    return not DATA_PREPARATION.isdisjoint((where.hook, *(frame.function for frame in where.stack)))
 
 
-def stall_finding(
-    attempt: Attempt, waits: Waits, stall: Stall, severity: Severity = STALL.severity, from_dumps: bool = False
-) -> Finding:
+def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: Severity = STALL.severity) -> Finding:
     slots = (wait.mismatch for rank in stall.waiting for wait in waits.blocked[rank] if not wait.doubt)
     if mismatch := next(filter(None, slots), None):
         finding, _ = explain_divergence(attempt, waits, mismatch, MISMATCH.name)
@@ -123,7 +118,7 @@ def stall_finding(
         alike[collective.communicator, collective.position, collective.op, collective.purpose].append(rank)
     waiters = [side_of(blocked_in[ranks[0]], ranks) for ranks in list(alike.values())[:3]]
     sides, places = whereabouts(attempt, stall.awaited)
-    headline, notes, advice = _describe(attempt, waits, stall, from_dumps)
+    headline, notes, advice = _describe(attempt, waits, stall)
     return Finding.of(
         STALL,
         f"stall: {headline}",
@@ -137,7 +132,7 @@ def stall_finding(
     )
 
 
-def _describe(attempt: Attempt, waits: Waits, stall: Stall, from_dumps: bool) -> tuple[str, list[str], str]:
+def _describe(attempt: Attempt, waits: Waits, stall: Stall) -> tuple[str, list[str], str]:
     """The headline, the notes and the help."""
     waiting = verb(stall.waiting, "waits", "wait")
     notes = ["this is no proof of a deadlock: a slow rank looks the same"]
@@ -147,9 +142,6 @@ def _describe(attempt: Attempt, waits: Waits, stall: Stall, from_dumps: bool) ->
         return headline, notes, "see whether that code is slow or stuck"
     if stall.unseen:
         advice = "put all the nodes' folders together, and run ranktrace diagnose on them"
-        if from_dumps:
-            notes.append("a rank that never came does not time out, and so may write no dump")
-            advice = f"see what {verb(stall.unseen, 'was', 'were')} doing, or add the missing dumps if there are any"
         return f"{waiting} for {name_ranks(stall.unseen)}, which cannot be seen from here", notes, advice
     if doubted := sorted(waits.doubts):
         headline = f"{verb(doubted, 'waits', 'wait')} in collectives that nobody is on the way to"

@@ -81,7 +81,7 @@ def is_averaged_by_script(gaps: WeightGaps) -> bool:
     """Whether the script reduces or broadcasts as much as the differing weights hold, as local SGD does."""
     first = gaps.module.first
     trace, calls = first.trace, first.trace.calls
-    shares = [signature.op in ("all_reduce", "broadcast", "all_gather") for signature in trace.signatures]
+    shares = [signature.traits.shares_result for signature in trace.signatures]
     by_script = [site.purpose.kind == "script" for site in trace.sites]
     chosen = np.array(shares, bool)[calls["signature"]] & np.array(by_script, bool)[calls["site"]]
     chosen &= calls["start"] > first.steps["start"][:1].max(initial=0)
