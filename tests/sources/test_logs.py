@@ -13,7 +13,7 @@ import kit
 from kit.diagnose.diagnosis import Diagnosis
 from kit.lab.investigation import audit
 from kit.lab.summary import provenance
-from kit.sources.logs import blocks, job
+from kit.sources.logs import blocks, job, parser, tracebacks
 from tests.sources.log_writer import (
     GLOO_LOST,
     GLOO_TIMEOUT,
@@ -526,6 +526,38 @@ def test_in_a_large_log_the_failure_is_found_and_its_line_is_right(tmp_path, mon
     verdict = judged(tmp_path, "\n".join([*filler, *traceback("KeyError: 'x'", 3), "\r 1it/s" * 50_000, *filler]))
 
     assert (verdict.findings[0].ranks, verdict.findings[0].sides[0].places[-1].line) == ([3], len(filler) + 6)
+
+
+@pytest.mark.parametrize("word", sorted({*tracebacks.WORDS, *(pattern.word for pattern in parser.PATTERNS)}))
+def test_every_declared_pattern_is_parsed_in_the_middle_of_a_large_log(tmp_path, word):
+    filler, path = b"all is well\n" * (blocks.BLOCK_BYTES // 3), tmp_path / "job.out"
+    for indent in range(4):
+        path.write_bytes(filler + b"x" * indent + word.encode() + b"\n" + filler)
+
+        excerpt = blocks.read_excerpt(path, parser.KEYWORDS, 16)
+
+        kept = b"".join(block.content for block in excerpt.blocks)
+        assert word.encode() in kept
+        assert len(kept) < path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("line", "outcome"),
+    [
+        ("[rank1]:[E] Heartbeat monitor timed out! Process will be terminated after dumping debug info.", "stalled"),
+        ("[E] [pair.cc:456] op.preamble.length <= op.nbytes. 32 vs 16", "crashed"),
+        ("train.sh: line 7:  4242 Segmentation fault      python train.py", "crashed"),
+    ],
+)
+def test_a_line_means_the_same_in_a_large_log_as_in_a_small_one(tmp_path, monkeypatch, line, outcome):
+    monkeypatch.setattr(job, "MOST_BLOCKS", 16)
+    chatter = ["NCCL INFO comm 0x1 rank 0 nranks 4 cudaDev 0 " + "." * 200]
+
+    for filler in (chatter, chatter * 4000):
+        verdict = judged(tmp_path, "\n".join([*START, *filler, line, *filler]))
+
+        assert verdict.outcome == outcome
+        assert "too many errors" not in " ".join(verdict.notes)
 
 
 def test_a_log_that_ranktrace_printed_points_to_its_run(tmp_path):

@@ -106,9 +106,9 @@ def _relatives(seeds: list[PythonProcess], pythons: dict[int, PythonProcess]) ->
         found.add(each)
         parent, place = each.parent, each.placement
         has_inherited = parent and place.rank is not None and not each.has_own_rank
-        if parent and (each.is_offshoot or each.is_lightnings or has_inherited or parent.backend):
+        if parent and (each.is_offshoot or each.is_started_by_rank_zero or has_inherited or parent.backend):
             fresh.append(parent)
-        fresh += [child for child in each.children if child.is_offshoot or child.is_lightnings]
+        fresh += [child for child in each.children if child.is_offshoot or child.is_started_by_rank_zero]
         others = (other for other in pythons.values() if other not in found)
         for other in others if each.has_own_rank or each.backend else ():
             is_named_alike = each.has_own_rank and other.has_own_rank and _job_name(each) == _job_name(other)
@@ -128,7 +128,9 @@ def _job_name(python: PythonProcess) -> Hashable:
 def _ranks(relatives: list[PythonProcess], spy: PySpy) -> list[Candidate]:
     found: dict[PythonProcess, Candidate] = {}
     for python in relatives:
-        is_marked = python.backend or python.has_own_rank or python.is_lightnings or _starts_lightnings(python)
+        is_marked = (
+            python.backend or python.has_own_rank or python.is_started_by_rank_zero or _starts_other_ranks(python)
+        )
         is_helper = any(each in found and found[each].has_group for each in python.lineage())
         if is_marked or not is_helper:
             stack = _main_stack(python, spy)
@@ -139,7 +141,7 @@ def _ranks(relatives: list[PythonProcess], spy: PySpy) -> list[Candidate]:
     ranks = [each for each in found.values() if each.has_group or (each.family and each.family in active)]
     # A launcher that srun started has a rank's variables too.
     parents = {parent for each in ranks for parent in each.python.lineage()}
-    return [each for each in ranks if each.has_group or _starts_lightnings(each.python) or each.python not in parents]
+    return [each for each in ranks if each.has_group or _starts_other_ranks(each.python) or each.python not in parents]
 
 
 def _main_stack(python: PythonProcess, spy: PySpy) -> SpiedStack:
@@ -152,15 +154,15 @@ def _main_stack(python: PythonProcess, spy: PySpy) -> SpiedStack:
     return stack
 
 
-def _starts_lightnings(python: PythonProcess) -> bool:
-    return any(child.is_lightnings for child in python.children)
+def _starts_other_ranks(python: PythonProcess) -> bool:
+    return any(child.is_started_by_rank_zero for child in python.children)
 
 
 def _candidate(python: PythonProcess, stack: SpiedStack) -> Candidate:
-    if _starts_lightnings(python):
-        return Candidate(python, stack, ("lightning", python), 0)
-    if python.is_lightnings:
-        return Candidate(python, stack, ("lightning", python.parent), python.placement.local_rank)
+    if _starts_other_ranks(python):
+        return Candidate(python, stack, ("rank zero", python), 0)
+    if python.is_started_by_rank_zero:
+        return Candidate(python, stack, ("rank zero", python.parent), python.placement.local_rank)
     if python.has_own_rank:
         return Candidate(python, stack, _job_name(python))
     if python.is_offshoot:

@@ -29,7 +29,7 @@ def number_ranks(job: list[Candidate]) -> Numbering:
         return dict(sorted(known.items())) if len(known) == len(job) else {}
 
     local_ranks = by([each.local_rank for each in job])
-    if started := next((python.placement for python in pythons if python.is_lightnings), None):
+    if started := next((python.placement for python in pythons if python.is_started_by_rank_zero), None):
         first = (started.node_rank or 0) * (max(local_ranks, default=0) + 1)
         if ranks := by([None if each.local_rank is None else first + each.local_rank for each in job]):
             return Numbering(ranks, started.world)

@@ -55,7 +55,7 @@ class PythonProcess:
         return self.parent is not None and (by_multiprocessing or self.command == self.parent.command)
 
     @property
-    def is_lightnings(self) -> bool:
+    def is_started_by_rank_zero(self) -> bool:
         """Lightning's rank 0 starts the script again for each other rank of its node, and sets no RANK."""
         own, parent = self.placement, self.parent
         if not (parent and own.local_rank and own.node_rank is not None):

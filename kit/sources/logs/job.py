@@ -10,7 +10,7 @@ from pathlib import Path
 from ...errors import RanktraceError
 from ...model.job_log import Exited, ExitSource, JobLog, LogAttempt, LogEvent, Noted, Sign, Speaker, WorldSize
 from .blocks import MOST_BLOCKS, read_excerpt
-from .parser import LogParser
+from .parser import KEYWORDS, LogParser
 from .prefixes import file_attempt
 from .ranks import place_ranks
 from .restarts import split_restarts
@@ -25,7 +25,7 @@ def read_logs(paths: list[Path]) -> JobLog | None:
     ends: dict[str, str] = {}
     parsers, limits, lines, has_gaps = [], [], 0, False
     for path in paths:
-        parser, excerpt = LogParser(path), read_excerpt(path, MOST_BLOCKS // len(paths))
+        parser, excerpt = LogParser(path), read_excerpt(path, KEYWORDS, MOST_BLOCKS // len(paths))
         for block in excerpt.blocks:
             parser.feed(block)
         if excerpt.is_cut_off:

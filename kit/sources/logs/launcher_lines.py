@@ -57,7 +57,7 @@ def _unnamed_exit(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
     yield Noted(line, Sign.LAUNCHER)
 
 
-def _lightning_child(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
+def _child_exit(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
     yield Exited(line, int(found[3]), int(found[2]), local_rank=int(found[1]))
     yield Noted(line, Sign.LAUNCHER)
 
@@ -108,23 +108,29 @@ PATTERNS = (
     ),
     LinePattern("exits with return code", r"exits with return code = (-?\d{1,3})", _unnamed_exit),
     LinePattern(
-        "Child process",
+        "Child process with PID",
         r"\[rank: (\d{1,3})\] Child process with PID (\d{1,9}) terminated with code (-?\d{1,3})\.",
-        _lightning_child,
+        _child_exit,
     ),
     LinePattern("noticed that process", r"process rank (\d{1,6}) with PID .* exited on signal (\d\d?) ", _mpi_exit),
-    LinePattern(": line ", rf": line \d+: +\d+ ({_SIGNALS}) ", _shell_exit),
-    LinePattern("MEMBER: ", r"GLOBAL_RANK: (\d{1,6}), MEMBER: \d+/(\d{1,6})\s*$", _member),
-    LinePattern("global_rank=", r"global_rank=(\d{1,6})\((\d{1,6})\)", _member),
-    LinePattern("ank ", r"(?<![Nn]ode.)(?<![Ll]ocal.)\b[Rr]ank (\d{1,5})(?: of |/)(\d{1,5})[\s\]:,)]", _member),
-    LinePattern("world_size", r"(?:^|[\s(]|dist_|global_)world_sizes?(?:=\[?|: )(\d{1,5})(?:[\s,)\]]|$)", _size),
-    LinePattern("processes registered", r"Starting with (\d{1,6}) processes", _size),
-    LinePattern("num_local_procs", r"nnodes=(\d{1,4}), num_local_procs=(\d{1,2}), node_rank=(\d{1,4})", _node),
+    LinePattern(": line ", rf": line \d+: +\d+ ({_SIGNALS}) ", _shell_exit, is_common=True),
+    LinePattern("MEMBER: ", r"GLOBAL_RANK: (\d{1,6}), MEMBER: \d+/(\d{1,6})\s*$", _member, is_common=True),
+    LinePattern("global_rank=", r"global_rank=(\d{1,6})\((\d{1,6})\)", _member, is_common=True),
+    LinePattern(
+        "ank ", r"(?<![Nn]ode.)(?<![Ll]ocal.)\b[Rr]ank (\d{1,5})(?: of |/)(\d{1,5})[\s\]:,)]", _member, is_common=True
+    ),
+    LinePattern(
+        "world_size", r"(?:^|[\s(]|dist_|global_)world_sizes?(?:=\[?|: )(\d{1,5})(?:[\s,)\]]|$)", _size, is_common=True
+    ),
+    LinePattern("processes registered", r"Starting with (\d{1,6}) processes", _size, is_common=True),
+    LinePattern(
+        "num_local_procs", r"nnodes=(\d{1,4}), num_local_procs=(\d{1,2}), node_rank=(\d{1,4})", _node, is_common=True
+    ),
     noting(Sign.LAUNCHER, "Setting OMP_NUM_THREADS environment variable"),
     noting(Sign.LAUNCHER, "Rendezvous complete"),
     noting(Sign.START, "Setting OMP_NUM_THREADS environment variable"),
     noting(Sign.START, "Rendezvous complete"),
-    noting(Sign.START, "MEMBER: "),
+    noting(Sign.START, "MEMBER: ", is_common=True),
     noting(Sign.START, "WORLD INFO DICT"),
     noting(Sign.START, "Starting with JobEnvironment"),
     noting(Sign.RESTART, "will restart worker group"),
@@ -132,20 +138,21 @@ PATTERNS = (
         Sign.CANCELLED, " CANCELLED AT ", r"\*\*\* (?:STEP|JOB) .* CANCELLED AT \S+ (?:DUE (?:TO|to) ([A-Za-z ]+))?"
     ),
     noting(Sign.SLURM_JOB, " CANCELLED AT ", r"\*\*\* (?:STEP|JOB) (\d+)\S* ON "),
-    noting(Sign.SLURM_JOB, "StepId=", r"StepId=(\d+)\."),
+    noting(Sign.SLURM_JOB, "StepId=", r"StepId=(\d+)\.", is_common=True),
     noting(Sign.HOST_OOM, "kill event", r"Detected \d+ oom.kill event"),
     noting(Sign.HOST_OOM, "OOMKilled"),
-    noting(Sign.HOST_OOM, "memory limit", r"[Ee]xceeded (?:job |step )?memory limit"),
+    noting(Sign.HOST_OOM, "memory limit", r"[Ee]xceeded (?:job |step )?memory limit", is_common=True),
     noting(Sign.SIGNAL, "death signal", r"Received \S+ death signal"),
     noting(Sign.SIGNAL, "Received SIGTERM"),
     noting(Sign.SIGNAL, "Job step aborted"),
     noting(Sign.SIGNAL, "Detected KeyboardInterrupt"),
-    noting(Sign.FILTERED, "x across cluster]"),
-    noting(Sign.FILTERED, "ranktrace: ", r"^ranktrace: "),
+    noting(Sign.FILTERED, "x across cluster]", is_common=True),
+    noting(Sign.FILTERED, "ranktrace: ", r"^ranktrace: ", is_common=True),
     noting(
         Sign.OWN_VERDICT,
         " finding",
         r"^(completed|deadlock|crashed|stalled|timeout|interrupted|unknown): .*, \w+ finding",
+        is_common=True,
     ),
     noting(Sign.OWN_FOLDER, "The run is in ", r"^The run is in (.+)"),
 )

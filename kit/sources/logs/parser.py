@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from ...frameworks.purposes import is_in_launcher
 from ...model.job_log import (
     DesyncReport,
     ErrorKind,
@@ -22,16 +23,20 @@ from ...model.job_log import (
     TimedOut,
     WorldSize,
 )
-from . import launcher_lines, torch_lines
-from .blocks import LogBlock
+from . import launcher_lines, torch_lines, tracebacks
+from .blocks import Keywords, LogBlock
 from .prefixes import file_speaker, split_line
-from .tracebacks import TracebackReader, is_in_launcher, watchdog_frame
+from .tracebacks import TracebackReader, watchdog_frame
 
 _LONGEST_QUOTE = 300
 _LINES_A_FRAME = 5
 _MOST_SPEAKERS = 1 << 16
-_PATTERNS = (*torch_lines.PATTERNS, *launcher_lines.PATTERNS)
-_ANY_WORD = re.compile("|".join(sorted({re.escape(pattern.word) for pattern in _PATTERNS})))
+PATTERNS = (*torch_lines.PATTERNS, *launcher_lines.PATTERNS)
+KEYWORDS = Keywords(
+    rare={*tracebacks.WORDS, *(pattern.word for pattern in PATTERNS if not pattern.is_common)},
+    common={pattern.word for pattern in PATTERNS if pattern.is_common},
+)
+_ANY_WORD = re.compile("|".join(sorted({re.escape(pattern.word) for pattern in PATTERNS})))
 _PROGRESS = re.compile(r"(?:[Ll]oss|[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Uu]pdate|[Bb]atch)\W{1,4}\d|it/s|s/it")
 _FROM_TRAINING = re.compile(
     r"NCCL INFO|ProcessGroupNCCL\.|\[c10d\]|torch/distributed/\w+\.py|slurmstepd:|loss\W{1,4}\d"
@@ -82,7 +87,7 @@ class LogParser:
             self._said[speaker] += 1
         found: list[LogEvent] = []
         if _ANY_WORD.search(text):
-            found = [event for pattern in _PATTERNS if pattern.word in text for event in pattern.events(line)]
+            found = [event for pattern in PATTERNS if pattern.word in text for event in pattern.events(line)]
         if raised := self._tracebacks.read(line):
             found.append(raised)
             self._relay(raised)

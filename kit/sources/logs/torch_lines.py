@@ -20,6 +20,7 @@ from ...model.ops import OPS
 from .patterns import LinePattern, noting
 
 _GROUP = r"\[PG (?:ID \d+ PG GUID )?(?P<group>[^\s(\]]+) ?(?:\((?P<name>[^)\]]*)\))? ?Rank (?P<rank>\d{1,6})\]"
+_NCCL2 = r"\[rank=(\d{1,6})\]\[name=([^\]]+)\] "
 _RANKS = r"\[(\d{1,6}(?:, ?\d{1,6})*)\]"
 _UNKNOWN_SIZE = (1 << 64) - 1
 _OP_NAMES = {op.replace("_", ""): op for op in OPS}
@@ -67,7 +68,7 @@ def _progress(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
 
 def _nccl2(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
     group = DEFAULT_GROUP if found[2] == "0" else f"group {found[2]}"
-    yield TimedOut(line, "nccl", int(found[1]), group, waited_ms=int(found[3] or 0))
+    yield TimedOut(line, "nccl", int(found[1]), group, waited_ms=int(found.groupdict().get("ms", 0)))
 
 
 def _gloo(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
@@ -123,28 +124,32 @@ PATTERNS = (
     LinePattern(
         "ast enqueued", _GROUP + r"[^\[]*?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), ", _progress
     ),
-    LinePattern(
-        "[TC]",
-        r"\[rank=(\d{1,6})\]\[name=([^\]]+)\] (?:Operation timed out after (\d{1,12}) ms|Aborting .* due to timeout)",
-        _nccl2,
-    ),
+    LinePattern("Operation timed out after", _NCCL2 + r"Operation timed out after (?P<ms>\d{1,12}) ms", _nccl2),
+    LinePattern("due to timeout", _NCCL2 + r"Aborting .* due to timeout", _nccl2),
     LinePattern("Timed out waiting", r"Timed out waiting (\d{1,12})ms for (?:recv|send) operation", _gloo),
-    LinePattern("ncclUniqueId", r"\[(\d{1,6})\] is setting up NCCL communicator.*[Tt]imeout", _first_collective),
+    LinePattern("is setting up NCCL", r"\[(\d{1,6})\] is setting up NCCL communicator.*[Tt]imeout", _first_collective),
     LinePattern(
         "didn't join", _RANKS + r" finished collective #\d+, but didn't join collective #(\d{1,20}) ", _never_joined
     ),
     LinePattern("lagging ranks", rf"ranks {_RANKS} are the lagging ranks", _never_joined),
-    LinePattern("monitoredBarrier", r"Ranks? (\d{1,6}(?:, \d{1,6})*) failed to pass monitoredBarrier", _never_joined),
-    LinePattern("joined but", _RANKS + r" joined but didn't finish collective #(\d{1,20}) ", _joined),
-    LinePattern(" started ", r"#(\d{1,20}) started ranks:", _snapshot_heading),
     LinePattern(
-        " started ", _RANKS + r" started (_?[A-Z_]+(?:REDUCE|CAST|GATHER|SCATTER|ALL|BASE|BARRIER))\s*$", _snapshot_row
+        "to pass monitoredBarrier", r"Ranks? (\d{1,6}(?:, \d{1,6})*) failed to pass monitoredBarrier", _never_joined
     ),
-    LinePattern("CollectiveFingerPrint", "CollectiveFingerPrint", _fingerprints),
-    LinePattern(" nranks ", r"NCCL INFO .* nranks (\d{1,6}) ", _nccl_size),
-    LinePattern("[Gloo]", r"Expected number of connected peer ranks is : (\d{1,6})$", _gloo_size),
+    LinePattern("joined but", _RANKS + r" joined but didn't finish collective #(\d{1,20}) ", _joined),
+    LinePattern(" started ranks:", r"#(\d{1,20}) started ranks:", _snapshot_heading),
+    LinePattern(
+        " started ",
+        _RANKS + r" started (_?[A-Z_]+(?:REDUCE|CAST|GATHER|SCATTER|ALL|BASE|BARRIER))\s*$",
+        _snapshot_row,
+        is_common=True,
+    ),
+    LinePattern("CollectiveFingerPrint", "CollectiveFingerPrint", _fingerprints, is_common=True),
+    LinePattern(" nranks ", r"NCCL INFO .* nranks (\d{1,6}) ", _nccl_size, is_common=True),
+    LinePattern(
+        "connected peer ranks", r"Expected number of connected peer ranks is : (\d{1,6})$", _gloo_size, is_common=True
+    ),
     noting(Sign.WAITED, "Watchdog caught", r"Watchdog caught collective operation timeout"),
-    noting(Sign.WAITED, "WorkNCCL(SeqNum", r"before timing out|Timeout\(ms\)=\d*$|WorkNCCL\([^)]*$"),
+    noting(Sign.WAITED, "WorkNCCL(SeqNum", r"before timing out|Timeout\(ms\)=\d*$|WorkNCCL\([^)]*$", is_common=True),
     noting(Sign.WAITED, "Some NCCL operations"),
     noting(Sign.WAITED, "taking the entire process down"),
     noting(Sign.WAITED, "from this local rank"),
@@ -154,11 +159,19 @@ PATTERNS = (
     noting(Sign.STUCK_WATCHDOG, "Heartbeat monitor timed out"),
     noting(Sign.SIZES_DIFFER, "op.preamble.length <= op.nbytes"),
     noting(
-        Sign.NETWORK, "NCCL WARN", r"NCCL WARN NET/.*(?:port error|completion (?:with error|from peer)|async \w+ event)"
+        Sign.NETWORK,
+        "NCCL WARN NET/",
+        r"NCCL WARN NET/.*(?:port error|completion (?:with error|from peer)|async \w+ event)",
+        is_common=True,
     ),
     noting(Sign.JOINED, "clients joined", r"waiting for clients\. (\d{1,6})/(\d{1,6}) clients joined"),
-    noting(Sign.JOINED, "store based barrier", r"Timed out (?=.*worker_count=(\d{1,6}),).*world_size=(\d{1,6}),"),
-    noting(Sign.STORE_TIMEOUT, "store based barrier", r"Timed out initializing process group"),
+    noting(
+        Sign.JOINED,
+        "store based barrier",
+        r"Timed out (?=.*worker_count=(\d{1,6}),).*world_size=(\d{1,6}),",
+        is_common=True,
+    ),
+    noting(Sign.STORE_TIMEOUT, "store based barrier", r"Timed out initializing process group", is_common=True),
     noting(Sign.STORE_TIMEOUT, "wait timeout after", r"^(?!.*ncclUniqueId).*wait timeout after \d+ms, keys"),
     noting(Sign.STORE_TIMEOUT, "Socket Timeout", r"Error: Socket Timeout"),
     noting(Sign.STORE_TIMEOUT, "The client socket has timed out"),

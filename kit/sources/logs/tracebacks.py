@@ -9,8 +9,12 @@ from functools import lru_cache
 
 from ...format import backend_errors, ownership
 from ...format.frames import Frame, Stack
+from ...frameworks.purposes import is_in_launcher
 from ...model.job_log import ErrorKind, LogLine, Raised, Speaker
 
+_HEADING, _WHAT, _TERMINATED = "Traceback (most recent call last)", "what()", "terminated with exc"
+# An error that `TracebackReader` reads begins with one of these.
+WORDS = (_HEADING, _WHAT, _TERMINATED)
 _MOST_FRAMES = 100
 _MOST_LINES_BETWEEN = 2000
 _FRAME = re.compile(r'File \\?"([^"]{1,400}?)\\?", line (\d{1,9})(?:, in ([\w<>.]+))?')
@@ -21,7 +25,6 @@ _UNUSUAL_EXCEPTION = re.compile(r" ?((?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,})(?::
 _FATAL_IN_CPP = re.compile(r"(?:terminated with exception|^what\(\)): +(?!.*terminated with exception)(.+)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 _FROM_CHILD = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception")
-_LAUNCHER_FILE = re.compile(r"torch/distributed/(run|launch|launcher/api)\.py|accelerate/commands/|deepspeed/launcher/")
 _FROM_SIGNAL = re.compile(
     r"KeyboardInterrupt|SignalException|SIGTERMException|killed by signal: (?!Killed|Bus|Segm|Abort|Float|Illegal)"
 )
@@ -85,14 +88,19 @@ class TracebackReader:
             elif "Exception ignored" in text or "Exception in thread" in text:
                 self._ignored.add(speaker)
                 return None
-        if "Traceback (most recent call last)" in text:
+        if _HEADING in text:
             self._open.setdefault(speaker, _OpenTraceback(line.number)).latest = line.number
             return None
         if "File " in text and (found := _FRAME.search(text)):
             self._add_frame(line, _frame(found[1], int(found[2]), found[3] or ""))
             return None
-        if ("what()" in text or "terminated with exc" in text) and (found := _FATAL_IN_CPP.search(text)):
+        if (_WHAT in text or _TERMINATED in text) and (found := _FATAL_IN_CPP.search(text)):
             return _fatal_in_cpp(line, found[1])
+        return self._read_below_frame(line)
+
+    def _read_below_frame(self, line: LogLine) -> Raised | None:
+        """The line may be a frame's source, or the exception that ends a traceback."""
+        text, speaker = line.text, line.speaker
         traceback = self._open.get(speaker)
         if traceback and line.number - traceback.latest > _MOST_LINES_BETWEEN:
             del self._open[speaker]
@@ -147,10 +155,6 @@ def watchdog_frame(text: str) -> Frame | None:
     """A line of the stack that NCCL's watchdog prints of the collective that timed out."""
     found = re.search(r"(?:^| )#\d+ (\S+) from (.{1,400}):(\d{1,9})\s*$", text)
     return _frame(found[2], int(found[3]), found[1]) if found else None
-
-
-def is_in_launcher(stack: Stack) -> bool:
-    return any(_LAUNCHER_FILE.search(frame.file) for frame in stack)
 
 
 def _fatal_in_cpp(line: LogLine, message: str) -> Raised | None:
