@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ..model.trace import Trace
 
 # A drift makes every later position differ, and only the first few tell anything new.
 _MOST_POSITIONS = 200
+_UNEVEN = -1
 # A script may mean to read bytes as another dtype. Where these are the purpose, nothing does.
 _TYPED_PURPOSES = ("log", "metric", "model")
 
@@ -61,91 +62,105 @@ def value_carried(site: Site) -> Hashable:
     return (purpose.kind, purpose.name) if purpose.kind in ("log", "metric") else site.attribute or None
 
 
-def find_disagreements(attempt: Attempt) -> Disagreements:
-    disagreements = Disagreements([], [], [])
-    numbers: dict[Hashable, int] = {}
+class _Columns(NamedTuple):
+    """What is compared at each position of a communicator. Equal things have equal numbers, on all ranks."""
 
-    def numbered(items: list[Any], describe: Callable[[Any], Hashable]) -> np.ndarray:
-        return np.array([numbers.setdefault(describe(item), len(numbers)) for item in items], np.int64)
+    requirement: np.ndarray
+    size: np.ndarray  # _UNEVEN in an all-to-all
+    reduce: np.ndarray
+    value: np.ndarray
+    dtype: np.ndarray
+    is_typed: np.ndarray
 
-    lookups = {
-        rank: (
-            numbered(trace.signatures, lambda signature: signature.requirement),
-            np.array([signature.unit[1] for signature in trace.signatures], np.int64),
-            numbered(trace.signatures, lambda signature: signature.dtype),
-            np.array([site.purpose.kind in _TYPED_PURPOSES for site in trace.sites], bool),
-            numbered(trace.signatures, lambda signature: signature.reduce),
-            numbered(trace.sites, value_carried),
-            np.array([signature.traits.is_uneven for signature in trace.signatures], bool),
-            np.array([signature.traits.is_empty for signature in trace.signatures], bool),
+
+class _Tabulator:
+    """Turns one rank's calls into `_Columns`. The ranks share `numbers`."""
+
+    def __init__(self, trace: Trace, numbers: dict[Hashable, int]) -> None:
+        def numbered(things: Iterable[Hashable]) -> np.ndarray:
+            return np.array([numbers.setdefault(thing, len(numbers)) for thing in things], np.int64)
+
+        signatures, self._calls = trace.signatures, trace.calls
+        self._requirement = numbered(signature.requirement for signature in signatures)
+        self._dtype = numbered(signature.dtype for signature in signatures)
+        self._reduce = numbered(signature.reduce for signature in signatures)
+        self._width = np.array([signature.unit[1] for signature in signatures], np.int64)
+        self._is_uneven = np.array([signature.traits.is_uneven for signature in signatures], bool)
+        self._is_empty = np.array([signature.traits.is_empty for signature in signatures], bool)
+        self._value = numbered(map(value_carried, trace.sites))
+        self._is_typed = np.array([site.purpose.kind in _TYPED_PURPOSES for site in trace.sites], bool)
+
+    def columns(self, sequence: np.ndarray) -> _Columns:
+        signature, site, elements = (self._calls[name][sequence] for name in ("signature", "site", "elements"))
+        return _Columns(
+            requirement=self._requirement[signature],
+            size=np.where(self._is_uneven[signature], _UNEVEN, elements * self._width[signature]),
+            reduce=self._reduce[signature],
+            value=np.where(self._is_empty[signature], -1, self._value[site]),
+            dtype=self._dtype[signature],
+            is_typed=self._is_typed[site],
         )
-        for rank, trace in attempt.traces.items()
-    }
 
-    def columns(trace: Trace, sequence: np.ndarray) -> np.ndarray:
-        required, width, dtype, typed, reduce, carried, uneven, empty = lookups[trace.rank]
-        signature, site, elements = (trace.calls[name][sequence] for name in ("signature", "site", "elements"))
-        sizes = np.where(uneven[signature], -1, elements * width[signature])
-        values = np.where(empty[signature], -1, carried[site])
-        return np.stack([required[signature], sizes, reduce[signature], values, dtype[signature], typed[site]])
 
-    for communicator in attempt.matches.communicators:
-        traces = [
-            trace for trace in attempt.members(communicator) if communicator in attempt.matches.sequences(trace.rank)
-        ]
+def find_disagreements(attempt: Attempt) -> Disagreements:
+    found, matches = Disagreements([], [], []), attempt.matches
+    numbers: dict[Hashable, int] = {}
+    tabulators = {rank: _Tabulator(trace, numbers) for rank, trace in attempt.traces.items()}
+    for communicator in matches.communicators:
+        traces = [trace for trace in attempt.members(communicator) if communicator in matches.sequences(trace.rank)]
         if len(traces) > 1:
-            _compare(attempt, communicator, traces, columns, disagreements)
-    for slots in (disagreements.mismatches, disagreements.reductions, disagreements.crossings):
+            _add_disagreements(found, attempt, communicator, traces, tabulators)
+    for slots in (found.mismatches, found.reductions, found.crossings):
         slots.sort(key=lambda slot: slot.time)
-    return disagreements
+    return found
+
+
+def _add_disagreements(
+    found: Disagreements, attempt: Attempt, group: Communicator, traces: list[Trace], tabulators: dict[int, _Tabulator]
+) -> None:
+    sequences = {trace: attempt.matches.sequence(trace.rank, group) for trace in traces}
+    positions, first, differs = _compare(sequences, tabulators)
+    mismatched = differs.requirement | differs.size
+    if (first.size == _UNEVEN).any():
+        mismatched |= np.isin(positions, _uneven_exchanges(attempt, group, traces))
+    most = max(4, _MOST_POSITIONS * 8 // max(len(traces), 8))
+
+    def slots(where: np.ndarray) -> list[Slot]:
+        paired = (Slot(group, at, attempt.matches.paired(group, at)) for at in positions[where][:most].tolist())
+        return [slot for slot in paired if len(slot.collectives) > 1 and not _is_shadowed(slot)]
+
+    garbled = slots(differs.dtype & (differs.is_typed | (first.is_typed == 1)) & ~mismatched)
+    found.mismatches.extend(slots(mismatched))
+    found.mismatches.extend(slot for slot in garbled if slot.completed)  # They hold nobody up.
+    found.reductions.extend(slots(differs.reduce & ~differs.value & ~mismatched))
+    found.crossings.extend(slots(differs.value & ~differs.dtype & ~mismatched))
 
 
 def _compare(
-    attempt: Attempt,
-    communicator: Communicator,
-    traces: list[Trace],
-    columns: Callable[[Trace, np.ndarray], np.ndarray],
-    disagreements: Disagreements,
-) -> None:
+    sequences: dict[Trace, np.ndarray], tabulators: dict[int, _Tabulator]
+) -> tuple[np.ndarray, _Columns, _Columns]:
+    """The positions that any rank reached, what the first to reach each had there, and where another differs."""
     positions = np.zeros(0, np.uint32)
-    for trace in traces:
-        own = trace.calls["position"][attempt.matches.sequence(trace.rank, communicator)]
+    for trace, sequence in sequences.items():
+        own = trace.calls["position"][sequence]
         if not np.array_equal(own, positions[: len(own)]):
             positions = np.union1d(positions, own)
-    # Each rank is compared with whichever rank first reached the position.
-    reference = np.zeros((6, len(positions)), np.int64)
-    reached = np.zeros(len(positions), bool)
-    differs = np.zeros((6, len(positions)), bool)
-    for trace in traces:
-        sequence = attempt.matches.sequence(trace.rank, communicator)
-        own, table = trace.calls["position"][sequence], columns(trace, sequence)
+    shape = len(_Columns._fields), len(positions)
+    first, differs, reached = np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(len(positions), bool)
+    for trace, sequence in sequences.items():
+        own, table = trace.calls["position"][sequence], np.stack(tabulators[trace.rank].columns(sequence))
         at: Any = slice(len(own)) if np.array_equal(own, positions[: len(own)]) else np.searchsorted(positions, own)
         if not reached[at].all():
-            reference[:, at] = np.where(reached[at], reference[:, at], table)
+            first[:, at] = np.where(reached[at], first[:, at], table)
             reached[at] = True
-        differs[:, at] |= reference[:, at] != table
-    op_differs, size_differs, reduce_differs, value_differs, dtype_differs, typed_differs = differs
-    _, sizes, *_, typed = reference
-    mismatched = op_differs | size_differs
-    if (sizes == -1).any():
-        mismatched |= np.isin(positions, _uneven_exchanges(attempt, communicator, traces))
-    most = max(4, _MOST_POSITIONS * 8 // max(len(traces), 8))
-    garbled: list[Slot] = []
-    for slots, found in (
-        (disagreements.mismatches, mismatched),
-        (garbled, dtype_differs & (typed_differs | (typed == 1)) & ~mismatched),
-        (disagreements.reductions, reduce_differs & ~value_differs & ~mismatched),
-        (disagreements.crossings, value_differs & ~dtype_differs & ~mismatched),
-    ):
-        for position in positions[found][:most].tolist():
-            collectives = attempt.matches.paired(communicator, position)
-            # On torch 1, Join's stand-ins are seen and the ops of DDP's that they stand in for are not.
-            shadowed = any(each.op == "unseen" for each in collectives) and any(
-                each.purpose == purposes.JOIN for each in collectives
-            )
-            if len(collectives) > 1 and not shadowed:
-                slots.append(Slot(communicator, position, collectives))
-    disagreements.mismatches.extend(slot for slot in garbled if slot.completed)  # They hold nobody up.
+        differs[:, at] |= first[:, at] != table
+    return positions, _Columns(*first), _Columns(*differs)
+
+
+def _is_shadowed(slot: Slot) -> bool:
+    """On torch 1, Join's stand-ins are seen and the ops of DDP's that they stand in for are not."""
+    has_unseen = any(collective.op == "unseen" for collective in slot.collectives)
+    return has_unseen and any(collective.purpose == purposes.JOIN for collective in slot.collectives)
 
 
 def _uneven_exchanges(attempt: Attempt, communicator: Communicator, traces: list[Trace]) -> list[int]:

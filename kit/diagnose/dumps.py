@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..format.launch import Outcome
-from ..frameworks.purposes import classify_stack
 from ..sources.flight_recorder import read_dumps
 from ..sources.flight_recorder_files import load_dumps
 from ..sources.paths import Inputs
@@ -28,7 +27,7 @@ class DumpSource(Source):
         found = load_dumps(inputs.files)
         inputs.files = found.others
         inputs.refusals += [reason for _, reason in found.refused.values()]
-        return cls(inputs.paths, read_dumps(found, classify_stack)) if found.dumps else None
+        return cls(inputs.paths, read_dumps(found)) if found.dumps else None
 
     def judge(self) -> Verdict:
         verdict, attempt = judge_attempts(self.recording, _conclude), self.recording.attempt

@@ -13,12 +13,12 @@ from ..format import backend_errors
 from ..format.entries import CLEAN_UP_COLLECTIVES
 from ..format.frames import Stack
 from ..format.records import State
-from ..model.collective import Failure
+from ..model.collective import Collective, Failure
 from ..model.recording import Attempt
 from ..model.trace import Trace
 from ..verdict.rank_names import name_ranks
+from .contexts import failed_for_good
 from .disagreements import requirement
-from .unfinished_work import ranks_with_work_left
 
 KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
 _GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
@@ -135,7 +135,7 @@ def _dismissed(attempt: Attempt, found: dict[int, Ending]) -> list[int]:
     ]
     if not killed:
         return []
-    working = ranks_with_work_left(attempt)
+    working = _ranks_with_work_left(attempt)
     # A job may call a whole world off in mid-work, as a sweep does with a trial.
     called_off = all(ending.trace.exit.killed_at and ending.was_killed for ending in found.values() if ending.is_death)
     return [trace.rank for trace in killed if called_off or trace.rank not in working]
@@ -194,3 +194,34 @@ def describe_failure(failure: Failure | None, status: int | None) -> str:
     if len(message) > 240 and not backend_errors.nccl_cause(failure.message):
         message = message[:237] + "..."
     return f"raised {failure.kind}: {message}" if message else f"raised {failure.kind}"
+
+
+def _ranks_with_work_left(attempt: Attempt) -> set[int]:
+    """The ranks that had not destroyed their groups, and that some collective still needed."""
+    # A launcher that restarts its ranks goes on to succeed whatever became of these.
+    needed = {rank for rank, trace in attempt.traces.items() if trace.process.may_restart}
+    for trace in attempt.traces.values():
+        for index in (*trace.unfinished(), *np.flatnonzero(failed_for_good(trace))):
+            collective = trace.collective(index)
+            ranks = _ranks_in(collective)
+            if not needed.issuperset(ranks) and _was_cut_short(attempt, collective):
+                needed.update(ranks)
+    return {rank for rank, trace in attempt.traces.items() if rank in needed and not trace.exit.left_at}
+
+
+def _ranks_in(collective: Collective) -> tuple[int, ...]:
+    peer = collective.signature.peer
+    return collective.communicator.ranks if peer is None else (collective.rank, peer)
+
+
+def _was_cut_short(attempt: Attempt, collective: Collective) -> bool:
+    if collective.state == State.FAILED:
+        return True
+    if collective.state == State.OUTSTANDING and collective.traits.is_message:
+        return False  # A rank may keep a receive posted to its end.
+    counterparts = attempt.matches.counterparts(collective)
+    if any(counterpart.state == State.DONE for counterpart in counterparts):
+        return False
+    # Unless a thread waits for it, its end is noticed only a moment later.
+    holds_a_thread = collective.state == State.WAITING and collective.waiter == collective.thread
+    return holds_a_thread or len(counterparts) < len(_ranks_in(collective))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
@@ -172,6 +173,24 @@ class Noted(LogEvent):
     details: tuple[str, ...] = ()
 
 
+class Earliest:
+    """The first of some events. Lines give the order within a part of a file, and only timestamps across parts."""
+
+    def __init__(self, events: Iterable[LogEvent]) -> None:
+        self._lines: dict[int, int] = {}
+        self._times: dict[int, int] = {}
+        for event in events:
+            self._lines[event.part] = min(self._lines.get(event.part, event.line.order), event.line.order)
+            if event.line.is_stamped:
+                self._times[event.part] = min(self._times.get(event.part, event.line.time), event.line.time)
+        self._first_times = sorted((time, part) for part, time in self._times.items())[:2]
+
+    def precedes(self, event: LogEvent) -> bool:
+        if self._lines.get(event.part, event.line.order) < event.line.order:
+            return True
+        return any(time < event.line.time and part != event.part for time, part in self._first_times)
+
+
 Event = TypeVar("Event", bound=LogEvent)
 
 
@@ -191,6 +210,16 @@ class LogAttempt:
 
     def noted(self, *signs: Sign) -> list[Noted]:
         return [event for event in self.all(Noted) if event.sign in signs]
+
+    @property
+    def stops(self) -> list[LogEvent]:
+        """The job was told to end."""
+        return [*self.noted(Sign.CANCELLED, Sign.SIGNAL)]
+
+    @property
+    def waits(self) -> list[LogEvent]:
+        """A rank had waited too long."""
+        return [*self.all(TimedOut), *self.all(GroupProgress), *self.noted(Sign.JOINED, Sign.STUCK_WATCHDOG)]
 
     @property
     def missing(self) -> list[int]:

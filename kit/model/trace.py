@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from ..format import records
-from ..format.entries import Context, Process
+from ..format.entries import Context, ContextKind, Process
 from ..format.frames import Frame, Stack
 from ..format.moment import Moment
-from ..format.records import DeviceWait, RankFlag, State
+from ..format.records import NO_CONTEXT, DeviceWait, RankFlag, State
 from .collective import Collective, Communicator, Failure, Signature, Site
 from .training import Fingerprints, dtype_of
 
+_THE_STREAM = NO_CONTEXT - 1
 CALL_DTYPE, VALUE_DTYPE = dtype_of(records.CALL), dtype_of(records.VALUE)
 _NUMBERS = ("position", "elements", "start", "end", "flags", "thread", "stream", "waiter", "waited_after")
 
@@ -149,3 +150,17 @@ class Trace:
 
     def on_device(self, indices: np.ndarray) -> np.ndarray:
         return np.array([each.on_device for each in self.signatures], bool)[self.calls["signature"][indices]]
+
+    def assume_one_stream(self, is_sure: bool = True) -> None:
+        """For a source that records no streams: a device's collectives run in the order issued, and the host waits.
+
+        Without `is_sure`, neither holds.
+        """
+        calls = self.calls
+        on_device = self.on_device(np.arange(len(calls)))
+        awaited = on_device & (calls["state"] == State.WAITING)
+        self.contexts[_THE_STREAM] = Context(ContextKind.STREAM)
+        calls["waiter"][awaited] = _THE_STREAM
+        calls["stream"] = np.where(on_device & is_sure, _THE_STREAM, NO_CONTEXT)
+        if is_sure and awaited.any():
+            self.heartbeat.device_wait = DeviceWait.STREAM

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..format.entries import Removed
+from ..format.records import State
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
-from .cancelled import reopen_cancelled
 
 _INDISTINCT = "it cannot be told from another world's that ran at the same time"
 
@@ -80,3 +80,24 @@ def _first(attempt: Attempt) -> Trace:
 
 def _started(attempt: Attempt) -> int:
     return _first(attempt).process.started
+
+
+def reopen_cancelled(attempt: Attempt) -> None:
+    """NCCL frees the stream of a collective that it gives up on, so the probe may see it finish.
+
+    But on a rank that was aborted, one that a peer never issued cannot have.
+    """
+    aborted = [trace for trace in attempt.traces.values() if trace.exit.was_aborted]
+    if not aborted:
+        return
+    matches, complete = attempt.matches, attempt.complete
+    for communicator in matches.communicators:
+        reached = [matches.last_position(rank, communicator) for rank in communicator.ranks if rank in complete]
+        frontier = min((position for position in reached if position >= 0), default=None)
+        if frontier is None:
+            continue
+        for trace in aborted:
+            sequence = matches.sequence(trace.rank, communicator)
+            for own in map(trace.collective, sequence[trace.calls["position"][sequence] > frontier]):
+                if own.state == State.DONE and own.signature.on_device and own.traits.needs_every_rank:
+                    trace.calls["state"][own.index], trace.calls["end"][own.index] = State.WAITING, 0

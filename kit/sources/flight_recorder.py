@@ -12,15 +12,14 @@ from ..format import ownership
 from ..format.entries import Process
 from ..format.frames import Frame
 from ..format.records import CallFlag, State
+from ..frameworks.purposes import classify_stack
 from ..model.collective import Communicator, Signature, Site
-from ..model.purposes import ClassifyStack
 from ..model.recording import Attempt, Recording
 from ..model.trace import CALL_DTYPE, Trace
 from .flight_recorder_files import Dump, DumpFiles, DumpFrame, GroupConfig
 from .flight_recorder_gloo import close_unretired, reopen_timed_out
 from .flight_recorder_ops import DumpedOp, operations
 from .flight_recorder_positions import assign_positions
-from .one_stream import assume_one_stream
 
 LIMIT = (
     "read from Flight Recorder dumps, which hold no keys, hooks, steps or values; "
@@ -32,7 +31,7 @@ ONLY_WAITERS_DUMP = "with this NCCL backend only a rank whose own collective tim
 Members = dict[str, tuple[int, ...]]
 
 
-def read_dumps(found: DumpFiles, classify: ClassifyStack) -> Recording:
+def read_dumps(found: DumpFiles) -> Recording:
     dumps = dict(sorted(found.dumps.items()))
     ops = {rank: operations(dump) for rank, dump in dumps.items()}
     configured = _name_numbered_groups(dumps, ops) | _named_groups(dumps)
@@ -48,7 +47,7 @@ def read_dumps(found: DumpFiles, classify: ClassifyStack) -> Recording:
         trace = Trace(Process(rank, world), path=found.paths[rank], dropped_calls=dump.left_out)
         trace.limits = [*limits, WRAPPED] if dump.left_out else list(limits)
         try:
-            _add_calls(trace, ops[rank], members, classify)
+            _add_calls(trace, ops[rank], members)
         except (IndexError, OverflowError):
             raise RanktraceError(f"{trace.path} is damaged: a size, a count or a peer is out of range") from None
         attempt.traces[rank] = trace
@@ -57,8 +56,8 @@ def read_dumps(found: DumpFiles, classify: ClassifyStack) -> Recording:
         _wait_in_oldest(trace)
     reopen_timed_out(attempt)
     for trace in attempt.traces.values():
-        assume_one_stream(trace)
-    return Recording([attempt], unreadable=found.unreadable(world), from_dumps=True)
+        trace.assume_one_stream()
+    return Recording([attempt], unreadable=found.unreadable(world))
 
 
 def _named_groups(dumps: dict[int, Dump]) -> Members:
@@ -100,7 +99,7 @@ def _reopen_uneven(ops: dict[int, list[DumpedOp]], members: Members) -> None:
                 break
 
 
-def _add_calls(trace: Trace, ops: list[DumpedOp], members: Members, classify: ClassifyStack) -> None:
+def _add_calls(trace: Trace, ops: list[DumpedOp], members: Members) -> None:
     communicators = {
         (group, backend): Communicator(group, members[group], "nccl" if backend == "nccl2" else backend)
         for group, backend in {(op.group, op.backend) for op in ops}
@@ -118,7 +117,7 @@ def _add_calls(trace: Trace, ops: list[DumpedOp], members: Members, classify: Cl
     calls["signature"] = [
         signatures.setdefault(_signature(op, communicators[op.group, op.backend]), len(signatures)) for op in ops
     ]
-    trace.signatures, trace.sites = list(signatures), [_site(frames, classify) for frames in stacks]
+    trace.signatures, trace.sites = list(signatures), [_site(frames) for frames in stacks]
 
 
 def _signature(op: DumpedOp, communicator: Communicator) -> Signature:
@@ -126,17 +125,14 @@ def _signature(op: DumpedOp, communicator: Communicator) -> Signature:
     return Signature(op.op, communicator, op.dtype, op.shapes, peer=peer, on_device=op.backend != "gloo")
 
 
-def _site(frames: tuple[DumpFrame, ...], classify: ClassifyStack) -> Site:
-    stack = tuple(
-        Frame(
-            each.filename,
-            each.line,
-            each.name,
-            user=each.filename.endswith(".py") and ownership.is_users(each.filename),
-        )
-        for each in reversed(frames)
-    )
-    return Site(stack, stack_purpose=classify(stack))
+def _frame(frame: DumpFrame) -> Frame:
+    is_users = frame.filename.endswith(".py") and ownership.is_users(frame.filename)
+    return Frame(frame.filename, frame.line, frame.name, user=is_users)
+
+
+def _site(frames: tuple[DumpFrame, ...]) -> Site:
+    stack = tuple(map(_frame, reversed(frames)))
+    return Site(stack, stack_purpose=classify_stack(stack))
 
 
 def _wait_in_oldest(trace: Trace) -> None:

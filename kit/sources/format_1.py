@@ -11,7 +11,6 @@ from ..format.entries import Context, LimitEntry
 from ..format.records import NO_CONTEXT, State
 from ..model.trace import CALL_DTYPE, Trace
 from ..model.training import dtype_of
-from .one_stream import assume_one_stream
 
 CALL_DTYPE_1 = dtype_of(
     (
@@ -46,4 +45,4 @@ def upgrade_calls(old: np.ndarray) -> np.ndarray:
 
 def add_contexts(trace: Trace) -> None:
     trace.contexts = {thread: Context() for thread in np.unique(trace.calls["thread"]).tolist()}
-    assume_one_stream(trace, is_sure=_SEVERAL_STREAMS.text not in trace.limits)
+    trace.assume_one_stream(is_sure=_SEVERAL_STREAMS.text not in trace.limits)

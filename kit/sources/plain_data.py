@@ -101,16 +101,22 @@ def _vet_pickle(content: bytes) -> None:
             if len(marks) > MAX_DEPTH:
                 raise _RefusedError(_TOO_DEEP)
         elif name in _BUILDS or name in _FILLS:
-            count = _BUILDS[name] if name in _BUILDS else _FILLS[name]
-            start = marks.pop() if count is None else len(depths) - count
-            items, depths[start:] = depths[start:], [1] * (name in _BUILDS)
-            if name.startswith("SETITEM") and any(items[::2]):
-                raise _RefusedError("it uses a container as a key")
-            depths[-1] = max(depths[-1], 1 + max(items, default=0))
-            if depths[-1] > MAX_DEPTH:
-                raise _RefusedError(_TOO_DEEP)
+            _nest(name, depths, marks)
         elif name not in ("PROTO", "FRAME", "STOP"):
             raise _RefusedError(f"it holds more than plain data (pickle opcode {name})")
+
+
+def _nest(opcode: str, depths: list[int], marks: list[int]) -> None:
+    """The latest items go into a container: a new one, or the one before them."""
+    count = _BUILDS[opcode] if opcode in _BUILDS else _FILLS[opcode]
+    start = marks.pop() if count is None else len(depths) - count
+    items = depths[start:]
+    depths[start:] = [1] if opcode in _BUILDS else []
+    if opcode.startswith("SETITEM") and any(items[::2]):
+        raise _RefusedError("it uses a container as a key")
+    depths[-1] = max(depths[-1], 1 + max(items, default=0))
+    if depths[-1] > MAX_DEPTH:
+        raise _RefusedError(_TOO_DEEP)
 
 
 def _check_extent(data: Any) -> None:

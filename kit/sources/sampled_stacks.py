@@ -16,9 +16,8 @@ from ..format.frames import Stack
 from ..format.launch import Launch
 from ..format.records import State
 from ..format.samples import Attachment, SampledRank, StackSample
-from ..frameworks.purposes import HOOK_CALLERS
+from ..frameworks.purposes import HOOK_CALLERS, classify_stack
 from ..model.collective import Communicator, Signature, Site
-from ..model.purposes import ClassifyStack
 from ..model.recording import Attempt
 from ..model.trace import CALL_DTYPE, Trace
 from .sampled_waits import BACKWARD, GROUP_CREATION, MEETING, collective_op, steady_depth, waits_for_workers
@@ -46,12 +45,12 @@ class Observation:
         return bool(self.op) and not self.moved
 
 
-def observe(attachment: Attachment, classify: ClassifyStack) -> list[Observation]:
+def observe(attachment: Attachment) -> list[Observation]:
     """An observation for each rank that gave at least one stack."""
-    return [_observe(each, attachment.stacks, classify) for each in attachment.ranks if each.samples]
+    return [_observe(each, attachment.stacks) for each in attachment.ranks if each.samples]
 
 
-def _observe(sampled: SampledRank, stacks: tuple[Stack, ...], classify: ClassifyStack) -> Observation:
+def _observe(sampled: SampledRank, stacks: tuple[Stack, ...]) -> Observation:
     def position(sample: StackSample) -> tuple[Stack, str]:
         stack = stacks[sample.stack]
         return stack[: steady_depth(stack)], sample.key
@@ -67,7 +66,7 @@ def _observe(sampled: SampledRank, stacks: tuple[Stack, ...], classify: Classify
         or any(sample.changed for sample in sampled.samples)
         or _has_run(sampled, stack, op)
     )
-    site = Site(stack, _hook(stack), usual.key, usual.level, metric=usual.metric, stack_purpose=classify(stack))
+    site = Site(stack, _hook(stack), usual.key, usual.level, metric=usual.metric, stack_purpose=classify_stack(stack))
     return Observation(sampled, site, op, moved, tuple(stacks[each] for each in sampled.workers))
 
 
@@ -88,13 +87,17 @@ def _hook(stack: Stack) -> str:
     return next((name for name in reversed(called) if _HOOK.fullmatch(name)), "")
 
 
-def sampled_attempt(launches: Iterable[Launch], classify: ClassifyStack) -> Attempt:
+def world_of(attachments: Iterable[Attachment]) -> int:
+    return max(max([attachment.world, *(rank.rank + 1 for rank in attachment.ranks)]) for attachment in attachments)
+
+
+def sampled_attempt(launches: Iterable[Launch]) -> Attempt:
     """A trace for each rank, for the views. It holds the collective that the rank was seen in, if any."""
     traces = {}
     attached = [(launch, launch.attachment) for launch in launches if launch.attachment]
-    world = max(max(each.world, *(rank.rank + 1 for rank in each.ranks)) for _, each in attached)
+    world = world_of(attachment for _, attachment in attached)
     for launch, attachment in attached:
-        for seen in observe(attachment, classify):
+        for seen in observe(attachment):
             process = Process(seen.rank, world, attachment.host, seen.sampled.pid, launch.id)
             trace = traces[seen.rank] = Trace(process, path=Path(f"{launch.id}-{seen.rank}"))
             trace.heartbeat.time, trace.heartbeat.whereabouts = launch.ended, seen.site

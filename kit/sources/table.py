@@ -102,6 +102,7 @@ class TraceTable:
             self._offset += len(line)
 
     def _add(self, entry: Any) -> None:
+        """First the entries that others refer to by number."""
         match entry:
             case entries.FrameEntry():
                 self.frames.append(self._pool.shared(self._pool.structure.frame(entry.row)))
@@ -114,6 +115,13 @@ class TraceTable:
                 self.keys.append(_resolved(Key, entry, line=self._frame(entry.line)))
             case entries.CommunicatorEntry():
                 self.communicators.append(self._pool.communicator(entry))
+            case Context():
+                self.contexts.append(entry)
+            case _:
+                self._add_fact(entry)
+
+    def _add_fact(self, entry: Any) -> None:
+        match entry:
             case entries.CreationEntry():
                 self.creations.append((self.communicators[entry.communicator], self.sites[entry.site]))
             case entries.DestroyedEntry():
@@ -125,14 +133,10 @@ class TraceTable:
                 self.failures.append(failure_from(replace(entry, stack=self._pool.structure.stack(entry.stack))))
             case LimitEntry():
                 self.limits.append(entry)
-            case Context():
-                self.contexts.append(entry)
             case entries.FactsEntry() if self.process:
                 self.process = replace(self.process, **{name: fact for name, fact in vars(entry).items() if fact})
             case Process():
-                if not 0 <= entry.rank < entry.world <= entries.LARGEST_WORLD:
-                    raise ValueError("no such rank")
-                self.process = entry
+                self.process = _checked(entry)
             case _ if type(entry) in TRAINING_ENTRIES.values():
                 self.training.append(entry)
 
@@ -144,6 +148,12 @@ class TraceTable:
         handling = failure_from(entry.handling) if entry.handling else None
         site = _resolved(Site, entry, stack=stack, logged_at=self._frame(entry.logged_at), handling=handling)
         return self._pool.classified(site)
+
+
+def _checked(process: Process) -> Process:
+    if not 0 <= process.rank < process.world <= entries.LARGEST_WORLD:
+        raise ValueError("no such rank")
+    return process
 
 
 def _resolved(kind: Callable[..., T], entry: Any, **looked_up: Any) -> T:

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from kit.format.records import State
-from kit.sources.cancelled import reopen_cancelled
+from kit.sources.attempts import reopen_cancelled
 from kit.sources.rank_output import find_device_error
 from tests.synthetic import Op, Simulation, end, world
 

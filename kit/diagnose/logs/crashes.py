@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...format import backend_errors
 from ...format.launch import Outcome
-from ...model.job_log import GOES_ON, ErrorKind, Exited, LogAttempt, Raised, Sign, Signalled, TimedOut
-from ...verdict.verdict import Side
+from ...model.job_log import (
+    GOES_ON,
+    Earliest,
+    ErrorKind,
+    Exited,
+    LogAttempt,
+    LogEvent,
+    Raised,
+    Sign,
+    Signalled,
+    TimedOut,
+)
+from ...verdict.verdict import Facts, Side
 from .groups import first_timeouts
-from .order import Earliest, stops, waits
 from .quotes import RERUN, LogConclusion, cite, conclusion, op_of, quoting, ranks_of, shortened, timeout_sides, who
 
 _STAMP = re.compile(r"\[E\d")
@@ -42,12 +53,13 @@ def first_exception(attempt: LogAttempt) -> LogConclusion | None:
     if "CUDA out of memory" in first.message or name == "OutOfMemoryError":
         help = _GPU_MEMORY
     sides = [quoting(same, detail=f"{what} first", stack=first.stack), *after]
-    return conclusion(Outcome.CRASHED, "crash", headline, sides, help, ranks_of(same), notes)
+    outcome, finding = conclusion(Outcome.CRASHED, headline, sides, help, ranks_of(same), notes)
+    return outcome, replace(finding, facts=Facts(error=first.name))
 
 
 def _fatal_exceptions(attempt: LogAttempt) -> list[Raised]:
     """A script prints tracebacks that it caught, too. Before torch 2.3 only what follows tells them apart."""
-    ending = Earliest([*stops(attempt), *waits(attempt)])
+    ending = Earliest([*attempt.stops, *attempt.waits])
     ended_by_launcher = Earliest(attempt.all(Signalled))
     signalled = {each.pid for each in attempt.all(Signalled)}
     killed = Earliest(each for each in attempt.all(Exited) if each.status < 0 and each.pid not in signalled)
@@ -59,7 +71,7 @@ def _fatal_exceptions(attempt: LogAttempt) -> list[Raised]:
     )
     is_last = [each for each in own if each.progress_after < GOES_ON and not would_be_marked]
     fatal = [each for each in own if each.is_uncaught] or [each for each in is_last if each.is_top_level]
-    is_unexplained = not waits(attempt) and any(each.status > 0 for each in attempt.all(Exited))
+    is_unexplained = not attempt.waits and any(each.status > 0 for each in attempt.all(Exited))
     if not fatal and is_unexplained:  # Hydra, for one, leaves out the top of the stack.
         fatal = is_last or [each for each in own if each.is_top_level][-1:]
     return sorted(fatal, key=lambda each: each.line.time) if all(each.line.time for each in fatal) else fatal
@@ -81,22 +93,30 @@ def _placed_by_exits(attempt: LogAttempt, raised: list[Raised]) -> list[Raised]:
 def first_kill(attempt: LogAttempt) -> LogConclusion | None:
     """A process that a signal killed before anything else went wrong, or for memory, which SLURM reports late."""
     memory = [*attempt.noted(Sign.HOST_OOM), *(each for each in attempt.all(Exited) if each.out_of_memory)]
-    stopped = Earliest(stops(attempt))
-    ending = Earliest([*stops(attempt), *waits(attempt)])
-    signalled = {each.pid for each in attempt.all(Signalled)}
+    stopped, ending = Earliest(attempt.stops), Earliest([*attempt.stops, *attempt.waits])
     failed = Earliest(each for each in attempt.all(Exited) if each.status > 0 and each.task is not None)
-    exits = [each for each in attempt.all(Exited) if -each.status in (signal.SIGKILL, *_FAULTS)]
-    exits = [each for each in exits if each.out_of_memory or not (each.pid in signalled or stopped.precedes(each))]
+    exits = _kills(attempt, stopped)
     killed = [each for each in exits if not (ending.precedes(each) or failed.precedes(each) or each.out_of_memory)]
-    if not killed and any(not stopped.precedes(each) or isinstance(each, Exited) for each in memory):
-        killed = [each for each in exits if each.status == -signal.SIGKILL and not each.out_of_memory] or exits
-        if not killed:
-            headline = "crash: a process of the job was killed because its node ran out of host memory"
-            sides = consequences(attempt)
-            notes = [cite(memory[0]), "the log does not show which rank it was"]
-            return conclusion(Outcome.CRASHED, "crash", headline, sides, _HOST_MEMORY, notes=notes)
-    if not killed:
+    if killed:
+        return _kill_conclusion(attempt, killed, memory)
+    if not any(not stopped.precedes(each) or isinstance(each, Exited) for each in memory):
         return None
+    if exits:
+        killed = [each for each in exits if each.status == -signal.SIGKILL and not each.out_of_memory]
+        return _kill_conclusion(attempt, killed or exits, memory)
+    headline = "crash: a process of the job was killed because its node ran out of host memory"
+    notes = [cite(memory[0]), "the log does not show which rank it was"]
+    return conclusion(Outcome.CRASHED, headline, consequences(attempt), _HOST_MEMORY, notes=notes)
+
+
+def _kills(attempt: LogAttempt, stopped: Earliest) -> list[Exited]:
+    """Deaths by SIGKILL or by a fault, but for those that a launcher or the scheduler meant."""
+    signalled = {each.pid for each in attempt.all(Signalled)}
+    exits = [each for each in attempt.all(Exited) if -each.status in (signal.SIGKILL, *_FAULTS)]
+    return [each for each in exits if each.out_of_memory or not (each.pid in signalled or stopped.precedes(each))]
+
+
+def _kill_conclusion(attempt: LogAttempt, killed: list[Exited], memory: Sequence[LogEvent]) -> LogConclusion:
     killed = [each for each in killed if each.status == killed[0].status]
     killed = [each for each in killed if each.rank is not None] or killed
     name = signal.Signals(-killed[0].status).name
@@ -112,7 +132,7 @@ def first_kill(attempt: LogAttempt) -> LogConclusion | None:
         help = "look for `Out of memory` in the node's `dmesg`, or see `sacct -j JOB -o State,MaxRSS`"
         notes = ["that is often the kernel's doing when host memory runs out, but the log does not show it"]
     sides = [quoting(killed, detail="killed first"), *consequences(attempt)]
-    return conclusion(Outcome.CRASHED, "crash", headline, sides, help, ranks_of(killed), notes)
+    return conclusion(Outcome.CRASHED, headline, sides, help, ranks_of(killed), notes)
 
 
 def describe(exits: list[Exited]) -> str:

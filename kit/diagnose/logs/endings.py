@@ -6,10 +6,10 @@ import shlex
 import signal
 
 from ...format.launch import Outcome
-from ...model.job_log import GOES_ON, ErrorKind, Exited, LogAttempt, Raised, Sign, Signalled
+from ...model.job_log import GOES_ON, Earliest, ErrorKind, Exited, LogAttempt, Raised, Sign, Signalled
+from ...verdict.kinds import TRACED
 from ...verdict.verdict import name_ranks
 from .crashes import describe, lost_peers
-from .order import Earliest, stops
 from .quotes import (
     ADD_OTHER_NODES,
     FIND_OUT,
@@ -35,7 +35,7 @@ def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
     folder = shlex.quote(folders[-1].details[0]) if folders else "FOLDER"
     headline = f"ranktrace traced this job, and its verdict was {outcome}"
     help = f"read the lines above {at(verdicts[-1])}, or run `ranktrace diagnose {folder}`"
-    return conclusion(outcome, "traced", headline, [], help, notes=[cite(verdicts[-1])])
+    return conclusion(outcome, headline, [], help, notes=[cite(verdicts[-1])], kind=TRACED)
 
 
 def never_started(attempt: LogAttempt) -> LogConclusion | None:
@@ -63,17 +63,17 @@ def never_started(attempt: LogAttempt) -> LogConclusion | None:
         headline = "stall: a wait for another process to join at the store timed out"
     help = "check that every node starts, with the same world size and master address, and can reach that port"
     notes = [cite(reports[0]), "the log does not show which are missing"]
-    return conclusion(Outcome.STALLED, "stall", headline, [], help, notes=notes)
+    return conclusion(Outcome.STALLED, headline, [], help, notes=notes)
 
 
 def stuck_watchdog(attempt: LogAttempt) -> LogConclusion | None:
     if stuck := attempt.noted(Sign.STUCK_WATCHDOG):
         headline = f"stall: NCCL's watchdog was itself blocked on {who(stuck)}, as by a CUDA call that never returns"
         notes = ["that names no collective, and a rank that only waited can print it too"]
-        return conclusion(Outcome.STALLED, "stall", headline, [quoting(stuck)], FIND_OUT, notes=notes)
+        return conclusion(Outcome.STALLED, headline, [quoting(stuck)], FIND_OUT, notes=notes)
     if waited := [each for each in attempt.noted(Sign.WAITED) if not lost_peers(attempt)]:
         headline = "stall: a collective timed out or failed, but the lines that say which are not here"
-        return conclusion(Outcome.STALLED, "stall", headline, [quoting(waited)], f"diagnose the whole log; or {RERUN}")
+        return conclusion(Outcome.STALLED, headline, [quoting(waited)], f"diagnose the whole log; or {RERUN}")
     return None
 
 
@@ -86,21 +86,16 @@ def cancelled(attempt: LogAttempt) -> LogConclusion | None:
     if reason == "time limit":
         notes.append("the log does not show whether the job was hung or only needed longer")
         help = f"if it was still training, ask for more time; if not, {RERUN}, which ends a deadlock at once"
-        return conclusion(
-            Outcome.TIMEOUT, "timeout", "timeout: SLURM ended the job at its time limit", [], help, notes=notes
-        )
+        return conclusion(Outcome.TIMEOUT, "timeout: SLURM ended the job at its time limit", [], help, notes=notes)
     if reason == "node failure":
-        headline, help = (
-            "crash: SLURM ended the job after a node failure",
-            "see `sacct -j JOB` and `sinfo -R` for the node",
-        )
-        return conclusion(Outcome.CRASHED, "crash", headline, [], help, notes=notes)
+        help = "see `sacct -j JOB` and `sinfo -R` for the node"
+        return conclusion(Outcome.CRASHED, "crash: SLURM ended the job after a node failure", [], help, notes=notes)
     headline = f"interrupted: SLURM cancelled the job, due to {reason}"
-    return conclusion(Outcome.INTERRUPTED, "interrupted", headline, [], "resume it from a checkpoint", notes=notes)
+    return conclusion(Outcome.INTERRUPTED, headline, [], "resume it from a checkpoint", notes=notes)
 
 
 def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
-    stopped = Earliest(stops(attempt))
+    stopped = Earliest(attempt.stops)
     if not (lost := [each for each in lost_peers(attempt) if not stopped.precedes(each)]):
         return None
     exits = attempt.all(Exited)
@@ -115,11 +110,11 @@ def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
     notes = network_notes(attempt)
     notes.append("a peer that crashed, was killed or finished early has this effect, and so does a network fault")
     sides = [quoting(lost, op_of(lost[0].stack), "lost a peer", lost[0].stack)]
-    return conclusion(Outcome.CRASHED, "crash", headline, sides, ADD_OTHER_NODES, gone, notes)
+    return conclusion(Outcome.CRASHED, headline, sides, ADD_OTHER_NODES, gone, notes)
 
 
 def failed_silently(attempt: LogAttempt) -> LogConclusion | None:
-    stopped = Earliest([*stops(attempt), *(each for each in attempt.all(Raised) if each.kind is ErrorKind.SIGNAL)])
+    stopped = Earliest([*attempt.stops, *(each for each in attempt.all(Raised) if each.kind is ErrorKind.SIGNAL)])
     exits = [
         each for each in attempt.all(Exited) if each.status and not each.was_terminated and not stopped.precedes(each)
     ]
@@ -134,9 +129,7 @@ def failed_silently(attempt: LogAttempt) -> LogConclusion | None:
     headline = f"crash: {describe(same)} {how}, and the log does not show why"
     notes = [] if is_plain else ["it may only have waited for another rank, or lost one"]
     help = f"give ranktrace diagnose the ranks' own output too, if that went to other files; or {RERUN}"
-    return conclusion(
-        Outcome.CRASHED, "crash", headline, [quoting(same)], help, ranks_of(same) if is_plain else (), notes
-    )
+    return conclusion(Outcome.CRASHED, headline, [quoting(same)], help, ranks_of(same) if is_plain else (), notes)
 
 
 def interrupted(attempt: LogAttempt) -> LogConclusion | None:
@@ -152,4 +145,4 @@ def interrupted(attempt: LogAttempt) -> LogConclusion | None:
     sides = [quoting([each], op_of(each.stack), "was here", each.stack) for each in raised if each.rank is not None]
     headline = "interrupted: the job was cancelled, or sent a signal"
     notes = [cite(signs[0]), "the log shows no failure before that, nor whether the job was hung"]
-    return conclusion(Outcome.INTERRUPTED, "interrupted", headline, sides, f"if it was hung, {RERUN}", notes=notes)
+    return conclusion(Outcome.INTERRUPTED, headline, sides, f"if it was hung, {RERUN}", notes=notes)

@@ -10,16 +10,16 @@ from pathlib import Path
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...model.collective import Failure
-from ...model.job_log import ErrorKind, JobLog, LogAttempt, Raised, Sign, TimedOut
+from ...model.job_log import Earliest, ErrorKind, JobLog, LogAttempt, Raised, Sign, TimedOut
 from ...model.recording import Recording
 from ...sources.compression import is_text, start_of
 from ...sources.logs.job import read_logs
 from ...sources.paths import Inputs
+from ...verdict.kinds import MISMATCH
 from ...verdict.verdict import Verdict, name_ranks
 from ..source import Source
 from ..wording import count_findings, plural
 from . import crashes, endings, mismatches, stalls
-from .order import Earliest, stops
 from .quotes import RERUN, LogConclusion, cite
 
 LIMIT = "read from console output, which holds only what the ranks printed"
@@ -70,7 +70,7 @@ class LogSource(Source):
             return True
         first = own.findings[0]
         if own.outcome == Outcome.CRASHED:
-            return bool(first.ranks) or (first.kind == "mismatch" and other.outcome != Outcome.CRASHED)
+            return bool(first.ranks) or (first.declaration is MISMATCH)
         knows_more = own.outcome == Outcome.DEADLOCK or bool(first.ranks)
         return knows_more and bool(other.missing_ranks) and other.outcome != Outcome.DEADLOCK
 
@@ -114,11 +114,11 @@ def _judge(log: JobLog) -> Verdict:
         verdict.missing_ranks = last.missing
     for number, attempt in enumerate(earlier, log.starts - len(earlier)):
         if failed := _conclude(attempt):
-            headline = f"attempt {number} of {log.starts}: {failed[1].headline}"
+            finding = failed[1].in_other_attempt(f"{number} of {log.starts}")
             if concluded:
-                verdict.findings.append(replace(failed[1], severity="warning", headline=headline))
+                verdict.findings.append(finding)
             else:  # The job got over it.
-                verdict.notes.append(headline)
+                verdict.notes.append(finding.headline)
     backends = {each.backend for each in last.all(TimedOut)}
     verdict.backend = "nccl" if "nccl" in backends else "gloo" if backends else ""
     verdict.device = "cuda" if verdict.backend == "nccl" else ""
@@ -136,7 +136,7 @@ def _judge(log: JobLog) -> Verdict:
 
 
 def _conclude(attempt: LogAttempt) -> LogConclusion | None:
-    stopped = Earliest(stops(attempt))
+    stopped = Earliest(attempt.stops)
     events = [event for event in attempt.events if not (isinstance(event, TimedOut) and stopped.precedes(event))]
     attempt = replace(attempt, events=events)
     return next(filter(None, (rule(attempt) for rule in RULES)), None)

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ...format.launch import Outcome
 from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, Exited, LogAttempt, Raised, Sign, TimedOut
 from ...model.ops import traits_of
-from ..outcomes import after_mismatch
+from ...verdict.verdict import Side
+from ..outcomes import after_mismatch, mismatch_kind
 from ..wording import plural, verb
 from .groups import MESSAGES, by_collective, first_timeouts, with_snapshot, world_ranks
 from .quotes import RERUN, LogConclusion, conclusion, op_of, quoting, ranks_of, timeout_sides
@@ -26,6 +28,12 @@ def odd_ones(attempt: LogAttempt, sets: Sequence[Sequence[Event]], size: int) ->
     silent = max(size - len(most) - len(odd), 0)
     is_size_known = attempt.is_world_stated or attempt.own_file or (attempt.all(Exited) and not attempt.has_gaps)
     return odd if len(most) >= 3 * len(odd) or (is_size_known and len(most) > len(others[0]) + silent) else []
+
+
+def _conclusion(
+    outcome: Outcome | None, headline: str, sides: list[Side], ranks: Iterable[int] = (), notes: Iterable[str] = ()
+) -> LogConclusion:
+    return conclusion(outcome or Outcome.UNKNOWN, headline, sides, _HELP, ranks, notes, mismatch_kind(outcome))
 
 
 def _doing(events: Sequence[Event], what: str) -> str:
@@ -84,7 +92,7 @@ def _watchdog_conclusion(
         notes.append("these lines name no group, and are taken to be of one")
     in_it = set(members)
     sides = timeout_sides(members, sized) + timeout_sides(each for each in timeouts if each not in in_it)
-    return conclusion(*after_mismatch(timed_out=True), headline, sides, _HELP, ranks_of(odd), notes)
+    return _conclusion(after_mismatch(timed_out=True), headline, sides, ranks_of(odd), notes)
 
 
 def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
@@ -110,11 +118,11 @@ def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     ]
     if len(sets) < 2:
         headline = f"mismatch: {_doing(sets[0], sets[0][0].op)}, and another rank's collective differs from it"
-        return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP)
+        return _conclusion(after_mismatch(failed_after_s=0), headline, sides)
     names = [own[0].op + (f" of {own[0].tensors}" if sized else "") for own in sets]
     headline = f"mismatch: {_contrast(map(_doing, sets, names))}"
     odd = odd_ones(attempt, sets, attempt.world if all(place == rank for place, rank in pairs) else 0)
-    return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP, ranks_of(odd), [_EARLIER])
+    return _conclusion(after_mismatch(failed_after_s=0), headline, sides, ranks_of(odd), [_EARLIER])
 
 
 def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
@@ -124,4 +132,4 @@ def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     headline = "mismatch: Gloo was sent more data than a rank expected, so the ranks' collectives differ in size"
     note = "the rank that reports this expected less, which does not show that it is the one at fault"
     sides = [quoting(reports, op_of(stack), stack=stack)]
-    return conclusion(*after_mismatch(failed_after_s=0), headline, sides, _HELP, notes=[note])
+    return _conclusion(after_mismatch(failed_after_s=0), headline, sides, notes=[note])

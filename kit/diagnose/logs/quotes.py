@@ -12,6 +12,7 @@ from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...frameworks.purposes import classify_stack
 from ...model.job_log import LogAttempt, LogEvent, Raised, Sign, TimedOut
+from ...verdict.kinds import CRASH, INTERRUPTED, STALL, TIMEOUT, Kind
 from ...verdict.verdict import Finding, Place, Side, name_ranks
 from ..wording import distinct, plural, stack_places, worth_showing
 
@@ -22,6 +23,12 @@ _MOST_SIDES = 6
 _LONGEST_QUOTE = 200
 _LOGGER = re.compile(r"^(\[[EWIF]\d{0,4} [^\]]*\]|[EWIF]\d{4} [^\]]*\]) ")
 _COLLECTIVE = re.compile(r"all_\w+|broadcast\w*|\w*barrier|reduce\w*|gather\w*|scatter\w*|i?send\w*|i?recv\w*")
+_USUAL_KINDS = {
+    Outcome.CRASHED: CRASH,
+    Outcome.STALLED: STALL,
+    Outcome.TIMEOUT: TIMEOUT,
+    Outcome.INTERRUPTED: INTERRUPTED,
+}
 
 LogConclusion = tuple[Outcome, Finding]
 
@@ -61,7 +68,7 @@ def network_notes(attempt: LogAttempt) -> list[str]:
 def quoting(events: Sequence[LogEvent], op: str = "", detail: str = "", stack: Stack = ()) -> Side:
     """Ranks that printed the same thing, with the first one's line and the user's lines on its stack."""
     ranks, first = ranks_of(events), events[0]
-    quote = Place(ranks_of([first]), first.line.file, first.line.number, "in the log", said(first))
+    quote = Place(ranks_of([first]), first.line.file, first.line.number, "in the log", said(first), is_incidental=True)
     return Side(ranks, op, detail=detail, places=[*worth_showing(stack_places(stack, ranks, "here")), quote])
 
 
@@ -100,12 +107,12 @@ def timeout_sides(timeouts: Iterable[TimedOut], sized: bool = False) -> list[Sid
 
 def conclusion(
     outcome: Outcome,
-    kind: str,
     headline: str,
     sides: list[Side],
     help: str,
     ranks: Iterable[int] = (),
     notes: Iterable[str] = (),
+    kind: Kind | None = None,
 ) -> LogConclusion:
     """Lines whose rank is not known are quoted in notes: a side is about ranks."""
     placed = [side for side in sides if side.ranks][:_MOST_SIDES]
@@ -114,7 +121,9 @@ def conclusion(
         for side in [side for side in sides if not side.ranks][:_MOST_SIDES]
         for place in side.places
     ]
-    places = distinct(place for side in sides for place in side.places if place.note != "in the log")
-    finding = Finding("error", kind, headline, places=places, help=help, ranks=sorted(ranks), sides=placed)
+    places = distinct(place for side in sides for place in side.places if not place.is_incidental)
+    finding = Finding.of(
+        kind or _USUAL_KINDS[outcome], headline, places=places, help=help, ranks=sorted(ranks), sides=placed
+    )
     finding.notes = [*unplaced, *notes]
     return outcome, finding

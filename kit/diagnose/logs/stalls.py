@@ -11,6 +11,7 @@ from ...format.launch import Outcome
 from ...model.job_log import (
     DEFAULT_GROUP,
     DesyncReport,
+    Earliest,
     ErrorKind,
     Exited,
     GroupProgress,
@@ -26,7 +27,6 @@ from ..wording import verb
 from .crashes import lost_peers
 from .groups import MESSAGES, first_timeouts, world_ranks
 from .mismatches import odd_ones
-from .order import Earliest
 from .quotes import (
     ADD_OTHER_NODES,
     FIND_OUT,
@@ -57,18 +57,18 @@ def stall(attempt: LogAttempt) -> LogConclusion | None:
     if late := _never_came(attempt, timeouts):
         headline = f"stall: {name_ranks(ranks_of(late))} never came, and {waiting}"
         sides = [quoting(late, detail="had not reached it"), *_last_seen(attempt, ranks_of(late)), *sides]
-        return conclusion(Outcome.STALLED, "stall", headline, sides, _LATE_HELP, ranks_of(late), [_WHY])
+        return conclusion(Outcome.STALLED, headline, sides, _LATE_HELP, ranks_of(late), [_WHY])
     if silent := _silent(attempt, timeouts):
         headline = f"stall: {waiting}, probably for {name_ranks(silent)}, which reported no timeout"
         sides = [*(_last_seen(attempt, silent) or [Side(silent, "", detail="reported no timeout")]), *sides]
         notes = ["silence is no proof: a rank may be ended just before its own timeout", _WHY]
-        return conclusion(Outcome.STALLED, "stall", headline, sides, _LATE_HELP, silent, notes)
+        return conclusion(Outcome.STALLED, headline, sides, _LATE_HELP, silent, notes)
     if behind := _behind(attempt, timeouts):
         headline = (
             f"stall: {verb(behind, 'is', 'are')} stuck in an earlier collective than the other ranks, which waited"
         )
         help = f"look for a fault of that rank's GPU or network link; to rule out a mismatch, {RERUN}"
-        return conclusion(Outcome.STALLED, "stall", headline, sides, help, behind)
+        return conclusion(Outcome.STALLED, headline, sides, help, behind)
     return _in_different_calls(attempt, timeouts) or _undecided(attempt, timeouts, reports, waiting)
 
 
@@ -118,26 +118,37 @@ def _silent(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
     raised = [each for each in attempt.all(Raised) if each.kind is ErrorKind.PEER]
     placed = _waiters(attempt, timeouts) | set(ranks_of(raised))
     unplaced = {each.line for each in [*timeouts, *lost_peers(attempt)] if each.rank is None}
-    whole = {each.line for each in attempt.all(TimedOut)}
-    torn = [each for each in attempt.noted(Sign.WAITED) if "WorkNCCL" in each.line.text and each.line not in whole]
-    is_anyones = any(each.rank is None for each in torn) and all(each.line.speaker.rank is None for each in timeouts)
-    if attempt.has_gaps or is_anyones or len(unplaced) > len(failed - placed):
+    if attempt.has_gaps or _has_anyones_timeout(attempt, timeouts) or len(unplaced) > len(failed - placed):
         return []
-    numbers = {each.sequence for each in timeouts}
-    number = min((each.sequence or 0 for each in timeouts if each.group == DEFAULT_GROUP), default=0)
-    arrived = [
-        each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP and each.enqueued >= number > 0
-    ]
-    waited = placed | failed | set(ranks_of(arrived))
-    waited.update(*(each.group_ranks for each in attempt.all(DesyncReport) if each.joined and each.sequence in numbers))
-    timed_out = Earliest(timeouts)
-    ends = [*exits, *attempt.noted(Sign.CANCELLED)]
-    is_whole = any(timed_out.precedes(each) or each.part not in {own.part for own in timeouts[:1]} for each in ends)
-    held = attempt.held if is_whole else attempt.own_file
+    waited = placed | failed | _arrived(attempt, timeouts)
+    held = attempt.held if _reaches_the_end(attempt, timeouts) else attempt.own_file
     # Of two ranks, one can only have waited for the other.
     is_pair = attempt.world == 2 and (attempt.is_world_stated or len({each.pid for each in attempt.all(Signalled)}) < 2)
     is_most = 2 * len(waited) > attempt.world or is_pair
     return sorted(held - waited) if is_most else []
+
+
+def _has_anyones_timeout(attempt: LogAttempt, timeouts: list[TimedOut]) -> bool:
+    """Whether a timeout's line is so torn that it could be any rank's."""
+    whole = {each.line for each in attempt.all(TimedOut)}
+    torn = [each for each in attempt.noted(Sign.WAITED) if "WorkNCCL" in each.line.text and each.line not in whole]
+    return any(each.rank is None for each in torn) and all(each.line.speaker.rank is None for each in timeouts)
+
+
+def _arrived(attempt: LogAttempt, timeouts: list[TimedOut]) -> set[int]:
+    """The ranks that had issued the collective that timed out, by their own counts or by torch's report."""
+    numbers = {each.sequence for each in timeouts}
+    first = min((each.sequence or 0 for each in timeouts if each.group == DEFAULT_GROUP), default=0)
+    counts = [each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP]
+    reports = [each for each in attempt.all(DesyncReport) if each.joined and each.sequence in numbers]
+    counted = ranks_of(each for each in counts if each.enqueued >= first > 0)
+    return set(counted).union(*(each.group_ranks for each in reports))
+
+
+def _reaches_the_end(attempt: LogAttempt, timeouts: list[TimedOut]) -> bool:
+    timed_out, first_part = Earliest(timeouts), timeouts[0].part if timeouts else None
+    ends = [*attempt.all(Exited), *attempt.noted(Sign.CANCELLED)]
+    return any(timed_out.precedes(each) or each.part != first_part for each in ends)
 
 
 def _last_seen(attempt: LogAttempt, ranks: list[int]) -> list[Side]:
@@ -178,15 +189,8 @@ def _in_different_calls(attempt: LogAttempt, timeouts: list[TimedOut]) -> LogCon
     sides = [quoting(own, op, stack=own[0].stack) for op, own in sets]
     note = "that is probably a mismatch, but these lines give no group and no position, so it is not proven"
     odd = ranks_of(odd_ones(attempt, list(alike.values()), attempt.world))
-    return conclusion(
-        Outcome.STALLED,
-        "stall",
-        f"stall: a wait timed out, and {doing}",
-        sides,
-        f"{RERUN}, which proves it",
-        odd,
-        [note],
-    )
+    headline = f"stall: a wait timed out, and {doing}"
+    return conclusion(Outcome.STALLED, headline, sides, f"{RERUN}, which proves it", odd, [note])
 
 
 def _undecided(
@@ -210,4 +214,4 @@ def _undecided(
     elif unheard:
         notes.append(f"{name_ranks(unheard)} reported no timeout here, which is too little to blame a rank")
     sides = timeout_sides(timeouts)
-    return conclusion(Outcome.STALLED, "stall", f"stall: {waiting}; {ending}", sides, help, notes=notes)
+    return conclusion(Outcome.STALLED, f"stall: {waiting}; {ending}", sides, help, notes=notes)

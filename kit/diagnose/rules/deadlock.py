@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from ...format.launch import Outcome
-from ...verdict.kinds import DEADLOCK, MISMATCH
 from ...verdict.verdict import Finding
 from ..disagreements import Slot
 from ..evidence import Conclusion, Evidence
 from ..out_of_step import explain_divergence
-from ..outcomes import after_mismatch, is_timeout
+from ..outcomes import after_mismatch, is_timeout, mismatch_kind
 from .stall import unproven_outcome
 
 
@@ -20,7 +19,7 @@ def mismatch(evidence: Evidence) -> Conclusion | None:
     slot = min(harmful, key=lambda slot: slot.time, default=None)
     if not slot or (dead and dead[0].own and dead[0].time < slot.time):
         return None
-    outcome, _ = after_mismatch(
+    outcome = after_mismatch(
         failed_after_s=(dead[0].time - slot.time) / 1e9 if dead and evidence.ended_by_itself else None,
         hung=bool(waits.stuck or dead),
         timed_out=bool(dead) and is_timeout(dead[0].failure),
@@ -44,5 +43,5 @@ def _explain(evidence: Evidence, outcome: Outcome | None, slot: Slot | None) -> 
     if outcome is Outcome.DEADLOCK and evidence.attempt.missing and evidence.missing_may_come:
         # With nodes out of sight, the evidence is shown but the verdict is withheld.
         outcome = unproven_outcome(evidence.stopped)
-    kind = DEADLOCK if outcome is Outcome.DEADLOCK else MISMATCH
+    kind = mismatch_kind(outcome)
     return outcome, *explain_divergence(evidence.attempt, evidence.waits, slot, kind.name)

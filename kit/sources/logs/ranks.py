@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import signal
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from ...model.job_log import (
     DEFAULT_GROUP,
@@ -136,27 +137,33 @@ def _node_offsets(
     offsets: defaultdict[NodeKey, set[int]] = defaultdict(set)
     local_ranks: defaultdict[NodeKey, set[int]] = defaultdict(set)
     guesses: defaultdict[NodeKey, set[int]] = defaultdict(set)
-    for event in attempt.events:
-        local_rank = event.local_rank if isinstance(event, Exited) else event.line.speaker.local_rank
-        if isinstance(event, WorldSize) and len(event.members) > 1:
-            offsets[_node(event)].add(event.members.start)
-        if local_rank is not None:
-            local_ranks[_node(event)].add(local_rank)
-            if event.rank is not None and event.rank >= local_rank:
-                offsets[_node(event)].add(event.rank - local_rank)
-            elif isinstance(event, TimedOut | CaughtMismatch) and event.group_rank is not None:
-                guesses[_node(event)].add(event.group_rank - local_rank)
-    for each in speakers | files:
-        if each.node and each.local_rank is not None:
-            local_ranks[each.node, None].add(each.local_rank)
-            if each.rank is not None and each.rank >= each.local_rank:
-                offsets[each.node, None].add(each.rank - each.local_rank)
+    for size in attempt.all(WorldSize):
+        if len(size.members) > 1:
+            offsets[_node(size)].add(size.members.start)
+    for node, local_rank, rank, group_rank in _local_ranks(attempt, speakers | files):
+        local_ranks[node].add(local_rank)
+        if rank is not None and rank >= local_rank:
+            offsets[node].add(rank - local_rank)
+        elif group_rank is not None:
+            guesses[node].add(group_rank - local_rank)
     for node, own in local_ranks.items():
         if not offsets[node] and len(guesses[node]) == 1 and min(guesses[node]) >= 0:
             offsets[node] = guesses[node]
         elif not offsets[node] and len(local_ranks) == 1 and _is_only_node(attempt, max(own) + 1, speakers, stated):
             offsets[node] = {0}
     return offsets
+
+
+def _local_ranks(attempt: LogAttempt, speakers: set[Speaker]) -> Iterator[tuple[NodeKey, int, int | None, int | None]]:
+    """Each mention of a local rank, after its node, and before its ranks in the world and in a group, if known."""
+    for event in attempt.events:
+        local_rank = event.local_rank if isinstance(event, Exited) else event.line.speaker.local_rank
+        group_rank = event.group_rank if isinstance(event, TimedOut | CaughtMismatch) else None
+        if local_rank is not None:
+            yield _node(event), local_rank, event.rank, group_rank
+    for speaker in speakers:
+        if speaker.node and speaker.local_rank is not None:
+            yield (speaker.node, None), speaker.local_rank, speaker.rank, None
 
 
 def _is_only_node(attempt: LogAttempt, local_size: int, speakers: set[Speaker], stated: int) -> bool:
