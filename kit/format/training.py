@@ -204,7 +204,7 @@ class RowsEntry:
 
 @dataclass(frozen=True)
 class ScoreEntry:
-    """An evaluation's value that was given to a logger of Fabric's or Accelerate's, for the `number`th time."""
+    """An evaluation's value that was given to a framework's logger, for the `number`th time."""
 
     name: str
     number: int

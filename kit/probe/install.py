@@ -5,11 +5,14 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from ..format.settings import Settings, rank_from_environment
+from .adapters import ADAPTERS
+from .adapters.adapter import ProbeParts
+from .adapters.on_cpu import CpuChanges
 from .failures import Failures
 from .heartbeat import HeartbeatThread
 from .patching import ImportHooks
@@ -17,11 +20,8 @@ from .recorder import Recorder
 from .sampling import Sampler
 from .stack_requests import StackRequests
 
-if TYPE_CHECKING:
-    from .adapters.loops import Loops
-    from .adapters.steps import OptimizerSteps
-    from .adapters.values import Values
-    from .training.watch import TrainingWatch
+# A module's name, and what to do once the script has imported it.
+_Hook = tuple[str, Callable[[ModuleType], None]]
 
 
 class Probe:
@@ -31,6 +31,7 @@ class Probe:
         self._sampler = Sampler()
         self._heartbeat = HeartbeatThread(self._recorder, self._sampler)
         self._failures = Failures(self._recorder, self._sampler, self._heartbeat.catch_up)
+        self._parts = ProbeParts(settings, self._recorder, self._heartbeat, self._failures)
 
     def install(self) -> None:
         recorder = self._recorder
@@ -47,124 +48,53 @@ class Probe:
         atexit.register(recorder.guarded(self._heartbeat.stop))
         atexit.register(recorder.end_training, is_exit=True)
         atexit.register(self._failures.at_exit)
-        hooks = {
-            "multiprocessing.process": self._failures.watch_processes,
-            "torch.distributed.distributed_c10d": self._watch_torch,
-            "torch.distributed._symmetric_memory": self._watch_symmetric_memory,
-            "torch.utils.data": lambda module: self._training.watch_data(module),
-            "torch.nn.parallel.distributed": self._watch_ddp,
-            "torch.distributed.fsdp": self._watch_fsdp,
-            "torch.distributed.pipelining": self._watch_pipelines,
-            "accelerate.accelerator": self._watch_accelerate,
-            "transformers.trainer": self._watch_hugging_face,
-            "lightning.fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
-            "lightning_fabric.fabric": lambda module: self._training.watch_logger(module.Fabric, "log_dict"),
-            "torchmetrics.metric": self._watch_metrics,
-            "lightning.pytorch": self._watch_trainer,
-            "pytorch_lightning": self._watch_trainer,
-            "lightning.fabric": self._override_hardware,
-            "lightning_fabric": self._override_hardware,
-        }
-        ImportHooks({name: recorder.guarded(hook) for name, hook in hooks.items()}).install()
-        ImportHooks({"multiprocessing.process": recorder.guarded(stack_requests.watch_workers)}).install()
-        if self._settings.device == "cpu":
-            from .adapters.frameworks_on_cpu import FrameworksOnCpu
+        if self._settings.device == "cpu":  # First, so that the probe's other wrappers are outside these.
+            self._install_hooks(self._cpu_hooks())
+        own_hooks: list[_Hook] = [
+            ("multiprocessing.process", self._failures.watch_processes),
+            ("multiprocessing.process", stack_requests.watch_workers),
+            ("torch.distributed.distributed_c10d", self._watch_torch),
+            ("torch.distributed._symmetric_memory", self._watch_symmetric_memory),
+            ("torch.utils.data", lambda module: self._parts.training.watch_data(module)),
+        ]
+        self._install_hooks([*own_hooks, *self._adapter_hooks()])
 
-            on_cpu = FrameworksOnCpu(self._settings).hooks()
-            ImportHooks({name: recorder.guarded(hook) for name, hook in on_cpu.items()}).install()
+    def _install_hooks(self, hooks: Iterable[_Hook]) -> None:
+        by_module: dict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+        for name, hook in hooks:
+            by_module[name].append(self._recorder.guarded(hook))
 
-    @functools.cached_property
-    def _loops(self) -> Loops:
-        from .adapters.loops import Loops
+        def run_hooks(name: str, module: ModuleType) -> None:
+            for hook in by_module[name]:
+                hook(module)
 
-        return Loops(self._recorder)
+        ImportHooks({name: functools.partial(run_hooks, name) for name in by_module}).install()
 
-    @functools.cached_property
-    def _steps(self) -> OptimizerSteps:
-        from .adapters.steps import OptimizerSteps
+    def _cpu_hooks(self) -> Iterator[_Hook]:
+        cpu = CpuChanges(self._settings)
+        for adapter in reversed(ADAPTERS):
+            for name, hook in adapter.on_cpu.items():
+                yield name, functools.partial(hook, cpu)
 
-        return OptimizerSteps(self._recorder)
+    def _adapter_hooks(self) -> Iterator[_Hook]:
+        for adapter in reversed(ADAPTERS):
+            for name, logger in adapter.loggers.items():
+                yield name, functools.partial(self._watch_logger, *logger)
+            for name, hook in adapter.on_import.items():
+                yield name, functools.partial(hook, self._parts)
 
-    @functools.cached_property
-    def _logging(self) -> tuple[Loops, Values]:
-        from .adapters.observer import BackendObserver
-        from .adapters.values import Values
-
-        loops, values = self._loops, Values(self._recorder)
-        self._heartbeat.chores.append(values.flush)
-        observer = BackendObserver(self._recorder, loops, values, self._failures)
-        vars(sys.modules["_ranktrace"])["backend_observer"] = observer
-        return loops, values
-
-    @functools.cached_property
-    def _training(self) -> TrainingWatch:
-        from .training.watch import TrainingWatch
-
-        training = TrainingWatch(self._recorder)
-        self._heartbeat.chores.append(training.flush)
-        return training
+    def _watch_logger(self, class_name: str, method: str, module: ModuleType) -> None:
+        self._parts.training.watch_logger(getattr(module, class_name), method)
 
     def _watch_torch(self, module: ModuleType) -> None:
         from .capture.group_life import GroupLife
 
-        if self._settings.device == "cpu":
-            from .adapters.overrides import Overrides
-
-            Overrides(self._settings).watch_torch(module)
         GroupLife(self._recorder, self._heartbeat, self._failures).watch(module)
 
     def _watch_symmetric_memory(self, module: ModuleType) -> None:
         from .capture.blind_spots import watch_symmetric_memory
 
         watch_symmetric_memory(self._recorder, module)
-
-    def _watch_ddp(self, module: ModuleType) -> None:
-        from .adapters.ddp import watch_unused_parameters
-
-        watch_unused_parameters(module, self._recorder, self._failures)
-
-    def _watch_fsdp(self, module: ModuleType) -> None:
-        from .adapters.fsdp import watch_fsdp
-
-        watch_fsdp(self._recorder, self._steps)
-
-    def _watch_pipelines(self, module: ModuleType) -> None:
-        from .adapters.pipelining import watch_schedules
-
-        watch_schedules(self._recorder, self._steps)
-
-    def _watch_accelerate(self, module: ModuleType) -> None:
-        from .adapters.accelerate import watch_accelerator
-
-        self._training.watch_logger(module.Accelerator, "log")
-        watch_accelerator(module.Accelerator, self._recorder, self._steps)
-
-    def _watch_hugging_face(self, module: ModuleType) -> None:
-        from .adapters.hugging_face import HuggingFaceAdapter
-
-        HuggingFaceAdapter(self._recorder, self._loops).watch(module)
-
-    def _watch_metrics(self, module: ModuleType) -> None:
-        from .adapters.torchmetrics import watch_metrics
-
-        watch_metrics(module, self._recorder, *self._logging)
-
-    def _watch_trainer(self, module: ModuleType) -> None:
-        from .adapters import lightning_setup
-        from .adapters.lightning import LightningAdapter
-        from .adapters.steering import watch_lightning_steering
-
-        self._override_hardware(module)
-        if self._settings.fix:
-            lightning_setup.add_fixed_backend(module.__name__)
-        LightningAdapter(module.__name__, self._recorder, *self._logging, self._failures).watch()
-        watch_lightning_steering(module.__name__, self._recorder)
-
-    def _override_hardware(self, module: ModuleType) -> None:
-        if self._settings.ranks or self._settings.device != "auto":
-            from .adapters.overrides import Overrides
-
-            Overrides(self._settings).watch_lightning(module.__name__)
 
 
 def install() -> None:

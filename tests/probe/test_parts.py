@@ -14,7 +14,7 @@ import tqdm
 from kit.format import ownership
 from kit.format.records import State
 from kit.probe import threads
-from kit.probe.adapters.lightning import LightningAdapter
+from kit.probe.adapters.lightning import LightningLabels
 from kit.probe.adapters.loops import Loops
 from kit.probe.adapters.values import Values
 from kit.probe.capture import instructions
@@ -127,7 +127,7 @@ def test_what_a_frame_is_calling_is_read_from_its_bytecode(source, callee):
 def test_a_lightning_that_lacks_a_name_is_still_traced_and_says_what_is_lost(rank):
     recorder = rank.recorder
 
-    LightningAdapter("future_lightning", recorder, Loops(recorder), Values(recorder), None).watch()
+    LightningLabels("future_lightning", recorder, Loops(recorder), Values(recorder), None).watch()
 
     assert not recorder.broken
     assert "logged values in this version of future_lightning" in rank.read().limits[0]

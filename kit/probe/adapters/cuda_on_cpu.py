@@ -20,6 +20,19 @@ def _on_cpu(device: Any) -> Any:
     return torch.device("cpu") if is_gpu(device) else device
 
 
+def _call_on_cpu(function: Function, args: tuple, kwargs: Any) -> Any:
+    kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+    if name in ("cuda", "pin_memory"):
+        return args[0]
+    if name == "to" and len(args) > 1:
+        args = (args[0], _on_cpu(args[1]), *args[2:])
+    elif name == "_parse_to" and args:
+        args = (_on_cpu(args[0]), *args[1:])
+    if "device" in kwargs:
+        kwargs["device"] = _on_cpu(kwargs["device"])
+    return function(*args, **kwargs)
+
+
 def enable(state: Callable[[str], None]) -> None:
     if _modes:
         return
@@ -27,16 +40,7 @@ def enable(state: Callable[[str], None]) -> None:
 
     class StayOnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Function, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-            kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
-            if name in ("cuda", "pin_memory"):
-                return args[0]
-            if name == "to" and len(args) > 1:
-                args = (args[0], _on_cpu(args[1]), *args[2:])
-            elif name == "_parse_to" and args:
-                args = (_on_cpu(args[0]), *args[1:])
-            if "device" in kwargs:
-                kwargs["device"] = _on_cpu(kwargs["device"])
-            return function(*args, **kwargs)
+            return _call_on_cpu(function, args, kwargs)
 
     _modes.append(StayOnCpu)
     if hasattr(StayOnCpu, "__enter__"):  # torch 1.12 has no way to leave a mode on.

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from .. import inert, inert_torch
-from ..capture import torch_internals
+from .. import inert
 from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
-from .steps import OptimizerSteps
+from .adapter import Adapter, ProbeParts
+from .on_cpu import CpuChanges, edit_arguments
 
 _WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
-def watch_fsdp(recorder: Recorder, steps: OptimizerSteps) -> None:
-    _watch_fully_shard(recorder, steps)
-    _watch_wrapper_class(recorder, steps)
+def _watch_fsdp(parts: ProbeParts, module: ModuleType) -> None:
+    _watch_fully_shard(parts.recorder, parts.steps.forward)
+    _watch_wrapper_class(parts.recorder, parts.steps.forward)
 
 
 def _find(module: str) -> Any:
@@ -29,6 +30,8 @@ def _as_the_script_names_it(path: str) -> str:
 
 
 def _label(recorder: Recorder, owner: Any, function: str, path_of: Callable[..., str | None]) -> None:
+    from ..capture import torch_internals
+
     labels: dict[str | None, tuple[str, str]] = {}
 
     @wrap_if_present(owner, function)
@@ -45,11 +48,13 @@ def _label(recorder: Recorder, owner: Any, function: str, path_of: Callable[...,
             thread.shards_of = outer
 
 
-def _watch_fully_shard(recorder: Recorder, steps: OptimizerSteps) -> None:
+def _watch_fully_shard(recorder: Recorder, begin_step: Function) -> None:
+    from ..capture import torch_internals
+
     group_class = getattr(_find("_fully_shard._fsdp_param_group"), "FSDPParamGroup", None)
     for function in ("unshard", "post_backward"):
         _label(recorder, group_class, function, lambda group, *_: getattr(group, "_module_fqn", None))
-    begin = recorder.guarded(steps.forward)
+    begin = recorder.guarded(begin_step)
 
     @wrap_if_present(getattr(_find("_fully_shard._fsdp_state"), "FSDPState", None), "_root_pre_forward")
     def _(prepare: Function, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +63,10 @@ def _watch_fully_shard(recorder: Recorder, steps: OptimizerSteps) -> None:
         return prepare(*args, **kwargs)
 
 
-def _watch_wrapper_class(recorder: Recorder, steps: OptimizerSteps) -> None:
+def _watch_wrapper_class(recorder: Recorder, begin_step: Function) -> None:
+    from .. import inert_torch
+    from ..capture import torch_internals
+
     paths: inert.Notes[str] = inert.Notes()  # by a flat parameter's handle
     for function in ("_unshard", "_reduce_grad"):
         _label(recorder, _find("_runtime_utils"), function, lambda _, handle=None, *rest: paths.get(handle))
@@ -69,10 +77,24 @@ def _watch_wrapper_class(recorder: Recorder, steps: OptimizerSteps) -> None:
             for path, module in inert_torch.named_modules(wrapper):
                 if "flat_param" in inert.attributes(handle := inert_torch.state_of(module).get("_handle")):
                     paths.set(handle, path)
-        steps.forward()
+        begin_step()
 
     @wrap_if_present(_find("fully_sharded_data_parallel"), "_root_pre_forward")
     def _(prepare: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch_internals.is_compiling():
             begin(wrapper)
         return prepare(wrapper, *args, **kwargs)
+
+
+def _wrapper_on_cpu(cpu: CpuChanges, module: ModuleType) -> None:
+    def edit(given: dict[str, Any]) -> None:
+        cpu.state("FSDP's device_id became the CPU")
+        given["device_id"] = sys.modules["torch"].device("cpu")
+        if given.get("sync_module_states"):
+            cpu.state("sync_module_states needs a GPU and became False, so ranks keep their own initial weights")
+            given["sync_module_states"] = False
+
+    edit_arguments(module.FullyShardedDataParallel, edit)
+
+
+FSDP = Adapter(on_import={"torch.distributed.fsdp": _watch_fsdp}, on_cpu={"torch.distributed.fsdp": _wrapper_on_cpu})

@@ -7,27 +7,30 @@ import threading
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from ...format.moment import Moment, Phase, Stage
 from .. import inert
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
+from .adapter import Adapter, ProbeParts, count_in
 from .loops import Loops
-from .steering import WatchedFlag
+from .on_cpu import CpuChanges
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _IN_STEP, _AFTER_STEPS = int(Phase.OPTIMIZER_STEPS), int(Phase.OPTIMIZER_STEPS | Phase.TRAIN_LOOP_DONE)
 _AFTER_EVALUATION = ("on_log", "on_evaluate", "on_predict")
 
 
-class HuggingFaceAdapter:
+class _HuggingFaceLabels:
     def __init__(self, recorder: Recorder, loops: Loops) -> None:
         self._recorder, self._loops = recorder, loops
         self._event = ""
 
     def watch(self, module: ModuleType) -> None:
         """`module` is transformers.trainer."""
+        import torch
+
+        from .steering import WatchedFlag
+
         recorder, loops, callbacks = self._recorder, self._loops, sys.modules["transformers.trainer_callback"]
         follow, begin_step = recorder.guarded(self._follow), recorder.guarded(self._begin_step)
         for name in _FLAGS:
@@ -72,17 +75,17 @@ class HuggingFaceAdapter:
                 return evaluate(*args, **kwargs)
 
     def _begin_step(self, state: Any) -> None:
-        self._move(_IN_STEP, self._recorder.moment.epoch, _count(state, "global_step") + 1)
+        self._move(_IN_STEP, self._recorder.moment.epoch, count_in(state, "global_step") + 1)
 
     def _follow(self, event: str, state: Any) -> None:
         moment = self._recorder.moment
         if event == "on_epoch_begin":
             # A resumed run starts in a later epoch.
-            self._move(_IN_STEP, max(moment.epoch + 1, _count(state, "epoch")), _count(state, "global_step"))
+            self._move(_IN_STEP, max(moment.epoch + 1, count_in(state, "epoch")), count_in(state, "global_step"))
         elif event == "on_step_begin":
             self._begin_step(state)
         elif event == "on_epoch_end":
-            self._move(_AFTER_STEPS, moment.epoch, _count(state, "global_step"))
+            self._move(_AFTER_STEPS, moment.epoch, count_in(state, "global_step"))
         elif event in _AFTER_EVALUATION and moment.evaluating:
             self._loops.end_evaluation_steps()
 
@@ -90,5 +93,24 @@ class HuggingFaceAdapter:
         self._recorder.moment = Moment(self._recorder.moment.run, Stage.TRAIN, phase, 0, epoch, step)
 
 
-def _count(state: Any, name: str) -> int:
-    return int(inert.number(inert.attribute(state, name)) or 0)
+def _watch_trainer(parts: ProbeParts, module: ModuleType) -> None:
+    _HuggingFaceLabels(parts.recorder, parts.loops).watch(module)
+
+
+def _arguments_on_cpu(cpu: CpuChanges, module: ModuleType) -> None:
+    @wrap(module.TrainingArguments, "__post_init__")
+    def _(check: Function, arguments: Any) -> None:
+        if hasattr(arguments, "use_cpu") and not arguments.use_cpu:
+            cpu.state("TrainingArguments' use_cpu=False became True")
+            arguments.use_cpu = True
+        if arguments.tf32:
+            cpu.state("tf32=True became None")
+            arguments.tf32 = None
+        check(arguments)
+
+
+HUGGING_FACE = Adapter(
+    on_import={"transformers.trainer": _watch_trainer},
+    on_cpu={"transformers.training_args": _arguments_on_cpu},
+    packages=("transformers",),
+)

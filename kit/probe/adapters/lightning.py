@@ -11,15 +11,17 @@ from types import FrameType
 from typing import Any
 
 from ...format.entries import FactsEntry, MonitorEntry
+from ...format.loops import ValidationPlanEntry
 from ...format.moment import Stage
 from ...format.records import ValueKind
 from .. import inert, inert_torch, stacks
 from ..failures import Failures
-from ..patching import Function, wrap
+from ..patching import Function, wrap, wrap_if_present
 from ..recorder import OpenTrace, Recorder
 from ..threads import Reducing
 from .lightning_setup import find, has_backend
 from .loops import Loops
+from .steering import WatchedFlag
 from .values import KeyIdentity, LogOptions, Values, is_set, key_identity
 
 _STAGES = {"sanity_check": Stage.SANITY, "validate": Stage.VALIDATE, "test": Stage.TEST}
@@ -27,7 +29,7 @@ _FIXABLE = ("DDPStrategy", "DDPSpawnStrategy", "SingleDeviceStrategy", "FSDPStra
 _REPORTED_STEP, _REPORTED_EPOCH = int(ValueKind.REPORTED_STEP), int(ValueKind.REPORTED_EPOCH)
 
 
-class LightningAdapter:
+class LightningLabels:
     def __init__(self, package: str, recorder: Recorder, loops: Loops, values: Values, failures: Failures) -> None:
         self._package, self._recorder, self._failures = package, recorder, failures
         self._loops, self._values = loops, values
@@ -280,3 +282,32 @@ def _find_callback(frames: list[FrameType]) -> str:
         if frame.f_code.co_name == "_call_callback_hooks" and (callback := frame.f_locals.get("callback")) is not None:
             return inert.class_name(callback)
     return ""
+
+
+def watch_steering(package: str, recorder: Recorder) -> None:
+    """The flag that stops a fit, and the plan for validation."""
+    try:
+        trainer_class = find(package, "trainer.trainer:Trainer")
+        fit_loop = find(package, "loops.fit_loop:_FitLoop", "loops.fit_loop:FitLoop")
+    except AttributeError:  # The labels say what this version hides.
+        return
+    if not hasattr(trainer_class, "should_stop"):
+        trainer_class.should_stop = WatchedFlag(recorder, "trainer", "should_stop")
+
+    @recorder.guarded
+    def note_plan(trainer: Any) -> None:
+        in_lightning_1 = inert.attribute(trainer, "num_training_batches")
+        plan = (
+            inert.attribute(trainer, "fit_loop.max_batches", in_lightning_1),
+            inert.attribute(trainer, "val_check_batch"),
+        )
+        trace = recorder.trace
+        # Each is infinite for a loader without a length.
+        if trace and type(plan[0]) is int and type(plan[1]) is int and not trace.table.is_full(ValidationPlanEntry):
+            trace.table.add_once(ValidationPlanEntry(recorder.moment.run, plan[0], plan[1]))
+
+    @wrap_if_present(fit_loop, "on_advance_start")
+    def _(begin_epoch: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        result = begin_epoch(loop, *args, **kwargs)
+        note_plan(loop.trainer)
+        return result

@@ -1,14 +1,18 @@
-"""Changes how a Trainer is set up, where the user has asked for that: its hardware, and the fixed backend."""
+"""Lightning's adapter. Where the user asks, it changes a Trainer's hardware and adds the fixed backend."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .. import inert
 from ..patching import Function, wrap
+from .adapter import Adapter, ProbeParts
+
+REMAKES_LOADERS, SAMPLED_ROWS = "_reinstantiate_wrapped_cls", "dataset._sampler_list"
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def find(package: str, *paths: str) -> Any:
@@ -21,8 +25,13 @@ def find(package: str, *paths: str) -> Any:
     raise AttributeError(f"this version of {package} has no {paths[0]}")
 
 
-def override_hardware(package: str, adjust: Callable[[dict[str, Any]], None]) -> None:
-    """Let `adjust` edit the accelerator, devices and strategy that each Trainer or Fabric is given."""
+def follow_hardware_options(parts: ProbeParts, module: ModuleType) -> None:
+    """Apply --ranks and --device to the accelerator, devices and strategy that each Trainer or Fabric is given."""
+    if not parts.settings.ranks and parts.settings.device == "auto":
+        return
+    from .overrides import Overrides
+
+    package, adjust = module.__name__, Overrides(parts.settings).adjust
     connectors = "trainer.connectors.accelerator_connector"
     owner = find(
         package, f"{connectors}:_AcceleratorConnector", f"{connectors}:AcceleratorConnector", "connector:_Connector"
@@ -43,7 +52,7 @@ def move_strategy_to_cpu(strategy: Any) -> int | None:
     return len(devices) if devices else None
 
 
-def add_fixed_backend(package: str) -> None:
+def _add_fixed_backend(package: str) -> None:
     """Do what the entry point does, for an environment in which ranktrace is not installed."""
     module = sys.modules[f"{package}.trainer.connectors.callback_connector"]
     name = (
@@ -64,3 +73,21 @@ def has_backend(callbacks: list[Any]) -> bool:
     return any(
         name == "SafeLogging" for callback in inert.elements(callbacks) for name, _ in inert.classes_of(callback)
     )
+
+
+def _watch_trainer(parts: ProbeParts, module: ModuleType) -> None:
+    from .lightning import LightningLabels, watch_steering
+
+    follow_hardware_options(parts, module)
+    if parts.settings.fix:
+        _add_fixed_backend(module.__name__)
+    LightningLabels(module.__name__, parts.recorder, parts.loops, parts.values, parts.failures).watch()
+    watch_steering(module.__name__, parts.recorder)
+
+
+LIGHTNING = Adapter(
+    on_import=dict.fromkeys(_PACKAGES, _watch_trainer),
+    packages=_PACKAGES,
+    sampled_rows=SAMPLED_ROWS,
+    remakes_loaders_in=REMAKES_LOADERS,
+)

@@ -1,17 +1,14 @@
-"""Applies --ranks and --device to a script that is never edited, and states every change."""
+"""Applies --ranks and --device to a Trainer or Fabric, in a script that is never edited, and states every change."""
 
 from __future__ import annotations
 
-import functools
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from ...format.settings import ProbeMessage, Settings
-from ..patching import Function, wrap
 from . import cuda_on_cpu, lightning_setup
-from .frameworks_on_cpu import RANKS_FOR_ALL_GPUS
+from .on_cpu import RANKS_FOR_ALL_GPUS
 
 _SPAWNING = ("ddp_spawn", "ddp_fork", "ddp_notebook")
 
@@ -29,9 +26,6 @@ class Overrides:
             shown = repr(old) if isinstance(old, str | int | list | tuple | None) else type(old).__name__
             self._state(f"{reason}: {name}={shown} became {value!r}")
             given[name] = value
-
-    def watch_lightning(self, package: str) -> None:
-        lightning_setup.override_hardware(package, self.adjust)
 
     def adjust(self, given: dict[str, Any]) -> None:
         """Edit the hardware arguments of a Trainer or Fabric."""
@@ -78,29 +72,6 @@ class Overrides:
             self._set(given, "devices", count or self._settings.ranks or RANKS_FOR_ALL_GPUS, reason)
         if given.get("sync_batchnorm"):
             self._set(given, "sync_batchnorm", False, reason)
-
-    def watch_torch(self, module: ModuleType) -> None:
-        """With --device cpu, a group that asks for NCCL gets Gloo."""
-
-        def use_gloo(backend_at: int, create: Function, *args: Any, **kwargs: Any) -> Any:
-            backend = args[backend_at] if len(args) > backend_at else kwargs.get("backend")
-            if "nccl" in str(backend).lower():
-                self._state(f"--device cpu: backend={str(backend)!r} became 'gloo'")
-                cuda_on_cpu.enable(self._state)
-                if len(args) > backend_at:
-                    args = (*args[:backend_at], "gloo", *args[backend_at + 1 :])
-                else:
-                    kwargs["backend"] = "gloo"
-                kwargs.pop("pg_options", None)
-            kwargs.pop("device_id", None)
-            return create(*args, **kwargs)
-
-        wrap(module, "init_process_group")(functools.partial(use_gloo, 0))
-        wrap(module, "new_group")(functools.partial(use_gloo, 2))
-
-        @wrap(torch.cuda, "set_device")
-        def _(original: Function, device: Any) -> None:
-            cuda_on_cpu.enable(self._state)
 
 
 def _count(devices: Any) -> int | None:

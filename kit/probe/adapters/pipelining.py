@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import Any
 
 from ...format.loops import PipelineEntry
 from .. import inert
 from ..patching import Function, wrap_if_present
-from ..recorder import Recorder
 from ..training.lines import users_line
-from .steps import OptimizerSteps
+from .adapter import Adapter, ProbeParts, count_in
+from .on_cpu import CpuChanges, edit_arguments
 
 
-def watch_schedules(recorder: Recorder, steps: OptimizerSteps) -> None:
+def _watch_schedules(parts: ProbeParts, module: ModuleType) -> None:
+    recorder = parts.recorder
+
     @recorder.guarded
     def note(schedule: Any) -> None:
         stages = inert.elements(inert.attribute(schedule, "_stages")) or [inert.attribute(schedule, "_stage")]
-        trace, microbatches = recorder.trace, _count(schedule, "_n_microbatches")
+        trace, microbatches = recorder.trace, count_in(schedule, "_n_microbatches")
         if trace and stages[0] is not None and not trace.table.is_full(PipelineEntry):
-            numbers = tuple(_count(stage, "stage_index") for stage in stages)
-            trace.table.add_once(PipelineEntry(numbers, _count(stages[0], "num_stages"), microbatches, users_line()))
+            numbers = tuple(count_in(stage, "stage_index") for stage in stages)
+            trace.table.add_once(PipelineEntry(numbers, count_in(stages[0], "num_stages"), microbatches, users_line()))
 
-    begin = recorder.guarded(steps.forward)
+    begin = recorder.guarded(parts.steps.forward)
     schedules = sys.modules.get("torch.distributed.pipelining.schedules")
     for name in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
 
@@ -38,5 +41,15 @@ def watch_schedules(recorder: Recorder, steps: OptimizerSteps) -> None:
             return step(schedule, *args, **kwargs)
 
 
-def _count(owner: Any, name: str) -> int:
-    return int(inert.number(inert.attribute(owner, name)) or 0)
+def _stages_on_cpu(cpu: CpuChanges, module: ModuleType) -> None:
+    def edit(given: dict[str, Any]) -> None:
+        if cpu.stay_on_cpu(given.get("device")):
+            given["device"] = sys.modules["torch"].device("cpu")
+
+    edit_arguments(module._PipelineStageBase, edit)
+
+
+PIPELINING = Adapter(
+    on_import={"torch.distributed.pipelining": _watch_schedules},
+    on_cpu={"torch.distributed.pipelining.stage": _stages_on_cpu},
+)

@@ -1,4 +1,4 @@
-"""Notes what can send one rank's Trainer another way than the others': its flags, and its plan for validation."""
+"""Notes when the script raises a flag that can send one rank's Trainer another way than the others'."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from ...format.loops import FlagEntry, ValidationPlanEntry
+from ...format.loops import FlagEntry
 from .. import inert, inert_torch, stacks
-from ..patching import Function, wrap_if_present
 from ..recorder import Recorder
-from .lightning_setup import find
 
 
 class WatchedFlag:
@@ -35,31 +33,3 @@ class WatchedFlag:
         ):
             line = stacks.stack_of([caller])[0]
             trace.table.add(FlagEntry(self._shown, line, self._recorder.moment, trace.writer.calls.count))
-
-
-def watch_lightning_steering(package: str, recorder: Recorder) -> None:
-    try:
-        trainer_class = find(package, "trainer.trainer:Trainer")
-        fit_loop = find(package, "loops.fit_loop:_FitLoop", "loops.fit_loop:FitLoop")
-    except AttributeError:  # The main adapter says what this version hides.
-        return
-    if not hasattr(trainer_class, "should_stop"):
-        trainer_class.should_stop = WatchedFlag(recorder, "trainer", "should_stop")
-
-    @recorder.guarded
-    def note_plan(trainer: Any) -> None:
-        in_lightning_1 = inert.attribute(trainer, "num_training_batches")
-        plan = (
-            inert.attribute(trainer, "fit_loop.max_batches", in_lightning_1),
-            inert.attribute(trainer, "val_check_batch"),
-        )
-        trace = recorder.trace
-        # Each is infinite for a loader without a length.
-        if trace and type(plan[0]) is int and type(plan[1]) is int and not trace.table.is_full(ValidationPlanEntry):
-            trace.table.add_once(ValidationPlanEntry(recorder.moment.run, plan[0], plan[1]))
-
-    @wrap_if_present(fit_loop, "on_advance_start")
-    def _(begin_epoch: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
-        result = begin_epoch(loop, *args, **kwargs)
-        note_plan(loop.trainer)
-        return result

@@ -7,14 +7,15 @@ from types import ModuleType
 from typing import Any
 
 from .. import inert, stacks
-from ..capture import torch_internals
 from ..patching import Function, wrap
-from ..recorder import Recorder
-from .loops import Loops
-from .values import Values
+from .adapter import Adapter, ProbeParts
 
 
-def watch_metrics(module: ModuleType, recorder: Recorder, loops: Loops, values: Values) -> None:
+def _watch_metrics(parts: ProbeParts, module: ModuleType) -> None:
+    from ..capture import torch_internals
+
+    recorder, loops, values = parts.recorder, parts.loops, parts.values
+
     @wrap(module.Metric, "sync")
     def _sync(sync: Function, metric: Any, *args: Any, **kwargs: Any) -> Any:
         if torch_internals.is_compiling():
@@ -41,3 +42,6 @@ def watch_metrics(module: ModuleType, recorder: Recorder, loops: Loops, values: 
         if not torch_internals.is_compiling() and id(metric) in values.metrics:
             note_reset(metric)
         return reset(metric)
+
+
+TORCHMETRICS = Adapter(on_import={"torchmetrics.metric": _watch_metrics})

@@ -111,5 +111,5 @@ def generator_states(gpu: int | None) -> tuple[str, str, str, str]:
         digest_of(hash(tuple(torch.default_generator.get_state().tolist()))),
         "" if gpu is None else digest_of(torch.cuda.default_generators[gpu].get_state().tolist()),
         digest_of(hash(python.getstate()[1])) if python else "",
-        digest_of([each.tobytes() if is_numpy_array(each) else each for each in numpy_state.values()]),
+        digest_of([part.tobytes() if is_numpy_array(part) else part for part in numpy_state.values()]),
     )

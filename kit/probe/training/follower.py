@@ -15,6 +15,7 @@ import torch
 from ...format.frames import Frame
 from ...format.training import ForwardEntry, LineRole, ReplicaEntry, ScoreEntry
 from .. import inert, inert_torch, stacks
+from ..adapters import ADAPTERS
 from ..capture import device, torch_internals
 from ..recorder import OpenTrace, Recorder
 from ..sites import is_in_autograd
@@ -28,15 +29,7 @@ from .samplers import Samplers
 _MOST_REPLICAS, _MOST_FORWARDS, _MOST_SCORES, _SCORES_A_NAME = 200, 2000, 600, 3
 _DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 _HOOKS_THAT_DIFFER = (_DDP_HOOKS + "post_localSGD_hook", _DDP_HOOKS + "debugging_hooks")
-# Outermost first: a Trainer is built on the package that follows it.
-_FRAMEWORKS = (
-    "transformers",
-    "accelerate",
-    "lightning.pytorch",
-    "pytorch_lightning",
-    "lightning.fabric",
-    "lightning_fabric",
-)
+_WRAPPING_PACKAGES = [package for adapter in ADAPTERS for package in adapter.packages]
 _EVALUATION_NAME = re.compile(r"(^|[^a-z])(val|valid|validation|test|eval)([^a-z]|$)", re.IGNORECASE)
 
 
@@ -66,7 +59,7 @@ class TrainingFollower:
             self.trace.table.note_limit("too many DDP modules: the later ones were not compared between ranks")
             return
         modules = [stacks.module_of(frame) for frame in stacks.outward(sys._getframe())]
-        by = next((package for package in _FRAMEWORKS if any(each.startswith(package) for each in modules)), "")
+        by = next((package for package in _WRAPPING_PACKAGES if any(name.startswith(package) for name in modules)), "")
         module = inert_torch.child(wrapper, "module")
         kind = inert.class_name(inert_torch.uncompiled(module))
         entry = ReplicaEntry(name, self._wrapped[name], torch_internals.group_ranks(group), kind, by)
@@ -145,7 +138,7 @@ class TrainingFollower:
         if replicas is None:
             # ZeRO's inner optimizer holds a rank's own share. One in the backward pass holds a single parameter.
             is_partial = internals.is_in_outer_optimizer(optimizer) or is_in_autograd()
-            replicas = [each for each in self._replicas.values() if not is_partial and each.adopt(optimizer)]
+            replicas = [replica for replica in self._replicas.values() if not is_partial and replica.adopt(optimizer)]
             self._of_optimizer.set(optimizer, replicas)
         self.passes.stepped()
         for replica in replicas:
@@ -161,7 +154,7 @@ class TrainingFollower:
     def _is_inferring(self) -> bool:
         modules = [module for replica in list(self._replicas.values()) if (module := replica.module()) is not None]
         return not torch.is_grad_enabled() or any(
-            inert_torch.state_of(each).get("training") is False for each in modules
+            inert_torch.state_of(module).get("training") is False for module in modules
         )
 
     def pass_ended(self, followed: FollowedPass | None) -> None:
@@ -176,7 +169,7 @@ class TrainingFollower:
             replica.cite(LineRole.SCHEDULER)
 
     def scored(self, values: Any) -> None:
-        """Nothing but its name tells that a value given to Fabric's or Accelerate's logger is an evaluation's."""
+        """Nothing but its name tells that a value given to a framework's logger is an evaluation's."""
         for key, value in inert.items(values) or inert.items(inert.attribute(values, "data")):  # or a UserDict's
             name = inert.text(key) or ""
             if not _EVALUATION_NAME.search(name) or device.capturing():

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from .. import inert, inert_torch, stacks
+from ..adapters import ADAPTERS
 
-_REMAKES_LOADER = ("_reinstantiate_wrapped_cls", "prepare_data_loader")  # Lightning's and Accelerate's
+_REMAKES_LOADER = {adapter.remakes_loaders_in for adapter in ADAPTERS}
 
 
 def ddp_inputs(before_forward: FrameType) -> Any:
@@ -47,7 +48,7 @@ def runs_hooks_twice(optimizer: Any) -> bool:
 
 
 def scheduler_classes() -> list[type]:
-    kinds = {each for each in vars(torch.optim.lr_scheduler).values() if isinstance(each, type)}
+    kinds = {kind for kind in vars(torch.optim.lr_scheduler).values() if isinstance(kind, type)}
     return [kind for kind in kinds if "step" in vars(kind) and kind.__module__ == "torch.optim.lr_scheduler"]
 
 

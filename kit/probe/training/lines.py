@@ -34,7 +34,7 @@ def users_line() -> Frame | None:
 def users_files(*objects: Any) -> list[str]:
     """Those on this thread's stack, and those that define the objects' classes."""
     files = [frame.f_code.co_filename for frame in _users_frames()]
-    methods = (method for each in objects for method in inert.classes_of(each)[0][1].values())
+    methods = (method for owner in objects for method in inert.classes_of(owner)[0][1].values())
     return list(dict.fromkeys(files + [code.co_filename for code in map(_users_code, methods) if code]))
 
 
@@ -94,7 +94,7 @@ def _users_frames() -> Iterator[FrameType]:
 def _loop_start(frame: FrameType) -> int | None:
     """The first line of the innermost loop that a frame is in: a later instruction jumps back to there."""
     code, now = frame.f_code, frame.f_lasti
-    jumps = (each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs)
+    jumps = (op for op in dis.get_instructions(code) if op.opcode in dis.hasjrel or op.opcode in dis.hasjabs)
     line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     # An exception's handler also jumps back, from the end of the code, but to a later line than its own.
     starts = [

@@ -77,7 +77,7 @@ class Passes:
         identity = (made_at, read_at, inert.class_name(dataset), moment.run, moment.stage, moment.loader, models)
         number = self._passes_of_loop.total()
         loop = self._loops.get(identity, len(self._loops))
-        for earlier in [each for each in self._open if each.is_complete or each.entry.loop == loop]:
+        for earlier in [older for older in self._open if older.is_complete or older.entry.loop == loop]:
             self._close(earlier)
         if self._passes_of_loop[loop] >= _PASSES_A_LOOP or number >= _MOST_PASSES:
             return None
@@ -126,7 +126,7 @@ class Passes:
             if followed.stored:
                 _note_rows(followed, batch)
         plan, dealt = followed.plan, followed.dealt
-        # Lightning stops at the loader's length, and never asks for the batch after the last.
+        # A trainer may stop at the loader's length, and never ask for the batch after the last.
         if plan and dealt.rows == plan.sharding.rows and followed.fetched == dealt.batches:
             self.exhausted(followed)
         if followed.trains and followed.fetched > FIRST_BATCHES:
@@ -175,7 +175,7 @@ class Passes:
         )
 
         def add(_: Any) -> None:
-            self._table.add(replace(entry, batches=tuple(each.text for each in followed.digests)))
+            self._table.add(replace(entry, batches=tuple(digest.text for digest in followed.digests)))
 
         self._readback.read([], add)
 

@@ -49,7 +49,8 @@ class FollowedReplica:
         self._optimizers: list[weakref.ref] = []
         self._cited: set[LineRole] = set()
         tensors = (inert_torch.plain(parameter) for _, parameter in inert_torch.named_parameters(module))
-        self.gpu: int | None = next((each.device.index for each in tensors if each is not None and each.is_cuda), None)
+        gpus = (tensor.device.index for tensor in tensors if tensor is not None and tensor.is_cuda)
+        self.gpu: int | None = next(gpus, None)
         self.is_exempt = self.is_over = False
         self.reductions = self._unreduced = self._all_unreduced = 0
         # The step in progress. `_armed_at` counts the gradient collectives before its first synced forward pass.
@@ -83,9 +84,9 @@ class FollowedReplica:
         module = self.module()
         if module is None or (self.reductions and self.wrapper() is None):
             return False
-        if _parameter_ids(optimizer).isdisjoint(id(each) for _, each in inert_torch.named_parameters(module)):
+        if _parameter_ids(optimizer).isdisjoint(id(parameter) for _, parameter in inert_torch.named_parameters(module)):
             return False
-        self._optimizers = [each for each in self._optimizers if each() is not None and each() is not optimizer]
+        self._optimizers = [held for held in self._optimizers if held() is not None and held() is not optimizer]
         self._optimizers.append(weakref.ref(optimizer))
         return True
 
@@ -108,7 +109,7 @@ class FollowedReplica:
         return False
 
     def expect_gradients(self) -> None:
-        """Lightning's manual optimization has DDP reduce several times for one forward pass."""
+        """A trainer's manual optimization can have DDP reduce several times for one forward pass."""
         self._route = 0
 
     def has_just_had(self, optimizer: Any) -> bool:
@@ -168,7 +169,7 @@ class FollowedReplica:
         self._end_step(end)
 
     def _end_step(self, end: int = 0) -> None:
-        rates = [rate for each in self._rates.values() for rate in each]
+        rates = [rate for group_rates in self._rates.values() for rate in group_rates]
         start, loaded_before, flags, updates = self._start, self._loaded_before, self._flags, len(self._rates)
         self._begin_step()
         with self._trace.lock:

@@ -11,10 +11,11 @@ import torch
 from ...format.frames import Frame
 from ...format.training import Sharding
 from .. import inert
+from ..adapters import ADAPTERS
 
 MOST_POSITIONS = 20_000
-# They give each row once.
-_PLAIN_SAMPLERS = ("SequentialSampler", "RandomSampler", "SeedableRandomSampler")
+_OWN_SAMPLERS = {name: describe for adapter in ADAPTERS for name, describe in adapter.samplers.items()}
+_SAMPLED_ROWS = {adapter.sampled_rows for adapter in ADAPTERS if adapter.sampled_rows}
 
 
 class DealtRows:
@@ -68,8 +69,9 @@ class Samplers:
     def plan(self, source: Any) -> Plan | None:
         """`source` gives a loader its indices: a batch sampler, or a sampler."""
         data: Any = torch.utils.data
-        if inert.class_name(source) == "BatchSamplerShard":
-            return _accelerates_plan(source)
+        if describe := _OWN_SAMPLERS.get(inert.class_name(source)):
+            described = describe(source)
+            return Plan(*described) if described else None
         sampler = source if inert.is_a(source, data.DistributedSampler) else inert.attribute(source, "sampler")
         shard, shards, rows = (_integer(sampler, name) for name in ("rank", "num_replicas", "num_samples"))
         if not inert.is_a(sampler, data.DistributedSampler) or shard is None or shards is None or rows is None:
@@ -82,25 +84,12 @@ class Samplers:
             shard=shard,
             shards=shards,
             rows=rows,
-            # Lightning deals out what the script's own sampler gave, which may be any rows of the dataset.
-            dataset_rows=len(inert.elements(inert.attribute(sampler, "dataset._sampler_list"))),
+            dataset_rows=max(len(inert.elements(inert.attribute(sampler, path))) for path in _SAMPLED_ROWS),
             shuffles=shuffles,
             shuffle_seed=self._shuffle_seeds.get(sampler) if is_plain and shuffles else None,
             made_at=self._made_at.get(sampler),
         )
         return Plan(sharding)
-
-
-def _accelerates_plan(batches: Any) -> Plan | None:
-    """Accelerate deals out whole batches, and fills the last ones with rows from the start."""
-    shard, shards = _integer(batches, "process_index"), _integer(batches, "num_processes")
-    if shard is None or shards is None:
-        return None
-    inner = inert.attribute(batches, "batch_sampler")
-    sampler = inert.attribute(inner, "sampler")
-    is_plain = type(inner) is torch.utils.data.BatchSampler and inert.class_name(sampler) in _PLAIN_SAMPLERS
-    is_plain &= not (_integer(sampler, "replacement") or _integer(sampler, "_num_samples"))
-    return Plan(Sharding("Accelerate", shard, shards, 0, 0), is_plain)
 
 
 def _integer(owner: Any, name: str) -> int | None:
