@@ -126,7 +126,7 @@ def export(folder: Path, output: Path) -> None:
 
     refuse_other_format(output, JSON)
     diagnosis = Diagnosis.of(folder)
-    if diagnosis.recording.log and not diagnosis.recording.from_dumps:
+    if not diagnosis.source.has_traces:
         raise RanktraceError(f"{folder} is console output, which holds no trace to export")
     export_run(diagnosis, output)
     click.echo(output)

@@ -40,9 +40,9 @@ def rerun_with_fix(run: Run, settings: SimpleNamespace) -> Run | None:
         print("No rerun: the run was stopped.")
     elif not run.findings:
         print("No rerun: there is no finding to fix.")
-    elif run._recording.log and not run._recording.from_dumps:
+    elif not run._diagnosis.source.has_traces:
         print("No rerun: a log does not show whether the fixed backend would help. Set script to trace the job.")
-    elif any(launch.attachment for launch in run._recording.launches):
+    elif not run._diagnosis.source.has_collectives:
         print("No rerun of a job that ranktrace did not start. Set script to trace it.")
     elif not any(finding.fixed_by_backend for finding in run.findings):
         print("No rerun: the fixed backend does not cure what was found. The verdict's help says what to do.")

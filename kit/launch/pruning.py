@@ -150,7 +150,8 @@ def _diagnose(recording: Recording, attempt: Attempt) -> tuple[bool, set[tuple[s
 
 def _identity(finding: Finding) -> Hashable:
     lines = frozenset((place.file, place.line) for place in finding.places)
-    return _without_numbers(finding.headline), frozenset(finding.keys), lines
+    facts = dataclasses.replace(finding.facts, error_message=_without_numbers(finding.facts.error_message))
+    return frozenset(finding.keys), lines, facts
 
 
 def _without_numbers(text: str) -> str:

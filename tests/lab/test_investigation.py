@@ -23,6 +23,7 @@ WARNING = Finding("warning", "monitor", "warning: unsynced")
 
 def run_with(outcome, *findings, was_run_here=True, was_stopped=False):
     diagnosis = SimpleNamespace(folder=Path("run"), recording=Recording(), verdict=Verdict(outcome, list(findings)))
+    diagnosis.source = SimpleNamespace(has_traces=True, has_collectives=True)
     return kit.Run(diagnosis, was_run_here=was_run_here, was_stopped=was_stopped)
 
 
