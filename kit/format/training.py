@@ -133,6 +133,7 @@ class ForwardEntry:
     batch: str = ""
     data_pass: int | None = None
     is_whole_batch: bool = False  # the inputs are no smaller than the batch
+    queued: int = 0  # for how long its thread had waited for a CPU so far, in ns; 0 where that is not known
 
 
 SUBSET_INDICES = "Subset.indices"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import re
 import sys
 from collections import Counter
@@ -31,6 +32,15 @@ _DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 _HOOKS_THAT_DIFFER = (_DDP_HOOKS + "post_localSGD_hook", _DDP_HOOKS + "debugging_hooks")
 _WRAPPING_PACKAGES = [package for adapter in ADAPTERS for package in adapter.packages]
 _EVALUATION_NAME = re.compile(r"(^|[^a-z])(val|valid|validation|test|eval)([^a-z]|$)", re.IGNORECASE)
+
+
+def _queued_ns() -> int:
+    """For how long this thread has been ready to run, and had no CPU. Only Linux says."""
+    try:
+        with io.FileIO("/proc/thread-self/schedstat") as file:  # A script may have replaced `open`.
+            return int(file.read().split()[1])
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 class TrainingFollower:
@@ -113,9 +123,8 @@ class TrainingFollower:
         self._forwards += 1
         inputs = BatchDigest(internals.ddp_inputs(caller), self.readback)
         is_whole = bool(batch and inputs.largest >= batch.largest)
-        entry = ForwardEntry(
-            replica.id, replica.reductions, "", "", generator_states(replica.gpu), "", data_pass, is_whole
-        )
+        generators = generator_states(replica.gpu)
+        entry = ForwardEntry(replica.id, replica.reductions, "", "", generators, "", data_pass, is_whole, _queued_ns())
         self._forward = replica, entry, inputs, batch
 
     def expect_gradients(self, reducer: Any, caller: FrameType) -> None:
