@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from html import escape
+from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from .diagnose.audit import LoggedValue
 from .diagnose.diagnosis import Diagnosis
-from .errors import RanktraceError, VerdictError
-from .launch.options import Options
+from .errors import RanktraceError, VerdictError, require
+from .launch.options import OPTIONS, Options
 from .launch.progress import Progress
 from .notebook.mistakes import hide_tracebacks, naming_the_working_directory
-from .notebook.report_path import ReportPath
+from .privacy.scrubber import Scrubber
 from .verdict.verdict import Finding, Verdict, run_html
 
 if TYPE_CHECKING:
@@ -24,6 +27,15 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 hide_tracebacks()
+
+
+class ReportPath(PosixPath):
+    """A notebook shows it as a link."""
+
+    def _repr_html_(self) -> str:
+        # Jupyter resolves a link from the notebook's folder, which is where a kernel starts.
+        address = quote(Scrubber().text(os.path.relpath(self)))
+        return f'<a href="./{address}" target="_blank">{escape(Scrubber().text(str(self)))}</a>'
 
 
 class Run:
@@ -73,9 +85,10 @@ class Run:
 
     def explore(self) -> Any:
         """A widget that steps through the collectives, with every rank's stack side by side."""
-        from .notebook.explorer import explore
+        require("the explorer", "ipywidgets")
+        from .notebook.explorer import Explorer
 
-        return explore(self._diagnosis)
+        return Explorer(self._diagnosis)
 
     def report(self, path: PathLike) -> Path:
         """Write the run as one HTML file that makes no network request. A notebook shows its path as a link."""
@@ -96,48 +109,35 @@ def load(folder: PathLike, *more: PathLike) -> Run:
         return Run(Diagnosis.of(folder, *more))
 
 
-def run(
-    script: PathLike | None = None,
-    args: Sequence[Any] = (),
-    *,
-    command: Sequence[str] | None = None,
-    out: PathLike | None = None,
-    fix: bool = False,
-    ranks: int | None = None,
-    device: str = "auto",
-    python: PathLike | None = None,
-    patience: float | None = None,
-    timeout: float | None = None,
-    stop: bool = True,
-    cwd: PathLike | None = None,
-    quiet: bool = False,
-) -> Run:
+def run(script: PathLike | None = None, args: Sequence[Any] = (), *, quiet: bool = False, **given: Any) -> Run:
     """Run a script, or any launcher's `command`, under the probe. A hang or a crash is a result, not an exception.
 
     The options are those of `ranktrace run`, except that a folder `out` that is in use gets a numbered sibling.
     Ctrl-C ends the job, saves the run, and is then raised as KeyboardInterrupt.
     """
-    with naming_the_working_directory(script, cwd=cwd):
-        options = Options.checked(
-            script=script,
-            args=args,
-            command=command,
-            out=out,
-            fix=fix,
-            ranks=ranks,
-            device=device,
-            python=python,
-            patience=patience,
-            timeout=timeout,
-            stop=stop,
-            cwd=cwd,
-        )
+    inspect.signature(run).bind(**given)  # An unknown keyword is a TypeError, as for any function.
+    with naming_the_working_directory(script, cwd=given.get("cwd")):
+        options = Options.checked(script=script, args=args, **given)
     if quiet:
         return execute(options)
     from .notebook.live import watch
 
     pressed = threading.Event()
     return Run(watch(options, pressed), was_run_here=True, was_stopped=pressed.is_set())
+
+
+def _with_each_option(signature: inspect.Signature) -> inspect.Signature:
+    """So that help() and a notebook's completion list them."""
+    script, args, quiet, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
+        for name, option in OPTIONS.items()
+        if name not in signature.parameters
+    ]
+    return signature.replace(parameters=[script, args, *keywords, quiet])
+
+
+run.__signature__ = _with_each_option(inspect.signature(run))  # type: ignore[attr-defined]
 
 
 def execute(
@@ -155,7 +155,7 @@ def compare(before: Run, after: Run) -> Comparison:
     """Two runs side by side: verdicts, timelines, collective counts, and each logged value's curve."""
     from .view.comparison import Comparison
 
-    for each in (before, after):
-        if not isinstance(each, Run):
-            raise RanktraceError(f"compare needs two runs from kit.run or kit.load, not a {type(each).__name__}")
+    for given in (before, after):
+        if not isinstance(given, Run):
+            raise RanktraceError(f"compare needs two runs from kit.run or kit.load, not a {type(given).__name__}")
     return Comparison(before._diagnosis, after._diagnosis)

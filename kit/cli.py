@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from .errors import RanktraceError
 from .launch.attach.command import attach
 from .launch.console import Console
 from .launch.job import run_job
-from .launch.options import DEVICES, Options
+from .launch.options import Options, flags
 from .privacy.terminal import printable
 from .view.files import HTML, JSON, refuse_other_format
 
@@ -43,17 +42,9 @@ class _RunCommand(click.Command):
         return rest
 
 
-@cli.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
-@click.option("--out", type=_PATH, metavar="DIR", help="The run folder: new or empty.  [default: runs/NAME-TIME]")
-@click.option("--fix", is_flag=True, help="Use the fixed logging backend.")
-@click.option("--ranks", type=int, metavar="N", help="Start N ranks with torchrun; a Trainer's devices follow.")
-@click.option("--device", type=click.Choice(DEVICES), default="auto", help="auto leaves the choice to the script.")
-@click.option("--python", metavar="EXE", help="Run the ranks in another environment. It needs torch, not ranktrace.")
-@click.option("--patience", type=float, metavar="S", help="Stop once ranks have waited this long for a live rank.")
-@click.option("--timeout", type=float, metavar="S", help="Stop the whole run after this many seconds.")
-@click.option("--no-stop", is_flag=True, help="Report a hang, leave the job running, and exit with its own status.")
+@cli.command(cls=_RunCommand, params=flags(), context_settings={"allow_interspersed_args": False})
 @click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]... | -- COMMAND...")
-def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) -> NoReturn:
+def run(target: tuple[str, ...], is_command: bool, **given: Any) -> NoReturn:
     """Run a script, unedited, and diagnose it. A proven deadlock ends the run at once.
 
     \b
@@ -67,7 +58,7 @@ def run(target: tuple[str, ...], is_command: bool, no_stop: bool, **given: Any) 
         given["command"] = target
     else:
         given |= {"script": target[0], "args": target[1:]}
-    options = Options.checked(**given, stop=not no_stop, exact_out=True)
+    options = Options.checked(**given, exact_out=True)
     with contextlib.closing(Console()) as console:
         finished = run_job(options, console)
     diagnosis = finished.diagnosis
@@ -138,7 +129,7 @@ def export(folder: Path, output: Path) -> None:
 @click.option("-p", "parameters", type=(str, str), multiple=True, metavar="NAME VALUE", help="A notebook parameter.")
 def demo(names: tuple[str, ...], out: Path, parameters: tuple[tuple[str, str], ...]) -> None:
     """Run the demo notebooks with papermill and render DIR/index.html. Name some, such as 01, to run only those."""
-    from .notebook.demo import run_demo
+    from .lab.demo import run_demo
 
     click.echo(f"Open {run_demo(out, names, dict(parameters))}")
 
@@ -147,14 +138,14 @@ def demo(names: tuple[str, ...], out: Path, parameters: tuple[tuple[str, str], .
 @click.argument("jupyter_args", nargs=-1, type=click.UNPROCESSED)
 def lab(jupyter_args: tuple[str, ...]) -> NoReturn:
     """Open the notebooks in JupyterLab. Outside a checkout they are first copied here, never over your edits."""
-    from .notebook.server import open_lab
+    from .lab.server import open_lab
 
     sys.exit(open_lab(jupyter_args))
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Keys and paths may hold anything.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.stdout:  # None if it is closed. Keys and paths may hold anything.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         cli(standalone_mode=False)
     except (RanktraceError, click.ClickException) as error:

@@ -1,1 +1,1 @@
-"""What the notebooks need: their parameters, their experiments, and ways to run, render and open them."""
+"""The bundled notebooks: the names that they import, and how `ranktrace lab` opens them and `demo` runs them."""

@@ -63,10 +63,10 @@ class Cost:
     def speedups(self) -> Table:
         ms, stock = self.ms, ("stock_sync", "stock_local")
         rows = [
-            [keys, *(f"{ms[keys, each] / ms[keys, 'fixed_sync']:.1f} times as fast" for each in stock)]
+            [keys, *(f"{ms[keys, variant] / ms[keys, 'fixed_sync']:.1f} times as fast" for variant in stock)]
             for keys in self.keys
         ]
-        headers = ["keys", *(f"against {VARIANTS[each][0]}" for each in stock)]
+        headers = ["keys", *(f"against {VARIANTS[variant][0]}" for variant in stock)]
         return Table(headers, rows, "The speed of a step with SafeLogging and sync_dist=True")
 
     def plot(self) -> Any:

@@ -7,26 +7,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from .. import api
-from ..api import Run
+from ..api import ReportPath, Run
 from ..errors import RanktraceError
 from ..launch.attach.session import attach_to
-from ..notebook.report_path import ReportPath
 from ..privacy.terminal import printable
 from ..view import run_tables
 from ..view.files import write_file
 from ..view.report import write_report
 from ..view.table import Table
 from .experiment import scenario_path, script_arguments
+from .parameters import PASSED_ON
 
 _TRACED = "traced"
 
 
 def trace_or_load(settings: SimpleNamespace) -> Run:
     """The run of the job that the settings name or, if they name none, of a bundled scenario."""
-    # The settings of released copies have no log, dumps or pid.
-    if paths := [path for name in ("saved_run", "log", "dumps") if (path := getattr(settings, name, None))]:
+    if paths := [path for path in (settings.saved_run, settings.log, settings.dumps) if path]:
         return api.load(*paths)
-    if pid := getattr(settings, "pid", None):
+    if pid := settings.pid:
         print(f"Sampling the job of process {pid} for a few seconds. It is left running.", flush=True)
         return Run(attach_to(pid, _unused(settings.out / "attached")))
     if not settings.script:
@@ -69,7 +68,7 @@ def write_findings(run: Run, fixed: Run | None, out: Path) -> Path:
     path = out / "report.html"
     if path.exists() and (out / _TRACED).exists() and not run._was_run_here:
         path = out / f"report-{run.folder.resolve().name}.html"
-    report = write_report([each._diagnosis for each in (run, fixed) if each], path)
+    report = write_report([shown._diagnosis for shown in (run, fixed) if shown], path)
     if run._was_run_here:  # The script's next run takes over report.html.
         write_file(run.folder / "report.html", report.read_bytes())
     return ReportPath(report)
@@ -85,12 +84,12 @@ def gate(run: Run, report: Path) -> None:
 def _unused(folder: Path) -> Path:
     """`folder`, or a numbered sibling, as `kit.run` would choose."""
     siblings = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([folder], siblings) if not each.exists())
+    return next(path for path in itertools.chain([folder], siblings) if not path.exists())
 
 
 def _run(settings: SimpleNamespace, name: str, fix: bool) -> Run:
-    script, args, ranks = settings.script, settings.args, settings.ranks
+    script, args = settings.script, settings.args
     if not script:
-        script, args = scenario_path("epoch_end"), [*script_arguments(devices=ranks or 2), *args]
-    options = {option: getattr(settings, option) for option in ("device", "python", "patience", "timeout", "cwd")}
-    return api.run(script, args, out=settings.out / name, fix=fix, ranks=ranks, **options)
+        script, args = scenario_path("epoch_end"), [*script_arguments(devices=settings.ranks or 2), *args]
+    options = {option: getattr(settings, option) for option in PASSED_ON}
+    return api.run(script, args, out=settings.out / name, fix=fix, cwd=settings.cwd, **options)

@@ -1,5 +1,216 @@
-"""The parameter checks, under the name by which the released notebooks import them."""
+"""Checks a notebook's parameters, since papermill enforces no types and only warns about a misspelt name."""
 
-from ..notebook.parameters import check_demo, check_investigation
+from __future__ import annotations
 
-__all__ = ["check_demo", "check_investigation"]
+import ast
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import click
+
+from ..errors import RanktraceError, require
+from ..launch.options import OPTIONS, check_option, split_args
+from ..notebook.kernel import current_shell, end_run_all_on_error
+from ..notebook.mistakes import hide_tracebacks, where_sought
+
+# A rule returns the value to use, or raises ValueError with the words that complete "must be ...". Those for the
+# options of a run only convert papermill's text, and leave the check to the launcher's.
+Rule = Callable[[Any], Any]
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_PATHS = ("script", "cwd", "saved_run", "log", "dumps", "out")
+# The options of a run that investigate.ipynb passes on as they are.
+PASSED_ON = tuple(name for name, option in OPTIONS.items() if option.is_parameter)
+
+hide_tracebacks()
+
+
+class _Parameters(SimpleNamespace):
+    """A notebook's checked parameters. A later check that fails empties them, so that no cell goes on with them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self) or name.startswith("_"):
+            raise AttributeError(name)
+        raise RanktraceError("the parameters were refused: correct them, and run all cells again")
+
+
+_handed_out: list[_Parameters] = []
+
+
+def _switch(value: Any) -> bool:
+    if str(value).lower() not in _TRUTH:
+        raise ValueError("true or false")
+    return _TRUTH[str(value).lower()]
+
+
+def _whole(least: int) -> Rule:
+    def rule(value: Any) -> int:
+        if not str(value).isdecimal() or int(value) < least:
+            raise ValueError(f"a whole number of at least {least}")
+        return int(value)
+
+    return rule
+
+
+def _counts(value: Any) -> list[int]:
+    items = value if isinstance(value, list | tuple) else str(value).strip("[]").replace(",", " ").split()
+    if not items or not all(str(item).isdecimal() and int(item) > 0 for item in items):
+        raise ValueError('positive whole numbers, such as "1 10 100"')
+    return sorted({int(item) for item in items})
+
+
+def _option(name: str) -> Rule:
+    option = OPTIONS[name]
+
+    def rule(value: Any) -> Any:
+        with suppress(ValueError, click.BadParameter):  # The check then says what is wanted.
+            value = _switch(value) if option.is_switch else option.from_text(str(value))
+        return check_option(name, value)
+
+    return _optional(rule) if option.default is None else rule
+
+
+def _path_option(name: str) -> Rule:
+    # papermill turns a name such as 2024 into a number.
+    return lambda value: Path(check_option(name, str(value) if type(value) is int else value))
+
+
+def _existing_folder(value: Any) -> Path:
+    path = Path(os.path.expanduser(str(value)))
+    if not os.path.isdir(path):
+        raise ValueError("a folder that exists")
+    return path
+
+
+def _existing_path(value: Any) -> Path:
+    path = Path(os.path.expanduser(str(value)))
+    if not os.path.exists(path):
+        raise ValueError("a file or a folder that exists")
+    return path
+
+
+def _output_folder(value: Any) -> Path:
+    path = _path_option("out")(value)
+    with suppress(OSError):
+        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+        if nearest.is_dir() and os.access(nearest, os.W_OK):
+            return path
+    raise ValueError("a folder that can be written to")
+
+
+def _optional(rule: Rule) -> Rule:
+    return lambda value: None if value in (None, "", "None", "none") else rule(value)
+
+
+_DEMO: dict[str, Rule] = {
+    "device": _option("device"),
+    "python": _option("python"),
+    "out": _output_folder,
+    "ranks": _whole(2),
+    "epochs": _whole(1),
+    "keys": _counts,
+    "steps": _whole(1),
+    "rounds": _whole(1),
+}
+_INVESTIGATION: dict[str, Rule] = {
+    **{name: _option(name) for name in PASSED_ON},
+    "out": _output_folder,
+    "script": _optional(_path_option("script")),
+    "args": split_args,
+    "cwd": _optional(_existing_folder),
+    "saved_run": _optional(_existing_path),
+    "log": _optional(_existing_path),
+    "dumps": _optional(_existing_path),
+    "pid": _optional(_whole(1)),
+    "fix": _switch,
+    "fail_on_finding": _switch,
+}
+
+
+def check_demo(**given: Any) -> SimpleNamespace:
+    """The parameters of a numbered notebook, each with its proper type."""
+    with _withdrawing_on_error():
+        settings = _check(given, _DEMO)
+        if not vars(settings).get("python"):
+            require("a numbered notebook", "torch", "lightning", "torchmetrics")
+    return settings
+
+
+def check_investigation(variables: Mapping[str, Any]) -> SimpleNamespace:
+    """The parameters among the variables of investigate.ipynb, each with its proper type."""
+    with _withdrawing_on_error():
+        if missing := [name for name in _INVESTIGATION if name not in variables]:
+            raise RanktraceError(f"the parameter {missing[0]} is not set: run the cell of parameters first")
+        settings = _check({name: variables[name] for name in _INVESTIGATION}, _INVESTIGATION)
+        _check_source(settings)
+    return settings
+
+
+def _check_source(settings: SimpleNamespace) -> None:
+    chosen = [name for name in ("script", "saved_run", "pid", "log", "dumps") if getattr(settings, name)]
+    if len(chosen) > 1 and chosen != ["log", "dumps"]:
+        raise RanktraceError(f"give the parameter {chosen[0]} or the parameter {chosen[1]}, not both")
+    if settings.script and not os.path.isfile((settings.cwd or Path()) / settings.script):
+        wrong = f"{str(settings.script)!r}{where_sought(settings.script, settings.cwd)}"
+        raise RanktraceError(f"the parameter script must be a file that exists, not {wrong}")
+    if settings.fail_on_finding and not chosen:
+        raise RanktraceError("the parameter fail_on_finding needs a job of your own, such as script or saved_run")
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, list(known), n=1)
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+            raise RanktraceError(f"there is no parameter {name}: {hint}")
+
+
+@contextmanager
+def _withdrawing_on_error() -> Iterator[None]:
+    end_run_all_on_error()
+    try:
+        yield
+    except RanktraceError:
+        while _handed_out:
+            vars(_handed_out.pop()).clear()
+        raise
+
+
+def _check(given: dict[str, Any], rules: dict[str, Rule]) -> _Parameters:
+    settings = _Parameters()
+    if shell := current_shell():
+        _refuse_if_their_cell_failed(shell, given)
+        refuse_unknown(_injected_names(shell), given)
+        _handed_out.append(settings)
+    for name, value in given.items():
+        try:
+            setattr(settings, name, rules[name](value))
+        except ValueError as wanted:
+            where = where_sought(value) if name in _PATHS else ""
+            raise RanktraceError(f"the parameter {name} must be {wanted}, not {value!r}{where}") from None
+        except RanktraceError as refusal:
+            where = where_sought(value) if name == "python" and os.sep in str(value) else ""
+            raise RanktraceError(f"the parameter {refusal}{where}") from None
+    return settings
+
+
+def _refuse_if_their_cell_failed(shell: Any, names: Iterable[str]) -> None:
+    """The variables then still hold the values of an earlier run."""
+    last = shell.last_execution_result
+    if last and not last.success and re.search(rf"(?m)^({'|'.join(names)}): ", last.info.raw_cell):
+        raise RanktraceError("the cell of parameters failed: correct it, and run all cells again")
+
+
+def _injected_names(shell: Any) -> list[str]:
+    """The names set by the cell that papermill inserts, which runs just before the one that checks them."""
+    cells = shell.user_ns.get("In", [])
+    if len(cells) < 2 or not cells[-2].startswith("# Parameters\n"):
+        return []
+    assignments = (node for node in ast.parse(cells[-2]).body if isinstance(node, ast.Assign))
+    return [target.id for node in assignments for target in node.targets if isinstance(target, ast.Name)]

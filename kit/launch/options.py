@@ -1,24 +1,30 @@
-"""What to run and how, checked before anything starts."""
+"""What to run and how, checked before anything starts.
+
+Each option is one field of `Options`. The command, the magic, the notebooks and `kit.run` all read it there.
+"""
 
 from __future__ import annotations
 
 import math
 import os
+import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import click
+
 from ..errors import RanktraceError
 
-DEVICES = ("auto", "cpu", "cuda")
+_DEVICES = ("auto", "cpu", "cuda")
 
 
 def check_option(name: str, value: Any) -> Any:
     """The value to use for an option of a run, wherever it was given."""
     try:
-        return _RULES[name](value)
+        return OPTIONS[name].check(value)
     except ValueError as wanted:
         raise RanktraceError(f"{name} must be {wanted}, not {value!r}") from None
     except FileNotFoundError:
@@ -32,8 +38,8 @@ def _switch(value: Any) -> bool:
 
 
 def _device(value: Any) -> str:
-    if value not in DEVICES:
-        raise ValueError(f"one of {', '.join(DEVICES)}")
+    if value not in _DEVICES:
+        raise ValueError(f"one of {', '.join(_DEVICES)}")
     return value
 
 
@@ -69,44 +75,88 @@ def _executable(value: Any) -> str:
     return os.path.abspath(found)
 
 
-# A rule returns the value to use, or raises ValueError with the words that complete "must be ...".
-_RULES: dict[str, Callable[[Any], Any]] = {
-    "script": _path,
-    "args": _words,
-    "command": _words,
-    "out": lambda value: Path(_path(value)),
-    "fix": _switch,
-    "ranks": _count,
-    "device": _device,
-    "python": _executable,
-    "patience": _seconds,
-    "timeout": _seconds,
-    "stop": _switch,
-    "cwd": lambda value: Path(_path(value)).absolute(),
-    "exact_out": _switch,
-}
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    check: Callable[[Any], Any]  # returns the value to use, or raises ValueError with what completes "must be ..."
+    help: str = ""  # One that has help is a flag of the command and of the magic.
+    metavar: str | None = None
+    from_text: Any = str  # reads a word of a command line, or of papermill's
+    is_repeated: bool = True  # in the command that reproduces a run
+    is_parameter: bool = False  # investigate.ipynb has a line for it in its first cell, and passes it on
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.default, bool)
+
+    def flag(self, name: str) -> str:
+        return f"--{'no-' if self.default is True else ''}{name.replace('_', '-')}"
+
+
+def _option(default: Any, check: Callable[[Any], Any], **details: Any) -> Any:
+    return field(default=default, metadata={"option": Option(default, check, **details)})
 
 
 @dataclass(frozen=True)
 class Options:
-    script: str | None = None
-    args: tuple[str, ...] = ()
-    command: tuple[str, ...] = ()
-    out: Path | None = None
-    fix: bool = False
-    ranks: int | None = None
-    device: str = "auto"
-    python: str | None = None
-    patience: float | None = None
-    timeout: float | None = None
-    stop: bool = True  # whether the launcher may signal the job of its own accord
-    cwd: Path = Path()
-    exact_out: bool = False  # refuse an `out` that is in use, instead of taking a numbered sibling
+    script: str | None = _option(None, _path)
+    args: tuple[str, ...] = _option((), _words)
+    command: tuple[str, ...] = _option((), _words)
+    out: Path | None = _option(  # noqa: RUF009
+        None,
+        lambda value: Path(_path(value)),
+        help="The run folder: new or empty.  [default: runs/NAME-TIME]",
+        metavar="DIR",
+        is_repeated=False,
+    )
+    fix: bool = _option(False, _switch, help="Use the fixed logging backend.")
+    ranks: int | None = _option(
+        None,
+        _count,
+        help="Start N ranks with torchrun; a Trainer's devices follow.",
+        metavar="N",
+        from_text=int,
+        is_parameter=True,
+    )
+    device: str = _option(
+        "auto",
+        _device,
+        help="auto leaves the choice to the script.",
+        from_text=click.Choice(_DEVICES),
+        is_parameter=True,
+    )
+    python: str | None = _option(
+        None,
+        _executable,
+        help="Run the ranks in another environment. It needs torch, not ranktrace.",
+        metavar="EXE",
+        is_parameter=True,
+    )
+    patience: float | None = _option(
+        None,
+        _seconds,
+        help="Stop once ranks have waited this long for a live rank.",
+        metavar="S",
+        from_text=float,
+        is_parameter=True,
+    )
+    timeout: float | None = _option(
+        None,
+        _seconds,
+        help="Stop the whole run after this many seconds.",
+        metavar="S",
+        from_text=float,
+        is_parameter=True,
+    )
+    # Whether the launcher may signal the job of its own accord.
+    stop: bool = _option(True, _switch, help="Report a hang, leave the job running, and exit with its own status.")
+    cwd: Path = _option(Path(), lambda value: Path(_path(value)).absolute())  # noqa: RUF009
+    exact_out: bool = False  # No user's option: refuse an `out` that is in use, instead of taking a numbered sibling.
 
     @classmethod
-    def checked(cls, **given: Any) -> Options:
+    def checked(cls, exact_out: bool = False, **given: Any) -> Options:
         given = {"cwd": ".", **{name: value for name, value in given.items() if value is not None}}
-        options = cls(**{name: check_option(name, value) for name, value in given.items()})
+        options = cls(exact_out=exact_out, **{name: check_option(name, value) for name, value in given.items()})
         options._check_target()
         return options
 
@@ -133,10 +183,40 @@ class Options:
 
     def reproduction(self) -> list[str]:
         """The `ranktrace run` command that does the same."""
-        words = ["ranktrace", "run", *(["--fix"] if self.fix else []), *([] if self.stop else ["--no-stop"])]
-        device = None if self.device == "auto" else self.device
-        valued = {"ranks": self.ranks, "device": device, "python": self.python}
-        for name, value in {**valued, "patience": self.patience, "timeout": self.timeout}.items():
-            if value is not None:
-                words += [f"--{name}", f"{value:g}" if isinstance(value, float) else str(value)]
+        words = ["ranktrace", "run"]
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            if option.help and option.is_repeated and value != option.default:
+                words.append(option.flag(name))
+                if not option.is_switch:
+                    words.append(f"{value:.15g}" if isinstance(value, float) else str(value))
         return [*words, self.script, *self.args] if self.script else [*words, "--", *self.command]
+
+
+OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Options) if entry.metadata}
+
+
+def flags() -> list[click.Parameter]:
+    """For a click command. Their names and values are those that `Options.checked` takes."""
+    return [_flag(name, option) for name, option in OPTIONS.items() if option.help]
+
+
+def _flag(name: str, option: Option) -> click.Option:
+    names = [option.flag(name), name]
+    if option.is_switch:  # Giving it turns the default round.
+        return click.Option(
+            names, is_flag=True, help=option.help, callback=lambda _, __, given: given != option.default
+        )
+    return click.Option(names, type=option.from_text, metavar=option.metavar, help=option.help)
+
+
+def split_args(value: Any) -> list[str]:
+    """A script's arguments, from a notebook's parameter."""
+    if isinstance(value, list | tuple):
+        return [str(word) for word in value]
+    if isinstance(value, dict):
+        raise ValueError("a command line or a list of words")
+    try:
+        return [] if value is None else shlex.split(str(value))
+    except ValueError:
+        raise ValueError("a command line with every quote closed") from None

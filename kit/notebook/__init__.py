@@ -1,1 +1,1 @@
-"""What runs in or around a notebook: widgets, the live panel, parameters and rendering."""
+"""What any notebook gets: the cell magic, the live panel, the explorer, and rendering as HTML."""

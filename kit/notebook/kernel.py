@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from html import escape
 from typing import Any
 
 Header = dict[str, Any]  # of a Jupyter message
@@ -73,3 +75,23 @@ def clicks_delivered(kernel: Any, button_id: str, on_click: Callable[[Header], N
         yield True
     finally:
         stream.io_loop.add_callback(stream.on_recv, forward, copy=False)
+
+
+def with_stand_in(widget: Any, sentence: str, **options: Any) -> dict[str, Any]:
+    """The widget's output, with `sentence` for a notebook with no kernel. labextension/ knows it by its class."""
+    html = f'<div class="rt"><i>{escape(sentence)}</i></div>'
+    return {**widget._repr_mimebundle_(**options), "text/plain": sentence, "text/html": html}
+
+
+@contextmanager
+def first_in_search_path(variable: str, folder: str) -> Iterator[None]:
+    """For the processes that start inside the block."""
+    before = os.environ.get(variable)
+    os.environ[variable] = os.pathsep.join(filter(None, [folder, before]))
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before

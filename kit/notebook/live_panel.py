@@ -8,7 +8,7 @@ from typing import Any
 
 from ..launch.progress import Activity, Progress, RankProgress
 from ..privacy.scrubber import Scrubber
-from .widgets import with_stand_in
+from .kernel import with_stand_in
 
 _MAX_RANKS = 16
 _OUTPUT_LINES = 6

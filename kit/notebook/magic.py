@@ -4,36 +4,23 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import inspect
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..errors import RanktraceError
-from .kernel import end_run_all_on_error
+from ..launch.options import flags
+from .kernel import end_run_all_on_error, first_in_search_path
 from .mistakes import where_sought
 
 # The script is kept, so that the run's command can be repeated.
 _SCRIPTS = Path("runs", "cells")
-_OPTIONS = click.Command(
-    "%%ranktrace",
-    add_help_option=False,
-    params=[
-        click.Option(["--out"]),
-        click.Option(["--fix"], is_flag=True),
-        click.Option(["--ranks"], type=int),
-        click.Option(["--device"]),
-        click.Option(["--python"]),
-        click.Option(["--patience"], type=float),
-        click.Option(["--timeout"], type=float),
-        click.Option(["--no-stop"], is_flag=True),
-        click.Argument(["args"], nargs=-1),
-    ],
-)
+_COMMAND = click.Command("%%ranktrace", add_help_option=False, params=[*flags(), click.Argument(["args"], nargs=-1)])
 
 
 def register_magic(shell: Any, run: Callable[..., Any]) -> None:
@@ -47,8 +34,7 @@ def register_magic(shell: Any, run: Callable[..., Any]) -> None:
     def ranktrace(line: str, cell: str) -> Any:
         """Run this cell as a script, in processes of its own, and show the verdict. The cell's value is the run.
 
-        %%ranktrace [--ranks N] [--fix] [--device auto|cpu|cuda] [--python EXE] [--patience S] [--timeout S]
-                    [--no-stop] [--out DIR] [-- ARGUMENTS OF THE SCRIPT]
+        %%ranktrace [OPTIONS] [-- ARGUMENTS OF THE SCRIPT]
 
         The options are those of `ranktrace run`. The cell cannot see the notebook's variables or imports.
         """
@@ -57,9 +43,13 @@ def register_magic(shell: Any, run: Callable[..., Any]) -> None:
         if not options["python"]:  # Another Python may know other syntax.
             _check_syntax(source)
         script = _save(source)
-        with _importable(os.getcwd()):
-            return run(script, stop=not options.pop("no_stop"), **options)
+        # The ranks can import the modules beside the notebook, as its other cells can.
+        with first_in_search_path("PYTHONPATH", os.getcwd()):
+            return run(script, **options)
 
+    listed = (flag.get_help_record(click.Context(_COMMAND)) for flag in flags())
+    ranktrace.__doc__ = inspect.cleandoc(ranktrace.__doc__ or "") + "\n"
+    ranktrace.__doc__ += "".join(f"\n{usage:26}{meaning}" for usage, meaning in filter(None, listed))
     end_run_all_on_error()
     shell.events.register("pre_run_cell", remember)
     shell.register_magic_function(ranktrace, "cell")
@@ -67,7 +57,7 @@ def register_magic(shell: Any, run: Callable[..., Any]) -> None:
 
 def _parse(line: str) -> dict[str, Any]:
     try:
-        return _OPTIONS.make_context(_OPTIONS.name, shlex.split(line)).params
+        return _COMMAND.make_context(_COMMAND.name, shlex.split(line)).params
     except click.ClickException as error:
         raise RanktraceError(error.format_message()) from None
     except ValueError as error:
@@ -98,17 +88,3 @@ def _save(source: str) -> Path:
     except OSError as error:
         raise RanktraceError(f"cannot save the cell as {script}: {error.strerror}{where_sought(script)}") from None
     return script
-
-
-@contextmanager
-def _importable(folder: str) -> Iterator[None]:
-    """Lets the ranks import the modules beside the notebook, as its other cells can."""
-    before = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, before]))
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["PYTHONPATH"]
-        else:
-            os.environ["PYTHONPATH"] = before

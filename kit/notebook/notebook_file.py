@@ -1,8 +1,11 @@
-"""Reads a notebook file, and refuses one that is not what nbformat's schema describes."""
+"""Reads a notebook file and its secrets, and refuses one that is not what nbformat's schema describes."""
 
 from __future__ import annotations
 
+import html
+import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from ..privacy.scrubber import Scrubber
 
 LIMIT_MIB = 128
 RICH_OUTPUTS = ("display_data", "execute_result")
+_NOT_TEXT = re.compile(r"(?is)<script\b.*?</script>|<style\b.*?</style>|<[a-z/!][^<>]*>\s*")
 
 
 def read_limited(path: Path) -> bytes:
@@ -62,3 +66,22 @@ def _mime_bundles(cell: Any) -> list[dict[str, Any]]:
 def _holds_text(bundle: dict[str, Any]) -> bool:
     """Allowing unknown fields turns off the schema's own check of this."""
     return all(isinstance(content, str) or kind.endswith("json") for kind, content in bundle.items())
+
+
+def scrubber_for(notebook: Any) -> Scrubber:
+    """Learns the secrets of the whole notebook first, since one cell may name what an earlier one shows."""
+    scrubber = Scrubber()
+    for cell in notebook.cells:
+        for text in _texts(cell):
+            scrubber.learn_from_text(text)
+    return scrubber
+
+
+def _texts(cell: Any) -> Iterator[str]:
+    yield cell.source
+    for output in outputs_of(cell):
+        if output.output_type in RICH_OUTPUTS:
+            yield from (output.data.get(kind, "") for kind in ("text/plain", "text/markdown"))
+            yield html.unescape(_NOT_TEXT.sub(" ", output.data.get("text/html", "")))
+        else:
+            yield output.get("text") or output.get("evalue", "")

@@ -13,17 +13,15 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..errors import RanktraceError
+from ..errors import RanktraceError, require
+from ..launch.options import split_args
 from ..privacy.scrubber import Scrubber
 from ..privacy.terminal import printable
 from ..view.files import HTML, refuse_other_format, write_file
 from ..view.inputs import refuse_input
 from ..view.page import page
 from ..view.table import Table
-from .installation import require
-from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook
-from .notebook_secrets import scrubber_for
-from .parameters import words
+from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook, scrubber_for
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _STYLE = """
@@ -55,7 +53,7 @@ class ExecutedNotebook:
     """The parts of an executed notebook, as HTML. Notebooks that are shown on one page share a `scrubber`."""
 
     def __init__(self, path: Path, scrubber: Scrubber | None = None) -> None:
-        require("nbconvert", "nbformat")
+        require("rendering a notebook", "nbconvert", "nbformat")
         self._notebook = read_notebook(path)
         self._cells = [cell for cell in self._notebook.cells if not _has_tag(cell, "papermill-error-cell-tag")]
         if not any(cell.get("execution_count") or outputs_of(cell) for cell in self._cells):
@@ -121,7 +119,7 @@ def _first_with(marker: str, outputs: list[Any], scrubber: Scrubber) -> str:
 
 def _parameter_text(name: str, value: Any, scrubber: Scrubber) -> str:
     try:
-        return scrubber.command(words(value)) if name == "args" else scrubber.setting(name, str(value))
+        return scrubber.command(split_args(value)) if name == "args" else scrubber.setting(name, str(value))
     except ValueError:
         return "(not a command line)"
 

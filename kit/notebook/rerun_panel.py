@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import RanktraceError
 from ..privacy.scrubber import Scrubber
-from .widgets import with_stand_in
+from .kernel import with_stand_in
 
 
 class RerunPanel:
@@ -64,7 +64,7 @@ class RerunPanel:
     def _outputs_of_a_run(self) -> list[dict[str, Any]]:
         try:
             result = self._rerun(**{name: control.value for name, control in self.controls.items()})
-            shown = [{"text/html": each._repr_html_()} for each in self._describe(result)]
+            shown = [{"text/html": view._repr_html_()} for view in self._describe(result)]
         except RanktraceError as error:
             shown = [{"text/plain": Scrubber().text(str(error))}]
         except KeyboardInterrupt:  # There is no later cell to stop.

@@ -7,7 +7,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from kit.errors import RanktraceError
-from kit.notebook import demo
+from kit.lab import demo
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@ import sys
 
 import pytest
 
+import kit
 from kit.errors import RanktraceError
 from kit.format.records import State
 from kit.model.collective import Site
 from kit.model.recording import Recording
-from kit.notebook.explorer import explore
+from kit.notebook.explorer import Explorer
 from kit.verdict.verdict import Verdict
 from tests.view.builder import Job, diagnosed, epoch_end_hang, finding, own
 
@@ -24,14 +25,14 @@ def place(widget):
 
 
 def test_a_run_without_collectives_can_be_explored():
-    widget = explore(diagnosed(Recording(), Verdict("crashed")))
+    widget = Explorer(diagnosed(Recording(), Verdict("crashed")))
 
     assert place(widget) == "No collective matches."
     assert "no collectives" in widget._repr_mimebundle_()["text/html"]
 
 
 def test_it_opens_on_the_divergence_with_library_frames_folded():
-    widget = explore(epoch_end_hang(world=5, steps=2))
+    widget = Explorer(epoch_end_hang(world=5, steps=2))
 
     assert place(widget) == "collective 7 of 8"
     for html in (stacks(widget), widget._repr_mimebundle_()["text/html"]):
@@ -44,7 +45,7 @@ def test_it_opens_on_the_divergence_with_library_frames_folded():
 
 
 def test_stepping_filtering_and_jumping_back():
-    widget = explore(epoch_end_hang(steps=4))
+    widget = Explorer(epoch_end_hang(steps=4))
 
     control(widget, "Next").click()
     assert "never finished" in stacks(widget)
@@ -74,7 +75,7 @@ def test_a_message_is_shown_beside_its_other_end_or_the_rank_that_never_came():
     job.issue("recv", own(2), [1], peer=0)
     blocked = job.issue("recv", own(3), [0], peer=1, state=State.WAITING)
     job.traces[1].heartbeat.whereabouts = Site(own(44).stack)
-    widget = explore(job.run(finding(blocked=blocked)))
+    widget = Explorer(job.run(finding(blocked=blocked)))
 
     assert "rank 1: never issued this collective" in stacks(widget)
     assert "train.py:44" in stacks(widget)
@@ -87,4 +88,4 @@ def test_without_ipywidgets_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
 
     with pytest.raises(RanktraceError, match=r"ranktrace\[notebooks\]"):
-        explore(epoch_end_hang())
+        kit.Run(epoch_end_hang()).explore()

@@ -111,5 +111,6 @@ def test_check_fails_on_any_finding_and_on_no_hint(monkeypatch, verdict, passes)
     if passes:
         assert run.check() is run
     else:
-        with pytest.raises(kit.VerdictError, match=verdict.outcome):
+        with pytest.raises(kit.VerdictError) as failure:
             run.check()
+        assert str(failure.value) == str(verdict)

@@ -80,12 +80,6 @@ def test_a_relative_path_that_is_missing_comes_with_the_working_directory(name, 
     assert str(refusal.value).endswith(f"(the working directory is {tmp_path})")
 
 
-def test_a_released_copy_may_have_a_variable_called_log():
-    released = {name: value for name, value in DEFAULTS.items() if name not in ("log", "dumps", "pid")}
-
-    assert check_investigation({**released, "log": print}).script is None
-
-
 @pytest.mark.parametrize(("name", "given"), [("ranks", 1), ("epochs", 0), ("keys", "1 many"), ("keys", "")])
 def test_a_demo_refuses_what_would_show_nothing(name, given):
     with pytest.raises(RanktraceError, match=f"the parameter {name} "):

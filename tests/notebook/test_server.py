@@ -1,5 +1,5 @@
-from kit.notebook.installation import notebooks_folder
-from kit.notebook.server import folder_to_open
+from kit.lab.installation import notebooks_folder
+from kit.lab.server import folder_to_open
 
 
 def test_inside_the_checkout_its_own_notebooks_are_opened():

@@ -6,7 +6,7 @@ import pytest
 
 from kit.format.records import State
 from kit.model.collective import Communicator, Failure, Site
-from kit.notebook.explorer import explore
+from kit.notebook.explorer import Explorer
 from kit.verdict.verdict import Mark
 from kit.view.perfetto import write_chrome_trace
 from kit.view.report import write_report
@@ -52,7 +52,7 @@ def test_every_view_copes(seed, tmp_path):
     assert "<h2 id=" in write_report([run], tmp_path / "report.html").read_text()
     assert Timeline(run, axis="time", around=other).figure.axes[0].texts
     assert write_chrome_trace(run.recording, tmp_path / "trace.json").read_text().endswith("]}\n")
-    widget = explore(run)
+    widget = Explorer(run)
     for place in range(widget._slider.max):
         widget._slider.value = place + 1
         assert widget._count.value

@@ -5,7 +5,7 @@ from pathlib import Path
 import kit
 from kit.format.records import State
 from kit.model.collective import Communicator, Site
-from kit.notebook.explorer import explore
+from kit.notebook.explorer import Explorer
 from kit.view.run_tables import collective_counts
 from kit.view.timeline import Timeline
 from tests.view.builder import GRADIENTS, Job, finding, logged, own
@@ -50,7 +50,7 @@ def test_other_groups_messages_and_meeting_points_do_not_shift_the_count():
     )
     run = job.run(finding(parted))
 
-    timeline, explorer = Timeline(run), explore(run)
+    timeline, explorer = Timeline(run), Explorer(run)
 
     assert ticks(timeline)[8] == x_of(timeline, "a")
     assert x_of(timeline, "collectives in group 3, in order") > 0
@@ -69,4 +69,4 @@ def test_a_trace_that_dropped_its_oldest_records_keeps_their_numbers():
         trace.calls, trace.dropped_calls = trace.calls[20:], 20
 
     assert sorted(ticks(Timeline(run))) == [21, 22, 23, 24]
-    assert explore(run)._count.value == "collective 21 of 24"
+    assert Explorer(run)._count.value == "collective 21 of 24"

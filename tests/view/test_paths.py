@@ -9,8 +9,8 @@ import pytest
 
 import kit
 from kit.errors import RanktraceError
+from kit.lab.demo import run_demo
 from kit.lab.parameters import check_demo
-from kit.notebook.demo import run_demo
 from kit.notebook.render import render_notebook
 from kit.view.perfetto import write_chrome_trace
 from kit.view.report import write_report

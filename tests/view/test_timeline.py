@@ -133,7 +133,7 @@ def test_save_writes_each_format_whatever_the_key(tmp_path):
 
 
 def test_the_views_need_neither_torch_nor_jupyter_nor_pyplot():
-    code = "import sys, kit.view.report, kit.notebook.explorer, kit.view.perfetto; print(*sys.modules)"
+    code = "import sys, kit.view.report, kit.api, kit.view.perfetto; print(*sys.modules)"
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import RanktraceError
+from ..notebook.kernel import first_in_search_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -28,12 +27,6 @@ def notebooks_folder() -> Path:
     return folder
 
 
-def require(*modules: str) -> None:
-    missing = [module for module in modules if importlib.util.find_spec(module) is None]
-    if missing:
-        raise RanktraceError(f"this needs {', '.join(missing)}: install ranktrace with its extra, ranktrace[notebooks]")
-
-
 @contextmanager
 def own_kernel() -> Iterator[Path]:
     """Inside the block, the kernel called python3 is this Python. Yields the private folder that says so."""
@@ -42,16 +35,9 @@ def own_kernel() -> Iterator[Path]:
         "display_name": "Python 3 (ranktrace)",
         "language": "python",
     }
-    earlier = os.environ.get("JUPYTER_PATH")
     with tempfile.TemporaryDirectory(prefix="ranktrace-kernel-") as data:
         folder = Path(data, "kernels", "python3")
         folder.mkdir(parents=True)
         (folder / "kernel.json").write_text(json.dumps(spec))
-        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [data, earlier]))
-        try:
+        with first_in_search_path("JUPYTER_PATH", data):
             yield Path(data)
-        finally:
-            if earlier is None:
-                del os.environ["JUPYTER_PATH"]
-            else:
-                os.environ["JUPYTER_PATH"] = earlier

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import signal
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import quote
 
-from ..errors import RanktraceError
+from ..errors import RanktraceError, require
 from ..launch.processes import end_descendants
+from ..notebook.notebook_file import read_limited
+from ..notebook.render import ExecutedNotebook, render_notebook, styles
 from ..privacy.scrubber import Scrubber
 from ..view.files import write_file
 from ..view.inputs import refuse_input
 from ..view.page import page
-from .installation import notebooks_folder, own_kernel, require
-from .interrupt import silence_logs_on_interrupt
-from .notebook_file import read_limited
+from .installation import notebooks_folder, own_kernel
 from .parameters import check_demo, refuse_unknown
-from .render import ExecutedNotebook, render_notebook, styles
 
 _TITLE = "ranktrace demo"
 _INTRODUCTION = """<p class="nb-text">In distributed training each process, or <b>rank</b>, must issue the same
@@ -34,7 +38,7 @@ def run_demo(out: Path, names: Sequence[str] = (), parameters: Mapping[str, obje
 
     Each notebook gets those of `parameters` that it has. One that fails is still rendered, and the rest still run.
     """
-    require("papermill", "nbconvert", "ipykernel", "ipywidgets")
+    require("the demo", "papermill", "nbconvert", "ipykernel", "ipywidgets")
     out = Path(os.path.expanduser(out)).absolute()
     plan = _plan(_chosen(names), dict(parameters or {}), out)
     for name in ("index.html", *(notebook.stem + suffix for notebook in plan for suffix in (".ipynb", ".html"))):
@@ -71,7 +75,7 @@ def write_index(executed: Sequence[Path], index: Path) -> Path:
 
 def _links(notebooks: Sequence[Path], current: Path | None = None) -> str:
     """The way from any page of the demo to any other."""
-    pages = {"index": "Overview"} | {each.stem: each.stem.replace("_", " ") for each in notebooks}
+    pages = {"index": "Overview"} | {notebook.stem: notebook.stem.replace("_", " ") for notebook in notebooks}
     here = {current.stem if current else "index": ' aria-current="page"'}
     links = (f'<a href="{quote(stem)}.html"{here.get(stem, "")}>{escape(name)}</a>' for stem, name in pages.items())
     return f'<nav aria-label="Pages of the demo">{"".join(links)}</nav>'
@@ -91,7 +95,7 @@ def _plan(notebooks: list[Path], parameters: dict[str, object], out: Path) -> di
 
     declared = {notebook: papermill.inspect_notebook(_literal(notebook)) for notebook in notebooks}
     refuse_unknown(parameters, sorted(set().union(*declared.values())))
-    check_demo(out=out)
+    check_demo(out=out, python=parameters.get("python"))
     if out.resolve() == notebooks_folder().resolve():
         raise RanktraceError(f"{out} holds the notebooks themselves: choose another folder for the demo")
     checked = vars(check_demo(**parameters))
@@ -111,7 +115,7 @@ def _execute(notebook: Path, out: Path, parameters: dict[str, object]) -> str:
     out.mkdir(parents=True, exist_ok=True)
     progress = {"leave": False, "desc": "      cells", "unit": "cell"}
     try:
-        with silence_logs_on_interrupt(), own_kernel() as private, end_descendants():
+        with _silence_logs_on_interrupt(), own_kernel() as private, end_descendants():
             papermill.execute_notebook(
                 _literal(notebook),
                 _literal(executed),
@@ -140,3 +144,25 @@ def _keep_if_edited(target: Path) -> None:
 def _literal(path: Path) -> str:
     """papermill takes a path as a format string."""
     return str(path).replace("{", "{{").replace("}", "}}")
+
+
+@contextmanager
+def _silence_logs_on_interrupt() -> Iterator[None]:
+    """Ctrl-C inside the block turns logging off for good, so the program should end with it.
+
+    An interrupt abandons nbclient's tasks. They then log the kernel's shutdown as a failure, some only at exit.
+    """
+
+    def interrupt(*_: object) -> NoReturn:
+        logging.disable()
+        raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

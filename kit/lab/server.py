@@ -8,15 +8,15 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import RanktraceError
-from .installation import checkout, notebooks_folder, own_kernel, require
+from ..errors import RanktraceError, require
+from .installation import checkout, notebooks_folder, own_kernel
 
-_EXTENSION = Path(__file__).with_name("labextension")
+_EXTENSION = Path(__file__).parents[1] / "notebook" / "labextension"
 
 
 def open_lab(extra_args: Sequence[str]) -> int:
     """Serve until JupyterLab is shut down, and return its exit status. `extra_args` are JupyterLab's own options."""
-    require("jupyterlab", "ipykernel", "ipywidgets")
+    require("ranktrace lab", "jupyterlab", "ipykernel", "ipywidgets")
     from jupyterlab.labapp import LabApp
 
     folder = folder_to_open(Path.cwd())
