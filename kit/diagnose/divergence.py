@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Indel, MatchingBlock
 
 from ..format.frames import Frame
 from ..format.moment import Moment, Phase, Stage
@@ -35,7 +35,29 @@ class Divergence:
 
     @property
     def time(self) -> int:
-        return min(each.start for each in (self.first, self.second) if each)
+        return min(collective.start for collective in (self.first, self.second) if collective)
+
+
+class _History:
+    """The collectives of one rank that are compared with another's. An offset counts among these."""
+
+    def __init__(self, trace: Trace, indices: np.ndarray) -> None:
+        self.trace, self.indices, self.calls = trace, indices, trace.calls[indices]
+
+    def at(self, offset: int) -> Collective | None:
+        return self.trace.collective(self.indices[offset]) if offset < len(self.indices) else None
+
+    def tokens(self, numbers: dict[Hashable, int]) -> list[int]:
+        """Equal for collectives with the same reason, op and dtype, in all the histories that share `numbers`."""
+        reasons = [numbers.setdefault(reason_for(site), len(numbers)) for site in self.trace.sites]
+        ops = [numbers.setdefault((signature.op, signature.dtype), len(numbers)) for signature in self.trace.signatures]
+        own_reasons = np.array(reasons, np.int64)[self.calls["site"]]
+        return (own_reasons << 20 | np.array(ops, np.int64)[self.calls["signature"]]).tolist()
+
+
+def issued_for(trace: Trace, purpose: purposes.Purpose) -> np.ndarray:
+    """Which of the trace's calls have this purpose."""
+    return np.array([site.purpose == purpose for site in trace.sites], bool)[trace.calls["site"]]
 
 
 def reason_for(site: Site) -> Hashable:
@@ -49,39 +71,42 @@ def find_divergence(
     matches: Matches, first: Trace, second: Trace, communicator: Communicator, mismatch_at: int | None = None
 ) -> Divergence | None:
     """`mismatch_at` is a position at which the two are known to be incompatible."""
-    sequences = _common_history(matches, first, second, communicator, mismatch_at)
-    numbers: dict[Hashable, int] = {}
-    reasons = [_tokens(trace, sequence, numbers) for trace, sequence in zip((first, second), sequences, strict=True)]
-    end = min(map(len, sequences))
+    histories = _common_history(matches, first, second, communicator, mismatch_at)
+    offset, shift = _last_difference(*histories, mismatch_at)
+    ours, theirs = (history.at(offset) for history in histories)
+    extra = None
+    if (slip := _start_of_slip(*histories, offset)) is not None:
+        ours, theirs = (history.at(slip) for history in histories)
+        extra = min(filter(None, (ours, theirs)), key=lambda collective: training_order(collective.moment))
+    elif shift:
+        extra = theirs if shift.b > shift.a else ours
+    present = ours or theirs
+    return Divergence(communicator, present.position, ours, theirs, extra) if present else None
+
+
+def _last_difference(first: _History, second: _History, mismatch_at: int | None) -> tuple[int, MatchingBlock | None]:
+    """The offset at which it starts, and the first stretch after it that the two have at different offsets."""
+    end = min(len(first.indices), len(second.indices))
     if mismatch_at is not None:
-        end = min(end, int((first.calls["position"][sequences[0]] < mismatch_at).sum()))
-
-    def at(offset: int) -> list[Collective | None]:
-        pairs = zip((first, second), sequences, strict=True)
-        return [trace.collective(sequence[offset]) if offset < len(sequence) else None for trace, sequence in pairs]
-
-    blocks = Indel.editops(*reasons).as_matching_blocks()[:-1]
+        end = min(end, int((first.calls["position"] < mismatch_at).sum()))
+    numbers: dict[Hashable, int] = {}
+    blocks = Indel.editops(first.tokens(numbers), second.tokens(numbers)).as_matching_blocks()[:-1]
     # Barriers pair with anything, so only another op shows that the ranks were back in step.
-    is_barrier = np.array([each.op == "barrier" for each in first.signatures], bool)
-    telling = ~is_barrier[first.calls["signature"][sequences[0][:end]]]
+    is_barrier = np.array([signature.op == "barrier" for signature in first.trace.signatures], bool)
+    telling = ~is_barrier[first.calls["signature"][:end]]
     in_step = [block for block in blocks if block.a == block.b and telling[block.a : block.a + block.size].any()]
     offset = min(max((block.a + block.size for block in in_step), default=0), end)
-    shifted = next((block for block in blocks if block.a != block.b and min(block.a, block.b) >= offset), None)
+    shift = next((block for block in blocks if block.a != block.b and min(block.a, block.b) >= offset), None)
     # Until the sequences shift, the same op for the same purpose from another line is no difference.
-    while offset < (min(shifted.a, shifted.b, end) if shifted else end) and _alike(*at(offset)):
+    limit = min(shift.a, shift.b, end) if shift else end
+    while offset < limit and _alike(first.at(offset), second.at(offset)):
         offset += 1
-    pair = at(offset)
-    extra = pair[shifted.b > shifted.a] if shifted else None
-    if (slip := _start_of_slip(first, second, sequences, offset, pair)) is not None:
-        pair = at(slip)
-        extra = min(filter(None, pair), key=lambda each: _training_order(each.moment))
-    present = pair[0] or pair[1]
-    return Divergence(communicator, present.position, pair[0], pair[1], extra) if present else None
+    return offset, shift
 
 
 def _common_history(
     matches: Matches, first: Trace, second: Trace, communicator: Communicator, mismatch_at: int | None
-) -> list[np.ndarray]:
+) -> tuple[_History, _History]:
     """Both sequences, from one position: the recent positions that both have, and then what only one has."""
     sequences = [matches.sequence(trace.rank, communicator) for trace in (first, second)]
     positions = [trace.calls["position"][sequence] for trace, sequence in zip((first, second), sequences, strict=True)]
@@ -92,19 +117,14 @@ def _common_history(
     start = last - _HISTORY
     for trace, sequence, own in zip((first, second), sequences, positions, strict=True):
         # Join makes a rank shadow the others' collectives, legally, and leaves their step counts apart.
-        joining = np.array([site.purpose == purposes.JOIN for site in trace.sites], bool)[trace.calls["site"][sequence]]
-        start = max(start, int(own[joining & (own < last)].max(initial=0)) if joining.any() else start)
-    return [
+        joining = issued_for(trace, purposes.JOIN)[sequence]
+        if joining.any():
+            start = max(start, int(own[joining & (own < last)].max(initial=0)))
+    ours, theirs = (
         sequence[(own >= start) & (own <= last + _LOOKAHEAD) & ((own > last) | np.isin(own, common))]
         for sequence, own in zip(sequences, positions, strict=True)
-    ]
-
-
-def _tokens(trace: Trace, sequence: np.ndarray, numbers: dict[Hashable, int]) -> list[int]:
-    reasons = np.array([numbers.setdefault(reason_for(site), len(numbers)) for site in trace.sites], np.int64)
-    ops = np.array([numbers.setdefault((each.op, each.dtype), len(numbers)) for each in trace.signatures], np.int64)
-    calls = trace.calls[sequence]
-    return (reasons[calls["site"]] << 20 | ops[calls["signature"]]).tolist()
+    )
+    return _History(first, ours), _History(second, theirs)
 
 
 def _alike(first: Collective | None, second: Collective | None) -> bool:
@@ -113,25 +133,23 @@ def _alike(first: Collective | None, second: Collective | None) -> bool:
     return (first.op, first.purpose, first.site.attribute) == (second.op, second.purpose, second.site.attribute)
 
 
-def _training_order(moment: Moment) -> tuple[int, int, int]:
+def training_order(moment: Moment) -> tuple[int, int, int]:
     return moment.run, moment.epoch, moment.step
 
 
-def _start_of_slip(
-    first: Trace, second: Trace, sequences: list[np.ndarray], offset: int, pair: list[Collective | None]
-) -> int | None:
+def _start_of_slip(first: _History, second: _History, offset: int) -> int | None:
     """A rank that skips a whole step stays in step by purpose: its next step pairs with the others' current one."""
-    ours, theirs = (trace.calls[sequence[:offset]] for trace, sequence in zip((first, second), sequences, strict=True))
+    ours, theirs = first.calls[:offset], second.calls[:offset]
     apart = (ours["run"] != theirs["run"]) | (ours["epoch"] != theirs["epoch"]) | (ours["step"] != theirs["step"])
     if not offset or not apart[-1]:
         return None
-    lagging = pair[_training_order(Moment.of(theirs[-1])) < _training_order(Moment.of(ours[-1]))]
+    lagging = second if training_order(Moment.of(theirs[-1])) < training_order(Moment.of(ours[-1])) else first
+    left_over = lagging.at(offset)
     # Outside a Trainer, step counts can differ harmlessly. They matter only if a step is now left over.
-    if ours["stage"][-1] == Stage.NONE and not (lagging and lagging.purpose == purposes.GRADIENTS):
+    if ours["stage"][-1] == Stage.NONE and not (left_over and left_over.purpose == purposes.GRADIENTS):
         return None
     start = 0 if apart.all() else len(apart) - int(apart[::-1].argmin())
-    gradients = np.array([site.purpose == purposes.GRADIENTS for site in first.sites], bool)[ours["site"][start:]]
-    return start if gradients.any() else None
+    return start if issued_for(first.trace, purposes.GRADIENTS)[first.indices[start:offset]].any() else None
 
 
 def earlier_in_program(first: Collective, second: Collective) -> tuple[Collective | None, bool]:
@@ -139,10 +157,10 @@ def earlier_in_program(first: Collective, second: Collective) -> tuple[Collectiv
 
     The flag is False if the two are in one loop, where the other rank may instead be a round ahead.
     """
-    orders = [_training_order(each.moment) for each in (first, second)]
+    orders = [training_order(first.moment), training_order(second.moment)]
     if first.moment.evaluating and first.moment.stage == second.moment.stage and orders[0] == orders[1]:
         moments = (first.moment, second.moment)
-        orders = [(each.loader, each.phase & Phase.EVAL_LOOP_DONE, each.eval_step) for each in moments]
+        orders = [(moment.loader, moment.phase & Phase.EVAL_LOOP_DONE, moment.eval_step) for moment in moments]
     if orders[0] != orders[1]:
         return first if orders[0] < orders[1] else second, True
     fork = fork_of(first.site, second.site)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..format.moment import Moment
 from ..model.collective import Collective
+from ..model.purposes import Purpose
 from ..model.trace import Trace
 from ..verdict.verdict import Place
 from .wording import doing, verb
@@ -22,6 +23,10 @@ class RankSet:
     @property
     def moment(self) -> Moment:
         return self.collective.moment if self.collective else self.trace.heartbeat.moment
+
+    @property
+    def purpose(self) -> Purpose | None:
+        return self.collective.purpose if self.collective else None
 
     @property
     def kind(self) -> str:
@@ -41,7 +46,7 @@ class Cause:
     culprit: RankSet | None = None  # the ranks whose collective the other lacks
     fixed_by_backend: bool = False
     notes: list[str] = field(default_factory=list)
-    sized: bool = False
+    shows_sizes: bool = False
     also: Collective | None = None  # an earlier one of the kind that was skipped, whose line is worth citing
     blames_other: bool = False  # the fault is in lacking the collective, not in issuing it
     places: list[Place] = field(default_factory=list)  # the guilty lines, which go before the collectives' own

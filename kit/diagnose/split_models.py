@@ -16,21 +16,22 @@ from .wording import places_at
 _BACKWARD = (BACKWARD_SHARDS, GRADIENTS)
 
 
-def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, both: str) -> Cause | None:
+def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, contrast: str) -> Cause | None:
     """In one step, the ranks move different modules' shards. `likely` is the one that the program's order suspects."""
     ours, theirs = first.collective, second.collective
     if not ours or not theirs or ours.moment != theirs.moment:
         return None
+    same_modules = cures_for(first.trace, second.trace).same_modules
     for ahead, forward, behind, backward in ((first, ours, second, theirs), (second, theirs, first, ours)):
         if forward.purpose == FORWARD_SHARDS and backward.purpose in _BACKWARD:
             if not _has_begun_again(ahead.trace, forward):
-                return Cause(both, cures_for(first.trace).same_modules, ahead)
+                return Cause(contrast, same_modules, ahead)
             step = f" in step {forward.moment.step}" if forward.moment.step else ""
             headline = f"{name_ranks(ahead.ranks)} ran no backward pass{step}, and began another forward pass"
             return Cause(headline, BACKWARD_SHARDS.cure, behind, blames_other=True)
-    is_sharded = all(each.purpose in (FORWARD_SHARDS, *_BACKWARD) for each in (ours, theirs))
+    is_sharded = {ours.purpose, theirs.purpose} <= {FORWARD_SHARDS, *_BACKWARD}
     if is_sharded and ours.site.attribute != theirs.site.attribute:
-        return Cause(both, cures_for(first.trace).same_modules, likely)
+        return Cause(contrast, same_modules, likely)
     return None
 
 
@@ -61,9 +62,9 @@ def different_schedules(first: RankSet, second: RankSet) -> Cause | None:
 
 
 def stage_notes(traces: Iterable[Trace]) -> list[str]:
-    pipelines = [(trace.rank, each) for trace in traces if (each := _pipeline_of(trace))]
+    pipelines = [(trace.rank, entry) for trace in traces if (entry := _pipeline_of(trace))]
     parts = [
-        f"rank {rank} runs stage{'s' if each.stages[1:] else ''} {', '.join(map(str, each.stages))}"
-        for rank, each in pipelines
+        f"rank {rank} runs stage{'s' if entry.stages[1:] else ''} {', '.join(map(str, entry.stages))}"
+        for rank, entry in pipelines
     ]
     return [f"of the pipeline's {pipelines[0][1].length} stages, {' and '.join(parts)}"] if parts else []

@@ -13,7 +13,7 @@ from .wording import place, places_at
 
 def flag_on_some_ranks(ours: RankSet, theirs: RankSet) -> Cause | None:
     """The script raised a flag on `ours` alone, and the loop acted on it."""
-    shared = {(each.name, each.moment) for each in theirs.trace.fingerprints.of(FlagEntry)}
+    shared = {(flag.name, flag.moment) for flag in theirs.trace.fingerprints.of(FlagEntry)}
     before = ours.trace.dropped_calls + ours.collective.index if ours.collective else ours.trace.recorded
     for flag in ours.trace.fingerprints.of(FlagEntry):
         if flag.count > before or (flag.name, flag.moment) in shared:
@@ -69,13 +69,13 @@ def _logged_as(trace: Trace, name: str) -> Key | None:
 
 
 def validation_plan(trace: Trace, run: int) -> ValidationPlanEntry | None:
-    return next((each for each in reversed(trace.fingerprints.of(ValidationPlanEntry)) if each.run == run), None)
+    return next((plan for plan in reversed(trace.fingerprints.of(ValidationPlanEntry)) if plan.run == run), None)
 
 
 def validates_at_other_steps(ours: RankSet, theirs: RankSet) -> Cause | None:
     """`ours` is in a validation that `theirs` has at another step, whatever either of them is doing there."""
     now = ours.moment
-    own, other = (validation_plan(each.trace, now.run) for each in (ours, theirs))
+    own, other = validation_plan(ours.trace, now.run), validation_plan(theirs.trace, now.run)
     if now.stage != Stage.VALIDATE or not own or not other or own.every == other.every:
         return None
     if theirs.moment.evaluating and theirs.moment.step <= now.step:

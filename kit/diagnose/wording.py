@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ..format.frames import Frame, Stack
 from ..format.training import LineRole
 from ..frameworks.purposes import is_progress_bar, starts_the_loop
-from ..model.collective import POINT_TO_POINT, Collective, Site
+from ..model.collective import Collective, Site
 from ..model.purposes import SCRIPT, UNKNOWN
 from ..verdict.verdict import MAX_PLACES, Finding, Place, Side, name_ranks
 from .training.replicas import ReplicatedModule
 
 USE_THE_FIX = "rerun with --fix, or add kit.SafeLogging() to the Trainer's callbacks"
-_STARTED = "started here"
+THE_SCRIPT = "the script"
 
 
 def or_the_fix(edit: str) -> str:
@@ -46,12 +47,12 @@ def count_findings(findings: Sequence[Finding]) -> str:
 def doing(collective: Collective) -> str:
     """Completes "rank 0 is ..."."""
     site, purpose = collective.site, collective.purpose
-    if collective.op in POINT_TO_POINT and not purpose.is_schedule:
+    if collective.traits.is_message and not purpose.is_schedule:
         return _passing(collective)
     if purpose in (SCRIPT, UNKNOWN):
         return f"calling {collective.op}"
-    if site.attribute and not site.metric:
-        return re.sub("parameters|gradients", lambda noun: f"the {noun[0]} of {site.attribute!r}", purpose.doing)
+    if site.attribute and purpose.doing_to:
+        return purpose.doing_to.format(repr(site.attribute))
     return purpose.doing
 
 
@@ -68,7 +69,7 @@ def payload(collective: Collective) -> str:
         return f"sends {list(signature.sends[:8])} and expects {list(signature.receives[:8])} {signature.dtype}"
     if not signature.dtype:
         return ""
-    gathers = collective.op == "all_gather" and not collective.elements % len(collective.communicator.ranks or [0])
+    gathers = collective.traits.gathers and not collective.elements % len(collective.communicator.ranks or [0])
     count = collective.elements // len(collective.communicator.ranks or [0]) if gathers else collective.elements
     root = "" if signature.root is None else f" with root {signature.root}"
     return plural(count, f"{signature.dtype} element") + root
@@ -80,7 +81,7 @@ def reader_of(site: Site) -> str:
         return ""
     for frame in reversed(site.stack):
         if frame.user:
-            return "the script" if site.hook else ""
+            return THE_SCRIPT if site.hook else ""
         if is_progress_bar(frame):
             return f"{site.callback or 'the progress bar'}, which runs on rank 0 only"
     return ""
@@ -103,13 +104,18 @@ def cited(module: ReplicatedModule, role: LineRole, note: str, ranks: Iterable[i
 def stack_places(stack: Stack, ranks: Iterable[int], note: str) -> list[Place]:
     """The user's frames, innermost first."""
     frames = [frame for frame in reversed(stack) if frame.user]
-    callers = [_STARTED if frame.function == "<module>" else "called from here" for frame in frames[1:]]
-    return [place(frame, ranks, text) for frame, text in zip(frames, [note, *callers], strict=False)]
+    return [place(frame, ranks, note) for frame in frames[:1]] + [_caller(frame, ranks) for frame in frames[1:]]
+
+
+def _caller(frame: Frame, ranks: Iterable[int]) -> Place:
+    """The line that starts the whole script is the same for every rank."""
+    if frame.function == "<module>":
+        return replace(place(frame, ranks, "started here"), is_incidental=True)
+    return place(frame, ranks, "called from here")
 
 
 def worth_showing(places: list[Place], most: int = 2) -> list[Place]:
-    """The line that starts the whole script is the same for every rank."""
-    return [each for each in places if each.note != _STARTED][:most]
+    return [line for line in places if not line.is_incidental][:most]
 
 
 def library_call(stack: Stack) -> str:
@@ -150,7 +156,7 @@ def side_of(collective: Collective, ranks: Iterable[int], sized: bool = False) -
     detail = f"read by {reader}" if reader else site.meeting
     if sized:
         detail = ", ".join(filter(None, (payload(collective), detail)))
-    elif not detail and collective.op in POINT_TO_POINT:
+    elif not detail and collective.traits.is_message:
         detail = _passing(collective)
     places = worth_showing(places_of(collective, ranks))
     if not places and not detail and collective.purpose.kind != "script":
@@ -160,13 +166,13 @@ def side_of(collective: Collective, ranks: Iterable[int], sized: bool = False) -
 
 def distinct(places: Iterable[Place], most: int = MAX_PLACES) -> list[Place]:
     merged: dict[tuple[str, int], Place] = {}
-    for each in places:
-        known = merged.setdefault((each.file, each.line), Place([], each.file, each.line, each.note, each.source))
-        known.ranks = sorted({*known.ranks, *each.ranks})
+    for found in places:
+        known = merged.setdefault((found.file, found.line), replace(found))
+        known.ranks = sorted({*known.ranks, *found.ranks})
     return list(merged.values())[:most]
 
 
 def most_telling(*lists: list[Place]) -> list[Place]:
     """The best place of each list, then the second best of each, and so on."""
     depth = max(map(len, lists), default=0)
-    return distinct(each[level] for level in range(depth) for each in lists if level < len(each))
+    return distinct(places[level] for level in range(depth) for places in lists if level < len(places))

@@ -31,6 +31,7 @@ class Cures(NamedTuple):
     drop_repeats: str = ""  # leaves the rows that its sampler repeated out of a score
     same_modules: str = ""  # makes all ranks gather the same shards
     same_schedule: str = ""  # keeps a pipeline's stages in step
+    own_handler: str = ""  # replaces its signal handler by one that issues no collective
 
 
 class Loop(NamedTuple):

@@ -4,7 +4,7 @@ from ..model.purposes import BACKWARD_SHARDS, FORWARD_SHARDS, GRADIENTS, Purpose
 from .framework import Cures, Framework, Layer
 
 _FILES = r"torch/distributed/.*fsdp/.*"
-SAME_MODULES = (
+_SAME_MODULES = (
     "FSDP gathers each module's parameters from all ranks, so run the same modules on every rank, in the same order: "
     "where a rank has no input for one, give it a dummy input and add 0 times its output to the loss"
 )
@@ -47,7 +47,6 @@ FSDP = Framework(
             "register_fsdp_forward_method: only then are its parameters gathered",
         )
     ],
-    cures=Cures(same_modules=SAME_MODULES),
+    cures=Cures(same_modules=_SAME_MODULES),
     data_parallel="FSDP",
 )
-FORWARD = FORWARD_SHARDS

@@ -38,6 +38,8 @@ LIGHTNING = Framework(
         agree="trainer.strategy.broadcast(flag), or reduce_boolean_decision(flag, all=False) if any rank may decide",
         shard_loader="leave the Trainer's use_distributed_sampler on, or give the loader a DistributedSampler",
         when_to_seed="in on_train_start",
+        own_handler="Lightning's SIGTERM handler broadcasts from wherever the signal finds a rank: "
+        "replace it with signal.signal in on_train_start, by one that issues no collective",
     ),
     loop=Loop(
         start=r"lightning.*:_run$",
@@ -51,4 +53,3 @@ LIGHTNING = Framework(
     ),
     one_rank_decorator=r"/(utilities|core)/rank_zero\.py:wrapped_fn$",
 )
-DATA_PREPARATION = "prepare_data"

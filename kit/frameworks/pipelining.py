@@ -4,13 +4,13 @@ from ..model.purposes import Purpose
 from .framework import Cures, Framework, Layer
 
 _FILES = r"torch/distributed/pipelining/"
-SAME_SHAPES = "a stage's buffers keep the shapes of the first step: pad every batch to those, and pass drop_last=True"
+_SAME_SHAPES = "a stage's buffers keep the shapes of the first step: pad every batch to those, and pass drop_last=True"
 _STEP = Purpose(
     "framework",
     "pipeline step",
     "running a step of the pipeline",
     "call schedule.step() on every stage, equally often: the first passes the inputs, and the last the target",
-    SAME_SHAPES,
+    _SAME_SHAPES,
     is_schedule=True,
 )
 _EVALUATION = _STEP._replace(
@@ -24,7 +24,7 @@ _ERRORS = (
         r"target required for last stage|:_maybe_compute_loss\n.*NoneType",
         "pass target= to schedule.step() on the last stage, which computes the loss: the first takes only the inputs",
     ),
-    (r"/pipelining/.*\n.*(shape|dtype).*mismatch|/pipelining/.*\n.*mismatch.*(shape|dtype)", SAME_SHAPES),
+    (r"/pipelining/.*\n.*(shape|dtype).*mismatch|/pipelining/.*\n.*mismatch.*(shape|dtype)", _SAME_SHAPES),
 )
 PIPELINING = Framework(
     name="torch.distributed.pipelining",
@@ -33,4 +33,3 @@ PIPELINING = Framework(
     errors=_ERRORS,
     cures=Cures(same_schedule="give every stage the same schedule, with the same n_microbatches"),
 )
-SCHEDULES = (_STEP, _EVALUATION)

@@ -32,24 +32,27 @@ class Purpose(NamedTuple):
     cure: str = ""
     size_cure: str = ""
     is_schedule: bool = False
+    doing_to: str = ""  # in the place of `doing`, with {} for the submodule, where that is known
 
 
 ClassifyStack = Callable[[Stack], Purpose]
 
 JOIN = Purpose("framework", "join", "standing in for its missing steps under Join")
-GRADIENTS = Purpose("gradients", "gradients", "reducing gradients")
+GRADIENTS = Purpose("gradients", "gradients", "reducing gradients", doing_to="reducing the gradients of {}")
 BUFFERS = Purpose("model", "buffers", "broadcasting the model's buffers")
 FORWARD_SHARDS = Purpose(
     "model",
     "shards",
     "gathering parameters",
     "run this forward pass on every rank, with a dummy input if need be: each holds only a shard of the parameters",
+    doing_to="gathering the parameters of {}",
 )
 BACKWARD_SHARDS = Purpose(
     "model",
     "backward shards",
     "gathering parameters again for the backward pass",
     "run the backward pass on every rank in every step: to skip a batch, multiply its loss by 0",
+    doing_to="gathering the parameters of {} again for the backward pass",
 )
 DDP_FORWARD = Purpose("framework", "ddp forward", "starting a DDP forward pass")
 SIGNAL = Purpose("framework", "signal", "handling SIGTERM")

@@ -44,4 +44,4 @@ def _explain(evidence: Evidence, outcome: Outcome | None, slot: Slot | None) -> 
         # With nodes out of sight, the evidence is shown but the verdict is withheld.
         outcome = unproven_outcome(evidence.stopped)
     kind = mismatch_kind(outcome)
-    return outcome, *explain_divergence(evidence.attempt, evidence.waits, slot, kind.name)
+    return outcome, *explain_divergence(evidence.attempt, evidence.waits, slot, kind)

@@ -107,7 +107,7 @@ def _is_preparing_data(trace: Trace) -> bool:
 def stall_finding(attempt: Attempt, waits: Waits, stall: Stall, severity: Severity = STALL.severity) -> Finding:
     slots = (wait.mismatch for rank in stall.waiting for wait in waits.blocked[rank] if not wait.doubt)
     if mismatch := next(filter(None, slots), None):
-        finding, _ = explain_divergence(attempt, waits, mismatch, MISMATCH.name)
+        finding, _ = explain_divergence(attempt, waits, mismatch, MISMATCH)
         finding.notes.append(
             "these collectives cannot work together, but the ranks have not confirmed that they are stuck"
         )
