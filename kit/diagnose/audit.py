@@ -97,10 +97,11 @@ def disputed_ways(attempt: Attempt, name: str) -> list[tuple[int, Key]]:
             if key.name == name and (key.on_step or key.on_epoch) and not key.metric:
                 options = key.synced, key.reduce, key.on_step, key.on_epoch
                 ways[key.hook, key.loader, key.ranks].setdefault(options, (trace.rank, key))
-    disputes = (list(each.values()) for each in ways.values())
-    return next(
-        (each for each in disputes if len({rank for rank, _ in each}) > 1 and any(key.synced for _, key in each)), []
-    )
+    for by_options in ways.values():
+        calls = list(by_options.values())
+        if len({rank for rank, _ in calls}) > 1 and any(key.synced for _, key in calls):
+            return calls
+    return []
 
 
 def logged_values(attempt: Attempt) -> list[LoggedValue]:
@@ -142,9 +143,9 @@ def _span(trace: Trace) -> tuple[float, float]:
 
 def _fill(by_value: dict[tuple, _ValueRecords], trace: Trace) -> None:
     rank = trace.rank
-    for kind, *rest in trace.values.tolist():
-        moment = Moment(*rest[:7])
-        key_id, calls, time, value, _, total, total_weight, magnitude = rest[7:]
+    moments = map(Moment._make, trace.values[list(Moment._fields)].tolist())
+    fields = trace.values[["kind", "key", "count", "time", "value", "total", "total_weight", "magnitude"]].tolist()
+    for moment, (kind, key_id, calls, time, value, total, total_weight, magnitude) in zip(moments, fields, strict=True):
         key = trace.keys[key_id]
         # A one-device Trainer inside a distributed job has run 0, and its values are nobody else's.
         owner = rank if moment.run == 0 else None

@@ -51,7 +51,7 @@ class DriftAlarm:
                 self._between_checks = (began - self._changed_at) / fresh if self._changed_at else 0.0
                 self._changed_at = began
             self._seen = own + self._seen[: len(own)]
-            self._compare({point: checksum for each in own for point, checksum in each.items()})
+            self._compare({point: checksum for checks in own for point, checksum in checks.items()})
         self._rested_at = max(self._rested_at, began - _SPAN_S) + (time.monotonic() - began) / _SHARE_OF_TIME
         count = len(self._differing)
         if count < self._next_look:

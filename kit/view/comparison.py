@@ -47,7 +47,7 @@ class Comparison:
     def _curves(self) -> Markup:
         before, after = self._runs.values()
         figures, left_out = curves.draw(before.values, after.values, self._scrubber)
-        return render("figures.html", "curves", [Markup(data_uri(each)) for each in figures], curves.WIDTH, left_out)
+        return render("figures.html", "curves", [Markup(data_uri(chart)) for chart in figures], curves.WIDTH, left_out)
 
     def _repr_html_(self) -> str:
         verdicts = {name: verdict_markup(run.verdict) for name, run in self._runs.items()}

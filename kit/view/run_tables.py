@@ -30,7 +30,9 @@ def collective_counts(recordings: dict[str, Recording]) -> Table:
         ranges = [(int(counts[:, number].min()), int(counts[:, number].max())) for counts in columns]
         if name == "all" or any(most for _, most in ranges):
             rows.append([name, *(least if least == most else f"{least:,} to {most:,}" for least, most in ranges)])
-    wrapped = any(trace.dropped_calls for each in recordings.values() for trace in each.attempt.traces.values())
+    wrapped = any(
+        trace.dropped_calls for recording in recordings.values() for trace in recording.attempt.traces.values()
+    )
     caption = "Collectives on each rank" + (", as far as the traces still hold them" if wrapped else "")
     return Table(["purpose", *recordings], rows, caption)
 
@@ -43,7 +45,7 @@ def _counts(recording: Recording) -> np.ndarray:
     for row, trace in zip(counts, traces, strict=False):
         issued = trace.calls["state"] != State.WITHDRAWN
         kinds = np.array([order[site.purpose.kind] for site in trace.sites], np.int64)[trace.calls["site"]]
-        makes_group = np.array([each.op == "new_group" for each in trace.signatures], bool)
+        makes_group = np.array([signature.op == "new_group" for signature in trace.signatures], bool)
         kinds[makes_group[trace.calls["signature"]]] = len(KINDS)
         row[:] = [*np.bincount(kinds[issued], minlength=len(KINDS) + 1), issued.sum()]
     return counts
@@ -59,21 +61,11 @@ def series(values: Sequence[LoggedValue]) -> dict[tuple[str, str, str], list[Log
 
 def audit(values: Sequence[LoggedValue], scrubber: Scrubber) -> list[Table]:
     """A row for each logged name, those with wrong values first; then the first wrong values one by one."""
-    rows = []
-    for (name, stage, level), own in series(values).items():
-        wrong, checked = sum(bool(value.wrong_on) for value in own), sum(v.expected is not None for v in own)
-        check = (
-            f"{wrong:,} wrong" if wrong else "right" if checked == len(own) else f"{checked:,} right, rest unchecked"
-        )
-        last = own[-1]
-        ranks = "all ranks" if last.synced else f"rank {min(last.reported)} only"
-        line = line_label(last.line) if last.line else ""
-        cells = [name, f"{stage} {level}".strip(), ranks, len(own), check if checked else "unchecked"]
-        rows.append((not wrong, [*cells, last.value, last.expected, line]))
-    rows.sort(key=lambda row: row[0])
+    rows = [(any(value.wrong_on for value in own), _series_row(own)) for own in series(values).values()]
+    rows.sort(key=lambda row: not row[0])
     headers = ["key", "logged each", "from", "values", "check", "last reported", "recomputed", "line"]
     caption = f"The first {MOST_ROWS} of {len(rows):,} keys" if len(rows) > MOST_ROWS else ""
-    marked = range(sum(not is_right for is_right, _ in rows))
+    marked = range(sum(is_wrong for is_wrong, _ in rows))
     tables = [Table(headers, [cells for _, cells in rows[:MOST_ROWS]], caption, marked, scrubber)] if rows else []
     if wrong_values := [value for value in values if value.wrong_on]:
         headers = ["key", "when", "wrong on", "reported", "recomputed", "each rank's input"]
@@ -84,6 +76,19 @@ def audit(values: Sequence[LoggedValue], scrubber: Scrubber) -> list[Table]:
     return tables
 
 
+def _series_row(own: list[LoggedValue]) -> list[Any]:
+    checked, last = sum(value.expected is not None for value in own), own[-1]
+    if wrong := sum(bool(value.wrong_on) for value in own):
+        check = f"{wrong:,} wrong"
+    elif checked == len(own):
+        check = "right"
+    else:
+        check = f"{checked:,} right, rest unchecked" if checked else "unchecked"
+    ranks = "all ranks" if last.synced else f"rank {min(last.reported)} only"
+    line = line_label(last.line) if last.line else ""
+    return [last.name, f"{last.stage} {last.level}".strip(), ranks, len(own), check, last.value, last.expected, line]
+
+
 def _wrong_row(value: LoggedValue) -> list[Any]:
     when = [f"epoch {value.epoch}" if value.epoch >= 0 else "", f"step {value.step}" if value.step else ""]
     weighed = value.level == "epoch" and value.reduce == "mean"
@@ -91,8 +96,7 @@ def _wrong_row(value: LoggedValue) -> list[Any]:
         f"rank {rank}: {own:.6g}" + (f" over {rows:g} rows" if weighed else "")
         for rank, (own, rows) in sorted(value.inputs.items())
     ]
-    shown = first_few(inputs, 4, "; ")
-    ranks = value.wrong_on
+    ranks, shown = value.wrong_on, first_few(inputs, 4, "; ")
     return [
         value.name,
         ", ".join(filter(None, when)),
@@ -133,5 +137,5 @@ def _plain(value: Any) -> str:
         counted = Counter(map(_plain, value))
         return ", ".join(text if count == 1 else f"{count} x {text}" for text, count in counted.items()) or "none"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {_plain(each)}" for name, each in value.items())
+        return ", ".join(f"{name} {_plain(part)}" for name, part in value.items())
     return str(value)

@@ -22,7 +22,6 @@ from tests.nccl.fork_ranks import free_port
 _ROOT = Path(__file__).parents[2]
 PAGE = _ROOT / "docs" / "findings.md"
 _CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-_TIME_LIMIT = re.compile(r" --(timeout|patience) (\d+)")
 # Times, a log's line numbers, and the folder that the example ran in.
 _VARYING = re.compile(r"\d+ ms|\d+%|(?<=waited in )\d+|\d+ lines|job\.log:\d+|/\S+(?=/run`)")
 
@@ -44,12 +43,6 @@ class Example:
         return re.sub(r"^\$ .*\n", "", self.console, flags=re.MULTILINE).strip()
 
     def run_failing(self, folder):
-        """Waiting out the page's time limits is slow, so a tenth of them is tried first. A busy machine needs all."""
-        hurried = [_TIME_LIMIT.sub(lambda limit: f" --{limit[1]} {int(limit[2]) / 10}", each) for each in self.commands]
-        if hurried != self.commands:
-            verdict = _run(folder / "hurried", self.script, hurried)
-            if steady(verdict) == steady(self.output):
-                return verdict
         return _run(folder / "failing", self.script, self.commands)
 
     def run_mended(self, folder):

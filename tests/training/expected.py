@@ -59,7 +59,6 @@ FRAMEWORKS = {
     "accelerate_local_sgd": {},
 }
 _LOOKALIKES = re.findall(r"^def (\w+)\(\):", (jobs.PROGRAMS / "silent_lookalikes.py").read_text(), re.MULTILINE)
-_LATE_BY_DESIGN = ("pipeline", "saves_now_and_then")
 EXPECTED = {
     "silent_faults.py": FAULTS,
     "silent_lookalikes.py": {name: {} for name in _LOOKALIKES},
@@ -72,19 +71,21 @@ def faults_of(run, script):
     assert run.outcome == "completed", run.verdict
     assert not [note for note in run.verdict.notes if "not followed" in note]
     attempts = dict(zip(EXPECTED[script], run._recording.attempts, strict=True))
-    return {name: fault for name, each in attempts.items() if (fault := _fault(name, each, EXPECTED[script][name]))}
+    return {
+        name: fault for name, attempt in attempts.items() if (fault := _fault(name, attempt, EXPECTED[script][name]))
+    }
 
 
 def _fault(name, attempt, expected):
     evidence = Evidence(attempt)
     findings = silent_findings(evidence, float("inf"))
     said = findings + hints_for(evidence, findings)
-    if "straggler" not in expected and name not in _LATE_BY_DESIGN:  # A busy machine can really hold one rank back.
-        said = [each for each in said if each.kind != "straggler"]
-    if [each.kind for each in said] != list(expected):
+    if [finding.kind for finding in said] != list(expected):
         return f"was told {said}"
-    for each in said:
-        cited = [Path(place.file).read_text().splitlines()[place.line - 1] for place in each.places]
-        if not re.search(expected[each.kind], each.headline) or not any(line.endswith("# cite") for line in cited):
-            return f"was told {each}"
+    for finding in said:
+        cited = [Path(place.file).read_text().splitlines()[place.line - 1] for place in finding.places]
+        if not re.search(expected[finding.kind], finding.headline) or not any(
+            line.endswith("# cite") for line in cited
+        ):
+            return f"was told {finding}"
     return ""

@@ -7,15 +7,18 @@ import pytest
 
 from kit.diagnose.evidence import Evidence
 from kit.diagnose.rules.straggler import stragglers
-from kit.format.training import ReplicaEntry
+from kit.format.training import ForwardEntry, ReplicaEntry
 from kit.model.training import STEP_DTYPE
 from tests.synthetic import Op, Simulation, world
 
 STEPS, MS = 40, 10**6
 
 
-def hints(loading, launching=5, device=0, syncs=True, head_start=0):
-    """`loading` gives a rank's time in its loader before a step. `device` is the work that a step queues on a GPU."""
+def hints(loading, launching=5, device=0, syncs=True, head_start=0, queued=(0, 0, 0)):
+    """`loading` gives a rank's time in its loader before a step. `device` is the work that a step queues on a GPU.
+
+    `queued` is for how much of each step each rank waits for a CPU.
+    """
     group = world(3, backend="nccl" if device else "gloo")
     attempt = Simulation([[Op("all_reduce", group)] * STEPS] * 3, on_device=bool(device)).finish().attempt
     traces, hosts, end = list(attempt.traces.values()), np.array([1000.0 - head_start, 1000, 1000]), 0
@@ -33,6 +36,9 @@ def hints(loading, launching=5, device=0, syncs=True, head_start=0):
             trace.calls["start"][step], trace.calls["end"][step] = start * MS, end * MS
     for trace, steps in zip(traces, records, strict=True):
         trace.fingerprints.entries, trace.fingerprints.steps = [ReplicaEntry("0", 0, group.ranks, "Net")], steps
+        trace.fingerprints.entries += [
+            ForwardEntry(0, step, "", "", ("",) * 4, queued=step * queued[trace.rank] * MS) for step in range(12)
+        ]
     return [hint.headline for hint in stragglers(Evidence(attempt), np.inf, [])]
 
 
@@ -68,3 +74,11 @@ def test_ranks_that_take_turns_to_be_late_are_not_slow(seed):
     chance = random.Random(seed)
 
     assert hints(lambda rank, step: chance.uniform(10, 100)) == []
+
+
+def test_a_rank_that_only_waits_longer_for_a_cpu_is_not_slow():
+    assert hints(slow_rank_2, queued=(5, 5, 45)) == []
+
+
+def test_a_slow_rank_is_still_named_on_a_busy_machine():
+    assert hints(slow_rank_2, queued=(10, 10, 15)) == hints(slow_rank_2) != []

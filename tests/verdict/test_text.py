@@ -36,6 +36,7 @@ def test_a_run_that_completed_with_a_finding_does_not_look_healthy(severity, kin
 
     assert f'rt-{tone}">{title}<' in verdict._repr_html_()
     assert verdict.to_markdown().startswith(f"### ranktrace verdict: {title}\n")
+    assert str(verdict).splitlines()[-1].startswith(f"{title}:")
     assert verdict.to_dict()["outcome"] == "completed"
 
 

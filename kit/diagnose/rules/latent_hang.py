@@ -45,7 +45,7 @@ def _logged_steps(trace: Trace, key: Key) -> Steps:
     evaluating = "validation" in key.hook or "test" in key.hook
     stages, step = ((Stage.VALIDATE, Stage.TEST), "eval_step") if evaluating else ((Stage.TRAIN,), "step")
     scope = ["run", "epoch", "step", "loader"] if evaluating else ["run", "epoch"]
-    is_key = np.array([(each.hook, each.name) == (key.hook, key.name) for each in trace.keys], bool)
+    is_key = np.array([(other.hook, other.name) == (key.hook, key.name) for other in trace.keys], bool)
     values = trace.values[np.isin(trace.values["stage"], stages)]
     own = values[(values["kind"] == ValueKind.LOGGED) & is_key[values["key"]]]
     logged: dict[tuple, set[int]] = defaultdict(set)
@@ -81,7 +81,7 @@ def has_fixed_period(steps: Steps) -> bool:
 
 
 def _is_periodic_in_each_epoch(steps: Steps) -> bool:
-    fullest, length = max(steps, key=lambda each: len(each[0]))
+    fullest, length = max(steps, key=lambda epoch: len(epoch[0]))
     is_same = all(logged in ([], [step for step in fullest if step <= own]) for logged, own in steps)
     return is_same and _is_regular(fullest, length)
 

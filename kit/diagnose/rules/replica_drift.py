@@ -14,6 +14,7 @@ from ...verdict.verdict import Facts, Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.drift import WeightGaps, compare_weights
 from ..training.drift_causes import DriftCause, DriftReason, find_cause, is_averaged_by_script
+from ..training.replicas import odd_ranks
 from ..wording import cited, distinct, first_names, plural, verb
 from .registry import finds
 
@@ -163,7 +164,7 @@ def _finding(gaps: WeightGaps, onset: int, cause: DriftCause | None, is_live: bo
         f"{headline}: {because}" if because else headline,
         places=places,
         help=words.help,
-        ranks=_odd_ranks(alike, cause),
+        ranks=cause.ranks if cause and cause.reason is DriftReason.SKIPPED else odd_ranks(alike),
         sides=[Side(place.ranks, "", place.note, "", [place]) for place in places[:2]],
         notes=[*_differences(alike, cause), *notes],
         facts=Facts(has_own_cause=cause is not None),
@@ -194,12 +195,3 @@ def _differences(alike: list[list[int]], cause: DriftCause | None) -> list[str]:
         return [f"in that step the learning rate was {', and '.join(rates[:4])}"]
     agreeing = max(alike, key=len)
     return [f"{verb(agreeing, 'agrees', 'agree')} with one another"] if len(agreeing) > 1 and len(alike) > 1 else []
-
-
-def _odd_ranks(alike: list[list[int]], cause: DriftCause | None) -> list[int]:
-    """With no majority, no rank is odder than another."""
-    if cause and cause.reason is DriftReason.SKIPPED:
-        return cause.ranks
-    largest, *others = sorted(alike, key=len, reverse=True)
-    odd = others if others and len(largest) > len(others[0]) else alike
-    return sorted(rank for ranks in odd for rank in ranks)

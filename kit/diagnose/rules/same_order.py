@@ -38,8 +38,8 @@ def same_order(evidence: Evidence, before: float, known: list[Finding]) -> list[
 
 def _repeat(trace: Trace) -> PassEntry | None:
     """A pass of one step is a peek at the data, and no epoch."""
-    epochs = [each for each in trace.fingerprints.of(PassEntry) if each.trains and each.steps > 1]
-    pairs = itertools.pairwise(sorted(epochs, key=lambda each: (each.loop, each.number)))
+    epochs = [epoch for epoch in trace.fingerprints.of(PassEntry) if epoch.trains and epoch.steps > 1]
+    pairs = itertools.pairwise(sorted(epochs, key=lambda epoch: (epoch.loop, epoch.number)))
     return next((second for first, second in pairs if first.loop == second.loop and _is_repeat(first, second)), None)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from ...format.training import SUBSET_INDICES, DatasetColumn, LineRole, PassEntry, RowsEntry
 from ...verdict.kinds import SPLIT_DIFFERS
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence
 from ..training.passes import matched_passes
+from ..training.replicas import odd_ranks
 from ..wording import cited, distinct, places_at
 from .registry import finds
 
@@ -17,10 +18,10 @@ _FEWEST_SHARED_ROWS = 2
 
 @finds(SPLIT_DIFFERS)
 def split_differs(evidence: Evidence, before: float, known: list[Finding]) -> list[Finding]:
-    for passes in sorted(matched_passes(evidence.attempt), key=lambda each: not next(iter(each.values())).trains):
+    for passes in sorted(matched_passes(evidence.attempt), key=lambda by_rank: not next(iter(by_rank.values())).trains):
         for group in [*(module.ranks for module in evidence.modules), list(range(evidence.attempt.world))]:
             sharded = {rank: passes[rank] for rank in group if rank in passes}
-            shards = {(each.sharding.shard, each.sharding.shards) for each in sharded.values() if each.sharding}
+            shards = {(entry.sharding.shard, entry.sharding.shards) for entry in sharded.values() if entry.sharding}
             if shards != {(shard, len(group)) for shard in range(len(group))}:
                 continue
             if (columns := _differing(sharded)) and _shards_overlap(evidence, sharded):
@@ -30,7 +31,7 @@ def split_differs(evidence: Evidence, before: float, known: list[Finding]) -> li
 
 def _differing(passes: dict[int, PassEntry]) -> dict[int, DatasetColumn] | None:
     """Each rank's form of the first column that differs."""
-    for alike in zip(*(each.columns for each in passes.values()), strict=False):
+    for alike in zip(*(entry.columns for entry in passes.values()), strict=False):
         if len({column.name for column in alike}) == 1 and len({column.order for column in alike}) > 1:
             return dict(zip(passes, alike, strict=True))
     return None
@@ -59,9 +60,8 @@ def _share_rows(samples: list[tuple[tuple[str, int], ...]]) -> bool:
 def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int, DatasetColumn]) -> Finding:
     ranks, first, column = list(passes), next(iter(passes.values())), next(iter(columns.values()))
     alike = defaultdict(list)
-    for rank, each in columns.items():
-        alike[each.order].append(rank)
-    (usual, count), (_, runner_up) = Counter(each.order for each in columns.values()).most_common(2)
+    for rank in ranks:
+        alike[columns[rank].order].append(rank)
     seeds = [place for module in evidence.modules[:1] for place in cited(module, LineRole.SEED, "a seed is set here")]
     places = distinct(
         places_at(column.made_at, ranks, "the rows are chosen here")
@@ -77,7 +77,7 @@ def _finding(evidence: Evidence, passes: dict[int, PassEntry], columns: dict[int
         places=places,
         help="split and shuffle alike on every rank, with a seed that does not depend on the rank: "
         "random_split(data, lengths, generator=torch.Generator().manual_seed(0))",
-        ranks=[rank for rank in ranks if count == runner_up or columns[rank].order != usual],
+        ranks=odd_ranks(list(alike.values())),
         sides=[Side(ranks, "", place.note, "", [place]) for place in places[:2]],
         notes=[
             f"the {what} come in {len(alike)} versions: {versions}",

@@ -12,8 +12,11 @@ from ..training.timing import StepTimes
 from ..wording import cited, distinct, places_at, plural, verb
 from .registry import finds
 
-# Less than this is within what a busy machine does to one rank by chance.
+# Less than this is within what happens to one rank by chance.
 _SHORTEST_WAIT_NS, _SMALLEST_SHARE, _MOST_STEPS = 8e6, 0.1, 0.75
+_LOADER = "give the loader more workers, and check that this rank's shard is no larger, or on slower storage"
+_BETWEEN = "look for work that only this rank does in each step, such as logging, and do it less often"
+_COMPUTING = "even out the work in the ranks' batches; if it is even, check this rank's device and what shares it"
 
 
 @finds(STRAGGLER)
@@ -26,24 +29,31 @@ def _straggler(times: StepTimes) -> Finding | None:
     is_slow = typical < np.sort(typical)[len(typical) // 2] / 2
     if not is_slow.any():
         return None
-
-    def excess(spent: np.ndarray) -> np.ndarray:
-        """By step, how much more the slow ranks spend than the others."""
-        return np.median(spent[is_slow], axis=0) - np.median(spent[~is_slow], axis=0)
-
-    waits = -excess(times.waiting)
+    waits = -_excess(times.waiting, is_slow)
     is_late = (waits >= _SHORTEST_WAIT_NS) & (waits >= _SMALLEST_SHARE * times.durations)
     beyond_chance = len(is_late) / 2 + np.sqrt(len(is_late))
     if is_late.sum() < max(_MOST_STEPS * len(is_late), beyond_chance):
         return None
-    wait, step = float(np.median(waits)), float(np.median(times.durations))
+    # Time without a CPU is the scheduler's doing. The others' makes up for some of it, but not in every step.
+    by_scheduler = np.median(times.queued[is_slow]) - np.median(times.queued[~is_slow]) / 2
+    if np.median(waits) - by_scheduler < _SHORTEST_WAIT_NS:
+        return None
+    return _hint(times, is_slow, float(np.median(waits)), int(is_late.sum()))
+
+
+def _excess(spent: np.ndarray, is_slow: np.ndarray) -> np.ndarray:
+    """By step, how much more the slow ranks spend than the others."""
+    return np.median(spent[is_slow], axis=0) - np.median(spent[~is_slow], axis=0)
+
+
+def _hint(times: StepTimes, is_slow: np.ndarray, wait: float, late_steps: int) -> Finding:
     ranks = [rank for rank, slow in zip(times.module.ranks, is_slow, strict=True) if slow]
-    its = "their" if len(ranks) > 1 else "its"
-    late = f"{is_late.sum():,} of {plural(len(waits), 'step')}"
+    its, step = "their" if len(ranks) > 1 else "its", float(np.median(times.durations))
+    late = f"{late_steps:,} of {plural(len(times.durations), 'step')}"
     notes = [f"the others waited in {late}, typically for {wait / 1e6:,.0f} ms of the step's {step / 1e6:,.0f} ms"]
-    if np.median(excess(times.loading)) >= wait / 2:
+    if np.median(_excess(times.loading, is_slow)) >= wait / 2:
         where, advice, places = f"in {its} data loader", _LOADER, _loader_places(times, ranks)
-    elif np.median(excess(times.late_to_start)) >= wait / 2:
+    elif np.median(_excess(times.late_to_start, is_slow)) >= wait / 2:
         where, advice = f"between steps, outside {its} data loader", _BETWEEN
         places = cited(times.module, LineRole.UPDATE, "it falls behind after this line", ranks)
         if places:  # The slow line itself is not known, and the one that is shown must not be taken for it.
@@ -60,11 +70,6 @@ def _straggler(times: StepTimes) -> Finding | None:
         ranks=ranks,
         notes=notes,
     )
-
-
-_LOADER = "give the loader more workers, and check that this rank's shard is no larger, or on slower storage"
-_BETWEEN = "look for work that only this rank does in each step, such as logging, and do it less often"
-_COMPUTING = "even out the work in the ranks' batches; if it is even, check this rank's device and what shares it"
 
 
 def _loader_places(times: StepTimes, ranks: list[int]) -> list[Place]:

@@ -22,7 +22,7 @@ class SampledSteps:
 
     @cached_property
     def reductions(self) -> list[int]:
-        return sorted(set.intersection(*(set(each.forwards) for each in self.module.replicas.values())))
+        return sorted(set.intersection(*(set(replica.forwards) for replica in self.module.replicas.values())))
 
     def of(self, rank: int) -> list[ForwardEntry]:
         forwards = self.module.replicas[rank].forwards
@@ -32,9 +32,11 @@ class SampledSteps:
     def batches(self) -> dict[int, list[str]]:
         """By rank, a digest for each step: of the loader's batch where all ranks have one, else of the inputs."""
         sampled = {rank: self.of(rank) for rank in self.module.ranks}
-        from_loader = [all(each.batch for each in step) for step in zip(*sampled.values(), strict=True)]
+        from_loader = [all(forward.batch for forward in step) for step in zip(*sampled.values(), strict=True)]
         return {
-            rank: [each.batch if loaded else each.inputs for each, loaded in zip(own, from_loader, strict=True)]
+            rank: [
+                forward.batch if loaded else forward.inputs for forward, loaded in zip(own, from_loader, strict=True)
+            ]
             for rank, own in sampled.items()
         }
 
@@ -60,7 +62,7 @@ class SampledSteps:
             alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
             for rank, batches in self.batches.items():
                 alike[tuple(batches[at] for at in steps)].append(rank)
-            varied = [ranks for each, ranks in alike.items() if all(each) and len(set(each)) >= _FEWEST_DISTINCT]
+            varied = [ranks for seen, ranks in alike.items() if all(seen) and len(set(seen)) >= _FEWEST_DISTINCT]
             if found := [ranks for ranks in varied if len(ranks) > 1 and not self._is_split_later(ranks[:2], steps)]:
                 return found, steps
         return [], []
@@ -80,4 +82,6 @@ class SampledSteps:
             self.keeps_drawing(pair[0], generator) and ours[-1].generators[generator] != state
             for generator, state in enumerate(theirs[-1].generators)
         )
-        return not is_random or not (same_inputs or sum(each.is_whole_batch for each in ours) >= _MOST * len(both))
+        return not is_random or not (
+            same_inputs or sum(forward.is_whole_batch for forward in ours) >= _MOST * len(both)
+        )

@@ -130,7 +130,7 @@ def _telling_checks(points: np.ndarray, gaps: np.ndarray, times: np.ndarray) -> 
     telling = ~np.isnan(gaps).all(axis=1)
     if len(points) < 2:
         return telling
-    previous_differs, last_differs = (gaps[-2:] > 0).any(axis=1)
+    previous_differs, last_differs = (gaps[-2] > 0).any(), (gaps[-1] > 0).any()
     if int(points[-1]) & AT_END == AT_END:
         # Training may have gone on since, or every rank may have loaded one checkpoint, which undoes no drift.
         is_stale = times[-1].max() < times[-2].max()

@@ -14,10 +14,10 @@ def matched_passes(attempt: Attempt) -> list[dict[int, PassEntry]]:
     found: dict[tuple, dict[int, PassEntry]] = defaultdict(dict)
     for rank, trace in sorted(attempt.traces.items()):
         earlier: Counter[tuple] = Counter()
-        for each in sorted(trace.fingerprints.of(PassEntry), key=lambda each: each.number):
-            lines = (line and (line.line, line.source) for line in (each.made_at, each.read_at))
-            place = (each.stage, each.dataset_class, *lines)
-            found[place, earlier[place]][rank] = each
+        for entry in sorted(trace.fingerprints.of(PassEntry), key=lambda entry: entry.number):
+            lines = (line and (line.line, line.source) for line in (entry.made_at, entry.read_at))
+            place = (entry.stage, entry.dataset_class, *lines)
+            found[place, earlier[place]][rank] = entry
             earlier[place] += 1
     return [passes for passes in found.values() if len(passes) > 1]
 
@@ -29,10 +29,10 @@ def evaluations(attempt: Attempt) -> list[dict[int, PassEntry]]:
     a script may also read a loader to warm a cache or to check it.
     """
     trained_on = {
-        (rank, each.dataset)
+        (rank, entry.dataset)
         for rank, trace in attempt.traces.items()
-        for each in trace.fingerprints.of(PassEntry)
-        if each.trains
+        for entry in trace.fingerprints.of(PassEntry)
+        if entry.trains
     }
 
     def evaluates(rank: int, entry: PassEntry) -> bool:
@@ -41,4 +41,6 @@ def evaluations(attempt: Attempt) -> list[dict[int, PassEntry]]:
             return is_scored and (rank, entry.dataset) not in trained_on
         return entry.stage in (Stage.VALIDATE, Stage.TEST)
 
-    return [passes for passes in matched_passes(attempt) if all(evaluates(*each) for each in passes.items())]
+    return [
+        passes for passes in matched_passes(attempt) if all(evaluates(rank, entry) for rank, entry in passes.items())
+    ]

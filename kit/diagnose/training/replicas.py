@@ -34,17 +34,19 @@ class Replica:
     @cached_property
     def forwards(self) -> dict[int, ForwardEntry]:
         """Its fingerprinted forward passes, by the count of reductions before each."""
-        return {each.reductions: each for each in self.trace.fingerprints.of(ForwardEntry) if each.replica == self.id}
+        return {
+            entry.reductions: entry for entry in self.trace.fingerprints.of(ForwardEntry) if entry.replica == self.id
+        }
 
     @cached_property
     def passes(self) -> dict[int, PassEntry]:
         """The passes over a data loader that fed it, by number."""
-        fed = {each.data_pass for each in self.forwards.values()}
-        return {each.number: each for each in self.trace.fingerprints.of(PassEntry) if each.number in fed}
+        fed = {entry.data_pass for entry in self.forwards.values()}
+        return {entry.number: entry for entry in self.trace.fingerprints.of(PassEntry) if entry.number in fed}
 
     def lines(self, role: LineRole) -> list[Frame]:
         entries = self.trace.fingerprints.of(LineEntry)
-        return [each.line for each in entries if each.replica == self.id and each.role is role]
+        return [entry.line for entry in entries if entry.replica == self.id and entry.role is role]
 
 
 @dataclass(eq=False)
@@ -65,11 +67,11 @@ class ReplicatedModule:
     @cached_property
     def exemptions(self) -> list[ExemptionEntry]:
         own = ((replica, replica.trace.fingerprints.of(ExemptionEntry)) for replica in self.replicas.values())
-        return [each for replica, entries in own for each in entries if each.replica == replica.id]
+        return [entry for replica, entries in own for entry in entries if entry.replica == replica.id]
 
     @property
     def is_exempt(self) -> bool:
-        return any(each.is_certain for each in self.exemptions)
+        return any(exemption.is_certain for exemption in self.exemptions)
 
 
 def replicated_modules(attempt: Attempt) -> list[ReplicatedModule]:
@@ -78,3 +80,10 @@ def replicated_modules(attempt: Attempt) -> list[ReplicatedModule]:
         for number, entry in enumerate(trace.fingerprints.of(ReplicaEntry)):
             found[entry][rank] = Replica(trace, number)
     return [ReplicatedModule(entry, replicas) for entry, replicas in found.items() if len(replicas) > 1]
+
+
+def odd_ranks(alike: list[list[int]]) -> list[int]:
+    """Those outside the largest of the sets. With no majority, no rank is odder than another."""
+    largest, *others = sorted(alike, key=len, reverse=True)
+    odd = others if others and len(largest) > len(others[0]) else alike
+    return sorted(rank for ranks in odd for rank in ranks)

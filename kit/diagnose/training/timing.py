@@ -32,6 +32,11 @@ class StepTimes:
         """The steps that hold no evaluation, checkpoint or the like."""
         return self.durations <= 3 * np.median(self.durations)
 
+    @cached_property
+    def queued(self) -> np.ndarray:
+        """By rank, for how long in a typical step it was ready to run but had no CPU. It is 0 where not known."""
+        return np.array([_queued_in_a_step(replica) for replica in self.module.replicas.values()])
+
     def split(self) -> np.ndarray:
         """For each rank, the mean seconds of a usual step that go on loading, computing and waiting."""
         step = self.durations[self.usual].mean()
@@ -43,7 +48,7 @@ class StepTimes:
 def time_steps(attempt: Attempt, modules: list[ReplicatedModule]) -> list[StepTimes]:
     """For each group of ranks, the steps of the module that has most. Ranks under Join are out of step by design."""
     busiest: dict[tuple[int, ...], ReplicatedModule] = {}
-    for module in sorted(modules, key=lambda each: len(each.first.steps)):
+    for module in sorted(modules, key=lambda module: len(module.first.steps)):
         if not module.is_exempt and len(module.replicas) == len(module.entry.ranks):
             busiest[module.entry.ranks] = module
     return [times for module in busiest.values() if (times := _time_module(attempt, module))]
@@ -51,12 +56,12 @@ def time_steps(attempt: Attempt, modules: list[ReplicatedModule]) -> list[StepTi
 
 def _time_module(attempt: Attempt, module: ReplicatedModule) -> StepTimes | None:
     replicas = list(module.replicas.values())
-    points = reduce(np.intersect1d, (points_of(_timed_steps(each)) for each in replicas))
+    points = reduce(np.intersect1d, (points_of(_timed_steps(replica)) for replica in replicas))
     # The last step ends with training, and not at another's start.
     points = points[_WARM_UP_STEPS:-1][-_LATEST_STEPS:]
     if len(points) < FEWEST_STEPS:
         return None
-    steps = np.stack([_steps_at(each, points) for each in replicas])
+    steps = np.stack([_steps_at(replica, points) for replica in replicas])
     durations = np.maximum(steps["end"].max(axis=0) - steps["start"].max(axis=0), 1)
     waiting = np.zeros(steps.shape)
     for communicator in attempt.matches.sequences(replicas[0].trace.rank):
@@ -64,6 +69,14 @@ def _time_module(attempt: Attempt, module: ReplicatedModule) -> StepTimes | None
             waiting += _waits_in(attempt, communicator, replicas, steps)
     late_to_start = steps["start"] - steps["start"].min(axis=0)
     return StepTimes(module, durations, steps["loading"], np.minimum(waiting, durations), late_to_start)
+
+
+def _queued_in_a_step(replica: Replica) -> float:
+    forwards = replica.forwards
+    in_steps = [
+        forwards[count + 1].queued - forward.queued for count, forward in forwards.items() if count + 1 in forwards
+    ]
+    return float(np.median(in_steps)) if in_steps else 0.0
 
 
 def _timed_steps(replica: Replica) -> np.ndarray:
@@ -78,29 +91,34 @@ def _steps_at(replica: Replica, points: np.ndarray) -> np.ndarray:
 
 
 def _waits_in(attempt: Attempt, communicator: Communicator, replicas: list[Replica], steps: np.ndarray) -> np.ndarray:
-    traces = [each.trace for each in replicas]
-    own = [trace.calls[attempt.matches.sequence(trace.rank, communicator)] for trace in traces]
-    recent = (own[0]["start"] >= steps["start"][0, 0]) & (own[0]["start"] < steps["end"][0, -1])
-    positions = reduce(np.intersect1d, (each["position"] for each in own), own[0]["position"][recent])
-    waits = np.zeros(steps.shape)
-    if not len(positions):
-        return waits
-    calls = np.stack([each[np.intersect1d(each["position"], positions, return_indices=True)[1]] for each in own])
-    first, starts, last_start = calls[0], calls["start"], calls["start"].max(axis=0)
+    """By rank and step."""
+    traces = [replica.trace for replica in replicas]
+    sequences = [attempt.matches.sequence(trace.rank, communicator) for trace in traces]
+    calls = _matched_calls([trace.calls[rows] for trace, rows in zip(traces, sequences, strict=True)], steps[0])
+    if not calls.size:
+        return np.zeros(steps.shape)
+    sites, starts = calls["site"][0], calls["start"]
     ends = np.where((calls["state"] == State.DONE) & (calls["end"] > 0), calls["end"], _NEVER)
-    step_of = np.clip(np.searchsorted(steps["start"][0], first["start"], side="right") - 1, 0, None)
-    on_device = bool(traces[0].on_device(attempt.matches.sequence(traces[0].rank, communicator)[-1:]).any())
+    step_of = np.clip(np.searchsorted(steps["start"][0], starts[0], side="right") - 1, 0, None)
+    on_device = bool(traces[0].on_device(sequences[0][-1:]).any())
     if on_device:
         waited = _waits_on_device(starts, ends.min(axis=0))
     else:
-        waited = np.maximum(np.minimum(last_start, ends) - starts, 0)
+        waited = np.maximum(np.minimum(starts.max(axis=0), ends) - starts, 0)
     # A backward pass goes on computing after each bucket of gradients but its last.
-    is_gradient = np.array([site.purpose.kind == "gradients" for site in traces[0].sites], bool)[first["site"]]
-    is_followed = (first["site"][:-1] == first["site"][1:]) & (step_of[:-1] == step_of[1:])
+    is_gradient = np.array([site.purpose.kind == "gradients" for site in traces[0].sites], bool)[sites]
+    is_followed = (sites[:-1] == sites[1:]) & (step_of[:-1] == step_of[1:])
     waited[:, :-1][:, is_gradient[:-1] & is_followed] = 0
-    for row in range(len(traces)):
-        waits[row] = np.bincount(step_of, waited[row], steps.shape[1])
+    waits = np.stack([np.bincount(step_of, own, steps.shape[1]) for own in waited])
     return _with_idle_devices(waits, steps, step_of, ends.min(axis=0)) if on_device else waits
+
+
+def _matched_calls(by_rank: list[np.ndarray], steps: np.ndarray) -> np.ndarray:
+    """A row for each rank, of the collectives that all have and that the first issued during its `steps`."""
+    first = by_rank[0]
+    during = first["position"][(first["start"] >= steps["start"][0]) & (first["start"] < steps["end"][-1])]
+    positions = reduce(np.intersect1d, (own["position"] for own in by_rank), during)
+    return np.stack([own[np.intersect1d(own["position"], positions, return_indices=True)[1]] for own in by_rank])
 
 
 def _waits_on_device(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
