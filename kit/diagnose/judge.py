@@ -54,7 +54,7 @@ def judge_attempts(recording: Recording, conclude: Callable[[Evidence], Conclusi
     for number, attempt in enumerate(recording.attempts):
         evidence = Evidence.about(recording, attempt, stopped if attempt is main else None)
         proven = _proven(proofs.get(attempt.name), attempt)
-        attempts.append(_judge_attempt(evidence, number, proven or conclude(evidence)))
+        attempts.append(_judge_attempt(attempt, number, evidence, proven or conclude(evidence)))
     lacks_proof = stopped is Outcome.DEADLOCK and not proofs  # Format 1 kept none.
     outcome, findings, others = _combine(recording, attempts, main, lacks_proof)
     if not outcome:
@@ -72,13 +72,14 @@ def judge_attempts(recording: Recording, conclude: Callable[[Evidence], Conclusi
     )
 
 
-def _judge_attempt(evidence: Evidence, number: int, conclusion: Conclusion) -> _Judged:
+def _judge_attempt(attempt: Attempt, number: int, evidence: Evidence, conclusion: Conclusion) -> _Judged:
+    """`attempt` is the recording's own. That of the evidence may be a copy, cut off at a failure."""
     outcome, cause, began = conclusion
     findings = [replace(finding, attempt=number) for finding in (cause, *silent_findings(evidence, began)) if finding]
     if outcome in (Outcome.DEADLOCK, Outcome.CRASHED):  # Beside those, a hint would only distract.
-        return _Judged(evidence.attempt, outcome, findings, [], [])
+        return _Judged(attempt, outcome, findings, [], [])
     hints = [replace(hint, attempt=number) for hint in hints_for(evidence, findings)]
-    return _Judged(evidence.attempt, outcome, findings, hints, doubts(evidence) + notes_on_kills(evidence.attempt))
+    return _Judged(attempt, outcome, findings, hints, doubts(evidence) + notes_on_kills(attempt))
 
 
 def _combine(

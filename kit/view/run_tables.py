@@ -10,6 +10,7 @@ import numpy as np
 
 from ..diagnose.audit import LoggedValue
 from ..format.records import State
+from ..frameworks import AUDITED
 from ..model.purposes import KINDS
 from ..model.recording import Recording
 from ..privacy.scrubber import Scrubber
@@ -19,7 +20,7 @@ from .wording import first_few, line_label
 
 MOST_ROWS = 200
 MOST_WRONG = 12
-_VERSIONS = {"python": "Python", "torch": "torch", "lightning": "Lightning", "device": "device"}
+_VERSIONS = {"python": "Python", "torch": "torch", "lightning": AUDITED.name, "device": "device"}
 
 
 def collective_counts(recordings: dict[str, Recording]) -> Table:
