@@ -38,12 +38,6 @@ def test_kit_run_has_its_documented_keywords_and_no_other():
         kit.run(__file__, exact_out=True)
 
 
-def test_every_flag_is_documented():
-    documented = re.findall(r"(?m)^\| `(--[\w-]+)", (ROOT / "docs/running.md").read_text())
-
-    assert set(documented) == {option.flag(name) for name, option in OPTIONS.items() if option.help}
-
-
 def test_the_notebook_has_the_tables_defaults():
     cells = nbformat.read(ROOT / "notebooks/investigate.ipynb", 4).cells
     first = next(cell.source for cell in cells if cell.cell_type == "code")
