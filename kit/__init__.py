@@ -43,7 +43,12 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    try:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    except ImportError as error:
+        if name != "SafeLogging":
+            raise
+        raise ImportError(f"{error}: use kit.SafeLogging where you train, or pip install lightning") from error
 
 
 def load_ipython_extension(shell: Any) -> None:

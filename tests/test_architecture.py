@@ -1,7 +1,6 @@
 """What import-linter, whose contracts are in pyproject.toml, cannot say about the structure."""
 
 import ast
-import importlib.metadata
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,6 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 
 import kit
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # It comes with pytest.
 
 PACKAGE = Path(kit.__file__).parent
 TRAINING = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
@@ -46,9 +50,20 @@ def test_a_class_name_has_one_meaning():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+def requirements(*extras):
+    """From pyproject.toml itself: an editable install's metadata is as old as that install."""
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
+    return {requirement.name: requirement.specifier for requirement in map(Requirement, lines)}
+
+
+def test_only_the_notebooks_bring_the_training_stack():
+    assert not TRAINING & requirements().keys()
+    assert {"torch", "lightning", "torchmetrics"} <= requirements("notebooks").keys()
+
+
 def test_installing_never_downgrades_the_training_stack():
-    requirements = map(Requirement, importlib.metadata.requires("ranktrace"))
-    training = [each for each in requirements if each.name in {*TRAINING, "numpy"}]
+    training = [versions for name, versions in requirements("notebooks").items() if name in {*TRAINING, "numpy"}]
 
     assert len(training) == 4
-    assert all(each.specifier.contains("999") for each in training)
+    assert all(versions.contains("999") for versions in training)

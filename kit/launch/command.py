@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib.util
 import os
 import platform
+import shutil
 import socket
 import subprocess
 import sys
@@ -24,13 +27,30 @@ if not importlib.util.find_spec("torch"): sys.exit("it has no torch")
 """
 
 
-def check_environment(options: Options) -> None:
-    """Ask the ranks' Python, in a process of its own: this one never imports torch."""
-    python = options.python or sys.executable
+def checked_environment(options: Options) -> Options:
+    """`options`, with the ranks' Python if that is not this one. It is asked in a process of its own."""
+    has_torch = importlib.util.find_spec("torch") is not None
     if options.python:
+        _ask(options.python, _CHECK_PYTHON)
+    elif options.script and not has_torch:
+        options = dataclasses.replace(options, python=_python_on_path())
+    # Without torch here, only a command itself knows which Python it starts.
+    if options.device == "cuda" and (options.python or has_torch):
+        count = _ask(options.python or sys.executable, "import torch; print(torch.cuda.device_count())")
+        if count == "0":
+            raise RanktraceError("--device cuda needs a GPU, and torch finds none here: use --device cpu or auto")
+    return options
+
+
+def _python_on_path() -> str:
+    """Where ranktrace has an environment to itself, as under pipx, it runs a script as `python` would."""
+    python = os.path.abspath(shutil.which("python") or shutil.which("python3") or sys.executable)
+    try:
         _ask(python, _CHECK_PYTHON)
-    if options.device == "cuda" and _ask(python, "import torch; print(torch.cuda.device_count())") == "0":
-        raise RanktraceError("--device cuda needs a GPU, and torch finds none here: use --device cpu or auto")
+    except RanktraceError as error:
+        remedy = "activate your training environment, name its Python with --python, or pip install torch"
+        raise RanktraceError(f"{error}; {remedy}") from None
+    return python
 
 
 def _ask(python: str, code: str) -> str:

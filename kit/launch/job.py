@@ -26,7 +26,7 @@ from ..format.settings import ProbeMessage, Settings
 from ..frameworks.purposes import classify_stack
 from ..sources.run_folder import FolderReader
 from .claim import claim_folder
-from .command import check_environment, describe_hardware, job_command, job_environment
+from .command import checked_environment, describe_hardware, job_command, job_environment
 from .console import Console
 from .doorbell import Doorbell
 from .folder import space_for_verdict, trim_traces, verdict_version, write_verdict
@@ -89,7 +89,7 @@ def run_job(
     capacity = os.environ.get(CAP_VARIABLE, str(files.RING_CAPACITY))
     if not capacity.isdecimal() or int(capacity) < 1000:
         raise RanktraceError(f"{CAP_VARIABLE} must be a whole number of records, 1000 or more, not {capacity!r}")
-    check_environment(options)
+    options = checked_environment(options)
     with contextlib.closing(Doorbell()) as doorbell, Signals(doorbell.ring) as signals:
         return _Launcher(options, int(capacity), doorbell, signals, show, stop or threading.Event()).run()
 
