@@ -8,7 +8,7 @@ import numpy as np
 
 from ..format.entries import Context, ContextKind
 from ..format.records import MAIN_THREAD, CallFlag, DeviceWait, RankFlag, State
-from ..model.collective import POINT_TO_POINT, Collective, Communicator
+from ..model.collective import Collective, Communicator
 from ..model.trace import Trace
 
 
@@ -34,9 +34,7 @@ class Holds:
         if self.streams.get(collective.stream, index + 1) <= index:
             return True
         # Sends and receives may have a communicator for each peer, which the trace does not show.
-        return (
-            collective.op not in POINT_TO_POINT and self.communicators.get(collective.communicator, index + 1) <= index
-        )
+        return not collective.traits.is_message and self.communicators.get(collective.communicator, index + 1) <= index
 
 
 class RankContexts:
@@ -48,15 +46,15 @@ class RankContexts:
         self._lost_a_peer = bool(failure and failure.from_peer)
         raised = bool(failure and failure.fatal and failure.is_exception)
         self._has_left = not self._lost_a_peer and (trace.is_exiting or raised)
-        self.open = {each.index: each for each in self._open_collectives(most_queued)}
+        self.open = {collective.index: collective for collective in self._open_collectives(most_queued)}
         self._others: dict[int, Collective] = {}
         self._batch_ends: dict[int, int] = {}
         self._awaited: dict[int, list[int]] = {}  # by context
-        for index, each in self.open.items():
-            if each.state != State.OUTSTANDING:
-                self._awaited.setdefault(each.waiter, []).append(index)
+        for index, collective in self.open.items():
+            if collective.state != State.OUTSTANDING:
+                self._awaited.setdefault(collective.waiter, []).append(index)
         self._threads = [context for context in self._awaited if self._context(context).kind is ContextKind.THREAD]
-        self._on_device = {index for index, each in self.open.items() if each.signature.on_device}
+        self._on_device = {index for index, collective in self.open.items() if collective.signature.on_device}
         self._device_wait = self._main_threads_device_wait()
 
     def _open_collectives(self, most_queued: int) -> list[Collective]:
@@ -68,16 +66,16 @@ class RankContexts:
             is_held = not trace.exit.failure and (not trace.exit.time or (trace.exit.status or 0) < 0)
             return list(map(trace.collective, queued[:most_queued])) if is_held else []
         # A message on the host that nobody waits for holds nothing up, and a healthy rank may have thousands.
-        is_message = np.array([each.op in POINT_TO_POINT for each in trace.signatures], bool)
+        is_message = np.array([signature.traits.is_message for signature in trace.signatures], bool)
         calls = trace.calls[on_host]
         on_host = on_host[(calls["state"] == State.WAITING) | ~is_message[calls["signature"]]]
-        threads = [number for number, each in trace.contexts.items() if each.kind is ContextKind.THREAD]
+        threads = [number for number, context in trace.contexts.items() if context.kind is ContextKind.THREAD]
         by_threads = queued[most_queued:][np.isin(trace.calls["waiter"][queued[most_queued:]], threads)]
         found = list(map(trace.collective, (*on_host, *queued[:most_queued], *by_threads)))
         if self._lost_a_peer:  # It was waiting in the collective that it died of.
             failed = map(trace.collective, np.flatnonzero(failed_for_good(trace)).tolist())
-            found += [replace(each, waiter=each.thread) for each in failed]
-        return sorted(found, key=lambda each: each.index)
+            found += [replace(collective, waiter=collective.thread) for collective in failed]
+        return sorted(found, key=lambda collective: collective.index)
 
     def _context(self, number: int) -> Context:
         return self.trace.contexts.get(number, Context())
@@ -110,13 +108,13 @@ class RankContexts:
     def holds(self, doomed: set[int]) -> Holds:
         holds = Holds()
         for index in doomed & self._on_device:
-            each = self.open[index]
-            after = self._batch_end(each)
-            if each.op not in POINT_TO_POINT:
-                holds.communicators[each.communicator] = min(after, holds.communicators.get(each.communicator, after))
-            if each.state == State.WAITING and each.waiter not in self._threads:
-                after = max(after, index + 1 + each.waited_after)
-                holds.streams[each.waiter] = min(after, holds.streams.get(each.waiter, after))
+            own = self.open[index]
+            after = self._batch_end(own)
+            if not own.traits.is_message:
+                holds.communicators[own.communicator] = min(after, holds.communicators.get(own.communicator, after))
+            if own.state == State.WAITING and own.waiter not in self._threads:
+                after = max(after, index + 1 + own.waited_after)
+                holds.streams[own.waiter] = min(after, holds.streams.get(own.waiter, after))
         return holds
 
     def may_wait_for_device(self, call: Collective, doomed: set[int], holds: Holds) -> bool:
@@ -130,7 +128,7 @@ class RankContexts:
         return not doomed.isdisjoint(self._awaited.get(context, ()))
 
     def _streams_are_held(self, doomed: set[int]) -> list[bool]:
-        streams = [number for number, each in self.trace.contexts.items() if each.kind is ContextKind.STREAM]
+        streams = [number for number, context in self.trace.contexts.items() if context.kind is ContextKind.STREAM]
         return [self._waits_for(stream, doomed) for stream in streams]
 
     def _main_thread_is_held(self, doomed: set[int]) -> bool:
@@ -152,8 +150,8 @@ class RankContexts:
         if self._device_wait:
             threads.add(MAIN_THREAD)
         held = (
-            self._main_thread_is_held(doomed) if each == MAIN_THREAD else self._waits_for(each, doomed)
-            for each in threads
+            self._main_thread_is_held(doomed) if thread == MAIN_THREAD else self._waits_for(thread, doomed)
+            for thread in threads
         )
         if not threads or not all(held):
             return True
@@ -166,8 +164,8 @@ class RankContexts:
     def _may_call_back(self, doomed: set[int]) -> bool:
         """When an operation on the host finishes, its future's callback runs, and may issue another."""
         return any(
-            each.state == State.OUTSTANDING and each.op not in POINT_TO_POINT and not each.signature.on_device
-            for index, each in self.open.items()
+            own.state == State.OUTSTANDING and not own.traits.is_message and not own.signature.on_device
+            for index, own in self.open.items()
             if index not in doomed
         )
 
@@ -177,9 +175,9 @@ class RankContexts:
             return False
         if self._main_thread_is_held(doomed) or (self._device_wait and any(self._streams_are_held(doomed))):
             return True
-        if any(self._waits_for(each, mismatched) and not self._context(each).daemon for each in self._awaited):
+        if any(self._waits_for(waiter, mismatched) and not self._context(waiter).daemon for waiter in self._awaited):
             return True
-        return any(self._waits_for(each, doomed) for each in self._threads) and not self.can_issue(doomed, True)
+        return any(self._waits_for(thread, doomed) for thread in self._threads) and not self.can_issue(doomed, True)
 
     @property
     def doubt(self) -> str:

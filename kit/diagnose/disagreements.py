@@ -168,7 +168,7 @@ def _uneven_exchanges(attempt: Attempt, communicator: Communicator, traces: list
     size, place = len(communicator.ranks), {rank: number for number, rank in enumerate(communicator.ranks)}
     exchanges: dict[int, list[tuple[int, Signature]]] = {}
     for trace in traces:
-        usable = np.array([len(each.sends) == len(each.receives) == size for each in trace.signatures], bool)
+        usable = np.array([len(other.sends) == len(other.receives) == size for other in trace.signatures], bool)
         calls = trace.calls[attempt.matches.sequence(trace.rank, communicator)]
         for position, signature in calls[usable[calls["signature"]]][["position", "signature"]].tolist():
             exchanges.setdefault(position, []).append((place[trace.rank], trace.signatures[signature]))

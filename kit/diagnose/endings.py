@@ -163,7 +163,7 @@ def _backend_may_have_aborted(attempt: Attempt, trace: Trace) -> bool:
         comparable = has_known_size and traced.issuperset(own.communicator.ranks)
         if own.signature.on_device or not comparable or trace.is_exiting:
             return True
-        if any(requirement(each) != requirement(own) for each in attempt.matches.counterparts(own)):
+        if any(requirement(collective) != requirement(own) for collective in attempt.matches.counterparts(own)):
             return True
     return False
 
@@ -180,7 +180,7 @@ def describe_status(status: int | None) -> str:
         return "ended without a word, as after SIGKILL or os._exit"
     if status >= 0:
         return f"exited with status {status}"
-    return f"was killed by {next((each.name for each in signal.Signals if each == -status), f'signal {-status}')}"
+    return f"was killed by {next((known.name for known in signal.Signals if known == -status), f'signal {-status}')}"
 
 
 def describe_failure(failure: Failure | None, status: int | None) -> str:

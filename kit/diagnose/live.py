@@ -75,36 +75,42 @@ class Decision:
 
 def decide(snapshot: Snapshot, history: History, now: float) -> Decision:
     """`now` is in seconds since the job began."""
-    recording = snapshot.recording
-    attempts = [each for each in recording.attempts if each.launch_ids & snapshot.launches]
-    still_since = {trace.name: _still_since(trace, history, now) for each in attempts for trace in each.traces.values()}
-    waiting = [
-        attempt
-        for attempt in attempts
-        if any(_is_held_up(trace, now - still_since[trace.name][1]) for trace in attempt.traces.values())
-    ]
-    names = {attempt.name for attempt in waiting}
-    reported = history.reported_stalls
-    history = History(
-        still_since,
-        {name: each for name, each in history.sightings.items() if name in names},
-        {name: each for name, each in reported.items() if name in names},
-        signs_of_life(recording.traces, history.signs, snapshot.launches, now),
-    )
-    decision = Decision(Action.GO_ON, history, stall_is_over=not reported.keys() <= names)
+    waiting, new_history = _look(snapshot, history, now)
+    stall_is_over = history.reported_stalls.keys() != new_history.reported_stalls.keys()
+    decision = Decision(Action.GO_ON, new_history, stall_is_over=stall_is_over)
     for attempt in waiting:
         if proof := _proven_elsewhere(snapshot, attempt):
             return replace(decision, action=Action.STOP, proof=proof)
         if snapshot.no_rank_can_come and _all_wait_for_missing_ranks(attempt):
-            if now - max(still_since[trace.name][1] for trace in attempt.traces.values()) >= STRAGGLERS_S:
+            last_moved = max(new_history.still_since[trace.name][1] for trace in attempt.traces.values())
+            if now - last_moved >= STRAGGLERS_S:
                 return replace(decision, action=Action.STOP, proof=Proof(Outcome.CRASHED))
-        elif not recording.is_tail:
+        elif not snapshot.recording.is_tail:
             decision = _examine(snapshot, attempt, decision, now)
         if decision.action is not Action.GO_ON:
             return decision
     if snapshot.timeout and now > snapshot.timeout:
         return replace(decision, action=Action.STOP, proof=Proof(Outcome.TIMEOUT))
     return decision
+
+
+def _look(snapshot: Snapshot, history: History, now: float) -> tuple[list[Attempt], History]:
+    """The attempts in which some rank is held up, and a history that has forgotten the others' stalls."""
+    still_since: dict[str, tuple[tuple[int, int], float]] = {}
+    waiting = []
+    for attempt in snapshot.recording.attempts:
+        if attempt.launch_ids & snapshot.launches:
+            traces = attempt.traces.values()
+            still_since |= {trace.name: _still_since(trace, history, now) for trace in traces}
+            if any(_is_held_up(trace, now - still_since[trace.name][1]) for trace in traces):
+                waiting.append(attempt)
+    names = {attempt.name for attempt in waiting}
+    return waiting, History(
+        still_since,
+        {name: sighting for name, sighting in history.sightings.items() if name in names},
+        {name: report for name, report in history.reported_stalls.items() if name in names},
+        signs_of_life(snapshot.recording.traces, history.signs, snapshot.launches, now),
+    )
 
 
 def _is_waiting(trace: Trace) -> bool:
@@ -130,7 +136,7 @@ def _still_since(trace: Trace, history: History, now: float) -> tuple[tuple[int,
 def _proven_elsewhere(snapshot: Snapshot, attempt: Attempt) -> Proof | None:
     """Another node has proven this world's deadlock, and has ended its own ranks."""
     names = {trace.name for trace in attempt.traces.values()}
-    proofs = (each.proof for each in snapshot.recording.launches if each.stopped is Outcome.DEADLOCK)
+    proofs = (launch.proof for launch in snapshot.recording.launches if launch.stopped is Outcome.DEADLOCK)
     return next((proof for proof in proofs if proof and proof.trace in names), None)
 
 
@@ -142,7 +148,7 @@ def _examine(snapshot: Snapshot, attempt: Attempt, decision: Decision, now: floa
     evidence, history = Evidence(attempt), decision.history
     silent = silently_held(evidence, history.signs, now)
     evidence = as_if_heard_from(evidence, silent)
-    sightings = {name: each for name, each in history.sightings.items() if name != attempt.name}
+    sightings = {name: other for name, other in history.sightings.items() if name != attempt.name}
     if sighting := _sighting(evidence, now):
         first = history.sightings.get(attempt.name)
         first = sightings[attempt.name] = first if first and first.stuck == sighting.stuck else sighting

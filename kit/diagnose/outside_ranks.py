@@ -17,10 +17,10 @@ def outside_failures(recording: Recording) -> list[Failure]:
     """The likeliest cause first. One-process worlds count, such as a Trainer that tests after the ranks have left."""
     failures = list(recording.stray_failures)
     for attempt in recording.attempts:
-        ends = (trace.exit.failure for trace in attempt.traces.values())
-        failures += [replace(each, rank=None) for each in ends if each and each.fatal]
+        own = (trace.exit.failure for trace in attempt.traces.values())
+        failures += [replace(failure, rank=None) for failure in own if failure and failure.fatal]
     # A launcher's own exception only reports its children's, and has no line of the user's in it.
-    return sorted(failures, key=lambda each: (not has_users_line(each) and each.rank is None, each.time))
+    return sorted(failures, key=lambda failure: (not has_users_line(failure) and failure.rank is None, failure.time))
 
 
 def has_users_line(failure: Failure) -> bool:
@@ -30,21 +30,27 @@ def has_users_line(failure: Failure) -> bool:
 def failed_before_joining(recording: Recording, attempt: Attempt) -> list[Failure]:
     """What ended the attempt from outside its traces. A failure has a rank where that can be told."""
     strays = recording.stray_failures
-    if named := [each for each in strays if each.rank in attempt.missing]:
+    if named := [failure for failure in strays if failure.rank in attempt.missing]:
         return named
     # torch's spawn tells its children no rank. It ends them all when one fails, as any parent does on its way out.
     dead = deaths(attempt)
-    if not dead or not all(each.was_killed and each.trace.exit.killed_at for each in dead):
+    if not dead or not all(death.was_killed and death.trace.exit.killed_at for death in dead):
         return []
     began = min(trace.process.started for trace in attempt.traces.values())
-    killed_at = min(each.trace.exit.killed_at for each in dead)
-    unnamed = [each for each in strays if each.rank is None]
-    report = next((each for each in unnamed if each.kind in _SPAWN_ERRORS and each.time > began), None)
-    if report and attempt.missing:  # A child that a signal ended has left no failure of its own.
-        children = [each for each in unnamed if _is_spawned(each) and each.time < report.time]
-        child = next((each for each in reversed(children) if each.message[:200] in report.message), None)
-        return [replace(child, rank=_rank_of(report, attempt)) if child else report]
-    return [each for each in unnamed if each.fatal and _is_the_script(each) and began < each.time < killed_at]
+    killed_at = min(death.trace.exit.killed_at for death in dead)
+    unnamed = [failure for failure in strays if failure.rank is None]
+    report = next((failure for failure in unnamed if failure.kind in _SPAWN_ERRORS and failure.time > began), None)
+    if report and attempt.missing:
+        return [_reported_child(report, unnamed, attempt)]
+    fatal = [failure for failure in unnamed if failure.fatal and _is_the_script(failure)]
+    return [failure for failure in fatal if began < failure.time < killed_at]
+
+
+def _reported_child(report: Failure, unnamed: list[Failure], attempt: Attempt) -> Failure:
+    """A child that a signal ended has left no failure of its own, and then spawn's report stands for it."""
+    children = [failure for failure in unnamed if _is_spawned(failure) and failure.time < report.time]
+    child = next((failure for failure in reversed(children) if failure.message[:200] in report.message), None)
+    return replace(child, rank=_rank_of(report, attempt)) if child else report
 
 
 def _is_spawned(failure: Failure) -> bool:

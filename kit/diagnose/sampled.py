@@ -132,7 +132,7 @@ class OutOfSight:
 def _group_alike(observations: list[Observation]) -> list[AlikeRanks]:
     """Groups ranks that are on the same lines. Groups that wait come first, the largest before the others."""
     groups: dict[Hashable, AlikeRanks] = {}
-    for seen in sorted(observations, key=lambda each: each.rank):
+    for seen in sorted(observations, key=lambda seen: seen.rank):
         likeness = seen.op, seen.site.purpose, seen.site.user_frames, seen.moved, _held(seen)
         groups.setdefault(likeness, AlikeRanks(seen, [])).ranks.append(seen.rank)
     return sorted(groups.values(), key=lambda group: (not group.seen.waits, -len(group.ranks)))
@@ -214,7 +214,7 @@ def _worker_sides(observations: list[Observation]) -> list[Side]:
     for seen in observations:
         for stack in seen.workers:
             own = stack_places(stack, [seen.rank], "a data loader worker is here")
-            places[tuple((each.file, each.line) for each in own)] += own
+            places[tuple((place.file, place.line) for place in own)] += own
     merged = [distinct(same) for same in places.values() if same]
     return [Side(own[0].ranks, "worker", "", "a data loader worker", own[:3]) for own in merged[:3]]
 

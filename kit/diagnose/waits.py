@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..format.records import NO_POSITION, CallFlag, State
-from ..model.collective import POINT_TO_POINT, Collective, Communicator
+from ..model.collective import Collective, Communicator
 from ..model.recording import Attempt
 from ..model.trace import Trace
 from .contexts import RankContexts
@@ -67,7 +67,7 @@ def analyse_waits(attempt: Attempt, disagreements: Disagreements) -> Waits:
     for rank, contexts in graph.ranks.items():
         lacking_a_peer = {index for index in contexts.open if graph.waits[rank, index].absent}
         if blocked_in := contexts.blocked_in(doomed[rank], lacking_a_peer):
-            waits.blocked[rank] = [graph.waits[rank, each.index] for each in blocked_in]
+            waits.blocked[rank] = [graph.waits[rank, collective.index] for collective in blocked_in]
         elif contexts.trace.has_ended:
             waits.gone.add(rank)
         if blocked_in and blocked_in[0].index in doomed[rank]:
@@ -92,7 +92,7 @@ class _WaitGraph:
         for rank, trace in attempt.traces.items():
             for communicator in trace.exit.destroyed:
                 self._departed[communicator].add(rank)
-        self._holds = {rank: each.holds(set(each.open)) for rank, each in self.ranks.items()}
+        self._holds = {rank: contexts.holds(set(contexts.open)) for rank, contexts in self.ranks.items()}
         self._shared: dict[tuple[Communicator, int, bool], tuple[_Needs, frozenset[int]]] = {}
         self._other_ends: dict[Hashable, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self._needs: dict[tuple[int, int], _Needs] = {}
@@ -112,8 +112,8 @@ class _WaitGraph:
             doomed = remaining
 
     def _still_doomed(self, doomed: dict[int, set[int]], heed_doubt: bool) -> dict[int, set[int]]:
-        holds = {rank: each.holds(doomed[rank]) for rank, each in self.ranks.items()}
-        silent = {rank for rank, each in self.ranks.items() if not each.can_issue(doomed[rank], heed_doubt)}
+        holds = {rank: contexts.holds(doomed[rank]) for rank, contexts in self.ranks.items()}
+        silent = {rank for rank, contexts in self.ranks.items() if not contexts.can_issue(doomed[rank], heed_doubt)}
         answers: dict[tuple[int, bool], bool] = {}
 
         @functools.cache
@@ -146,26 +146,31 @@ class _WaitGraph:
         return {rank: {index for index in own if is_hopeless(rank, index)} for rank, own in doomed.items()}
 
     def _wait_in(self, collective: Collective, contexts: RankContexts) -> Wait:
-        signature, communicator, rank = collective.signature, collective.communicator, collective.rank
-        slot, needs_all = None, False
-        if collective.op in POINT_TO_POINT:
+        slot = None
+        if collective.traits.is_message:
             needs = self._message_needs(collective)
-            absent, needs_all = _absent(needs), collective.op == "recv" and signature.peer is not None
+            absent, needs_all = _absent(needs), collective.op == "recv" and collective.signature.peer is not None
         elif collective.op == "read":
-            needs = _Needs(absent := frozenset(communicator.ranks) - {rank})
+            absent, needs_all = frozenset(collective.communicator.ranks) - {collective.rank}, False
+            needs = _Needs(absent)
         else:
-            needs, absent = self._position_needs(collective)
-            slot = self._mismatches.get((communicator, collective.position))
-            traits = collective.traits
-            may_be_rooted = traits.is_rooted or collective.op == "unseen"
-            needs_all = not may_be_rooted or (traits.to_root and signature.root == rank)
-            if not slot and traits.from_root and signature.root in absent - {rank}:
-                absent, needs_all = frozenset({signature.root}), True
-                needs = _Needs(needs.unissued & absent, tuple(each for each in needs.queued if each[0] in absent))
-        self._needs[rank, collective.index] = needs
-        if rank in absent:
-            absent -= {rank}
+            slot = self._mismatches.get((collective.communicator, collective.position))
+            needs, absent, needs_all = self._collective_needs(collective, is_mismatched=slot is not None)
+        self._needs[collective.rank, collective.index] = needs
+        if collective.rank in absent:  # Otherwise the ranks go on sharing one set.
+            absent -= {collective.rank}
         return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace))
+
+    def _collective_needs(self, own: Collective, is_mismatched: bool) -> tuple[_Needs, frozenset[int], bool]:
+        """What it needs, the ranks that are absent, and whether it needs them all."""
+        needs, absent = self._position_needs(own)
+        traits, root = own.traits, own.signature.root
+        if traits.from_root and not is_mismatched and root in absent and root != own.rank:
+            only_root = frozenset({root})
+            queued = tuple((rank, index) for rank, index in needs.queued if rank == root)
+            return _Needs(needs.unissued & only_root, queued), only_root, True
+        may_be_rooted = traits.is_rooted or own.op == "unseen"
+        return needs, absent, not may_be_rooted or (traits.to_root and root == own.rank)
 
     def _position_needs(self, own: Collective) -> tuple[_Needs, frozenset[int]]:
         connecting = bool(own.flags & CallFlag.CONNECTING)
@@ -202,10 +207,8 @@ class _WaitGraph:
         if trace is None:
             return None
         if own.flags & CallFlag.CONNECTING:  # Any operation that makes the peer connect too will do.
-            connects = (
-                each.communicator == own.communicator and each.op != "new_group" and each.peer in (own.rank, None)
-                for each in trace.signatures
-            )
+            in_group = (other for other in trace.signatures if other.communicator == own.communicator)
+            connects = (other.op != "new_group" and other.peer in (own.rank, None) for other in in_group)
             return _ONLY_ISSUED if any(connects) else None
         route = own.rank, own.op, own.communicator, own.signature.tag, peer
         if route not in self._other_ends:
@@ -231,7 +234,7 @@ def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
     if collective.timed and not is_over:
         return "its wait has a timeout of its own"
     if mismatch:
-        timed = any(each.timed and each.state != State.FAILED for each in mismatch.collectives)
+        timed = any(other.timed and other.state != State.FAILED for other in mismatch.collectives)
         return "one of the waits has a timeout" if timed else ""
     if collective.communicator.timeout and not is_over:
         return f"its group has a timeout of {collective.communicator.timeout:g} s, which the script may catch"

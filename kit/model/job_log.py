@@ -212,6 +212,23 @@ class LogAttempt:
         return [event for event in self.all(Noted) if event.sign in signs]
 
     @property
+    def errors(self) -> list[Raised]:
+        return self.all(Raised)
+
+    @property
+    def exits(self) -> list[Exited]:
+        return self.all(Exited)
+
+    @property
+    def timeouts(self) -> list[TimedOut]:
+        return self.all(TimedOut)
+
+    @property
+    def signalled(self) -> set[int]:
+        """The pids that a launcher told to end."""
+        return {event.pid for event in self.all(Signalled)}
+
+    @property
     def stops(self) -> list[LogEvent]:
         """The job was told to end."""
         return [*self.noted(Sign.CANCELLED, Sign.SIGNAL)]
@@ -219,7 +236,7 @@ class LogAttempt:
     @property
     def waits(self) -> list[LogEvent]:
         """A rank had waited too long."""
-        return [*self.all(TimedOut), *self.all(GroupProgress), *self.noted(Sign.JOINED, Sign.STUCK_WATCHDOG)]
+        return [*self.timeouts, *self.all(GroupProgress), *self.noted(Sign.JOINED, Sign.STUCK_WATCHDOG)]
 
     @property
     def missing(self) -> list[int]:

@@ -30,7 +30,7 @@ class Matches:
 
     @cached_property
     def communicators(self) -> list[Communicator]:
-        return list(dict.fromkeys(each for rank in self._traces for each in self.sequences(rank)))
+        return list(dict.fromkeys(communicator for rank in self._traces for communicator in self.sequences(rank)))
 
     def sequences(self, rank: int) -> dict[Communicator, np.ndarray]:
         """For each communicator, the indices of a rank's collectives in it, by position. Messages are left out."""
@@ -69,7 +69,7 @@ class Matches:
             return self.paired(own.communicator, own.position) or [own]
         partner = self.last_partner(own)
         matched = [own, partner] if partner and partner.position == own.position else [own]
-        return sorted(matched, key=lambda each: each.rank)
+        return sorted(matched, key=lambda other: other.rank)
 
     def other_ends(self, own: Collective, peer: int) -> np.ndarray:
         """The indices of the receives of `peer` that could take this send, or of its sends for this receive."""
@@ -77,10 +77,10 @@ class Matches:
         if trace is None:
             return _NOTHING
         fits = [
-            each.op in POINT_TO_POINT - {own.op}
-            and (each.communicator, each.tag) == (own.communicator, own.signature.tag)
-            and each.peer in (own.rank, None)
-            for each in trace.signatures
+            signature.op in POINT_TO_POINT - {own.op}
+            and (signature.communicator, signature.tag) == (own.communicator, own.signature.tag)
+            and signature.peer in (own.rank, None)
+            for signature in trace.signatures
         ]
         return np.flatnonzero(
             np.array(fits, bool)[trace.calls["signature"]] & (trace.calls["state"] != State.WITHDRAWN)
@@ -106,10 +106,10 @@ class Matches:
     @cached_property
     def _receivers_from_any(self) -> set[tuple[int, Communicator, int]]:
         return {
-            (rank, each.communicator, each.tag)
+            (rank, signature.communicator, signature.tag)
             for rank, trace in self._traces.items()
-            for each in trace.signatures
-            if each.op == "recv" and each.peer is None
+            for signature in trace.signatures
+            if signature.op == "recv" and signature.peer is None
         }
 
     def number_of(self, communicator_or_route: Hashable) -> int:
@@ -119,7 +119,7 @@ class Matches:
     def ids(self, rank: int) -> np.ndarray:
         """For each of a rank's records, a number that only its counterparts share, or UNMATCHED."""
         trace = self._traces[rank]
-        by_signature = np.array([self._number_for(rank, each) for each in trace.signatures], np.int64)
+        by_signature = np.array([self._number_for(rank, signature) for signature in trace.signatures], np.int64)
         numbers, positions = by_signature[trace.calls["signature"]], trace.calls["position"].astype(np.int64)
         alone = (numbers == UNMATCHED) | (positions == NO_POSITION) | (trace.calls["state"] == State.WITHDRAWN)
         return np.where(alone, UNMATCHED, numbers << POSITION_BITS | positions)
@@ -134,9 +134,10 @@ class Matches:
 
 
 def _split_by_communicator(trace: Trace) -> dict[Communicator, np.ndarray]:
-    numbers = {each: at for at, each in enumerate(dict.fromkeys(each.communicator for each in trace.signatures))}
-    by_signature = [-1 if each.op in UNPAIRED else numbers[each.communicator] for each in trace.signatures]
+    communicators = dict.fromkeys(signature.communicator for signature in trace.signatures)
+    numbers = {communicator: number for number, communicator in enumerate(communicators)}
+    by_signature = [numbers[own.communicator] if own.traits.is_paired else -1 for own in trace.signatures]
     by_call = np.array(by_signature, np.int32)[trace.calls["signature"]]
     by_call[trace.calls["state"] == State.WITHDRAWN] = -1
-    sequences = {each: np.flatnonzero(by_call == number).astype(np.int32) for each, number in numbers.items()}
-    return {each: sequence for each, sequence in sequences.items() if len(sequence)}
+    sequences = {group: np.flatnonzero(by_call == number).astype(np.int32) for group, number in numbers.items()}
+    return {communicator: sequence for communicator, sequence in sequences.items() if len(sequence)}

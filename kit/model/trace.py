@@ -149,7 +149,7 @@ class Trace:
         return np.flatnonzero((states == State.WAITING) | (states == State.OUTSTANDING))
 
     def on_device(self, indices: np.ndarray) -> np.ndarray:
-        return np.array([each.on_device for each in self.signatures], bool)[self.calls["signature"][indices]]
+        return np.array([signature.on_device for signature in self.signatures], bool)[self.calls["signature"][indices]]
 
     def assume_one_stream(self, is_sure: bool = True) -> None:
         """For a source that records no streams: a device's collectives run in the order issued, and the host waits.

@@ -57,8 +57,8 @@ def _split_successive(traces: list[Trace]) -> list[Attempt]:
         by_count, known = len(attempts) == len(joined), list(joined)
         for number, attempt in enumerate(attempts):
             options = [known[number]] if by_count else known
-            if fitting := [each for each in options if each.traces.keys().isdisjoint(attempt.traces)]:
-                min(fitting, key=lambda each: abs(_started(each) - _started(attempt))).traces.update(attempt.traces)
+            if fitting := [other for other in options if other.traces.keys().isdisjoint(attempt.traces)]:
+                min(fitting, key=lambda other: abs(_started(other) - _started(attempt))).traces.update(attempt.traces)
             else:
                 joined.append(attempt)
     return [Attempt(dict(sorted(attempt.traces.items()))) for attempt in joined]

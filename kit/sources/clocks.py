@@ -31,7 +31,7 @@ def _offset(matches: Matches, reference: Trace, trace: Trace) -> int:
     gaps = []
     simultaneous = np.array([signature.traits.ends_together for signature in trace.signatures], bool)
     for communicator in matches.sequences(reference.rank).keys() & matches.sequences(trace.rank).keys():
-        ours, theirs = (each.calls[matches.sequence(each.rank, communicator)[-_SAMPLE:]] for each in (reference, trace))
+        ours, theirs = (own.calls[matches.sequence(own.rank, communicator)[-_SAMPLE:]] for own in (reference, trace))
         _, left, right = np.intersect1d(ours["position"], theirs["position"], return_indices=True)
         ours, theirs = ours[left], theirs[right]
         usable = (ours["state"] == State.DONE) & (theirs["state"] == State.DONE) & simultaneous[theirs["signature"]]

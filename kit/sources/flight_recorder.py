@@ -61,7 +61,7 @@ def read_dumps(found: DumpFiles) -> Recording:
 
 
 def _named_groups(dumps: dict[int, Dump]) -> Members:
-    configs = (each for dump in dumps.values() for each in dump.pg_config.items())
+    configs = (item for dump in dumps.values() for item in dump.pg_config.items())
     return {str(name): config.members for name, config in configs if isinstance(config, GroupConfig) and config.members}
 
 

@@ -35,7 +35,7 @@ def close_unretired(attempt: Attempt) -> None:
 
 
 def _are_alike(collectives: list[Collective]) -> bool:
-    return len({(each.signature.requirement, each.size) for each in collectives}) == 1
+    return len({(collective.signature.requirement, collective.size) for collective in collectives}) == 1
 
 
 def reopen_timed_out(attempt: Attempt) -> None:

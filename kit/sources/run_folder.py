@@ -81,7 +81,7 @@ class FolderReader:
         self._forget_readers(found.keys(), only)
         traces = [trace for trace in found.values() if isinstance(trace, Trace)]
         recording.unreadable = [str(error) for error in found.values() if isinstance(error, UnreadableTraceError)]
-        recording.stray_failures = [worded(each, self._folders) for each in apply_ends(traces, ends, stops)]
+        recording.stray_failures = [worded(failure, self._folders) for failure in apply_ends(traces, ends, stops)]
         self._complete_exits(traces, recording.launches)
         recording.attempts = split_attempts(traces, {launch.id: launch.restart for launch in recording.launches})
         count_removed(recording, removals)

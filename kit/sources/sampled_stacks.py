@@ -47,7 +47,7 @@ class Observation:
 
 def observe(attachment: Attachment) -> list[Observation]:
     """An observation for each rank that gave at least one stack."""
-    return [_observe(each, attachment.stacks) for each in attachment.ranks if each.samples]
+    return [_observe(sampled, attachment.stacks) for sampled in attachment.ranks if sampled.samples]
 
 
 def _observe(sampled: SampledRank, stacks: tuple[Stack, ...]) -> Observation:
@@ -67,7 +67,7 @@ def _observe(sampled: SampledRank, stacks: tuple[Stack, ...]) -> Observation:
         or _has_run(sampled, stack, op)
     )
     site = Site(stack, _hook(stack), usual.key, usual.level, metric=usual.metric, stack_purpose=classify_stack(stack))
-    return Observation(sampled, site, op, moved, tuple(stacks[each] for each in sampled.workers))
+    return Observation(sampled, site, op, moved, tuple(stacks[worker] for worker in sampled.workers))
 
 
 def _has_run(sampled: SampledRank, stack: Stack, op: str) -> bool:

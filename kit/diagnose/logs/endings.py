@@ -6,7 +6,7 @@ import shlex
 import signal
 
 from ...format.launch import Outcome
-from ...model.job_log import GOES_ON, Earliest, ErrorKind, Exited, LogAttempt, Raised, Sign, Signalled
+from ...model.job_log import GOES_ON, Earliest, ErrorKind, LogAttempt, Sign
 from ...verdict.kinds import TRACED
 from ...verdict.verdict import name_ranks
 from .crashes import describe, lost_peers
@@ -28,7 +28,7 @@ from .quotes import (
 
 def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
     """ranktrace prints only rank 0's output, and has saved much more."""
-    verdicts = [each for each in attempt.noted(Sign.OWN_VERDICT) if each.details[0] not in ("completed", "unknown")]
+    verdicts = [noted for noted in attempt.noted(Sign.OWN_VERDICT) if noted.details[0] not in ("completed", "unknown")]
     if not verdicts:
         return None
     outcome, folders = Outcome(verdicts[-1].details[0]), attempt.noted(Sign.OWN_FOLDER)
@@ -40,13 +40,13 @@ def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
 
 def never_started(attempt: LogAttempt) -> LogConclusion | None:
     counts = attempt.noted(Sign.JOINED)
-    fatal = {each.line for each in lost_peers(attempt)} | {
-        each.line for each in attempt.all(Raised) if each.is_top_level
+    fatal = {error.line for error in lost_peers(attempt)} | {
+        error.line for error in attempt.errors if error.is_top_level
     }
     # A client that timed out tries again, and an exit barrier's timeout is only logged.
-    timeouts = [each for each in attempt.noted(Sign.STORE_TIMEOUT) if each.line in fatal or attempt.all(Exited)]
+    timeouts = [noted for noted in attempt.noted(Sign.STORE_TIMEOUT) if noted.line in fatal or attempt.exits]
     reports = [
-        each for each in counts or timeouts if each.progress_after < GOES_ON or each.line.speaker.rank is not None
+        event for event in counts or timeouts if event.progress_after < GOES_ON or event.line.speaker.rank is not None
     ]
     if not reports:
         return None
@@ -54,7 +54,7 @@ def never_started(attempt: LogAttempt) -> LogConclusion | None:
     if counts:
         joined, size = reports[0].details
         by_nodes = "clients" in reports[0].line.text and any(
-            each.line is reports[0].line for each in attempt.noted(Sign.LAUNCHER)
+            noted.line is reports[0].line for noted in attempt.noted(Sign.LAUNCHER)
         )
         headline = (
             f"stall: only {joined} of {size} {'nodes' if by_nodes else 'processes'} joined the rendezvous in time"
@@ -71,7 +71,7 @@ def stuck_watchdog(attempt: LogAttempt) -> LogConclusion | None:
         headline = f"stall: NCCL's watchdog was itself blocked on {who(stuck)}, as by a CUDA call that never returns"
         notes = ["that names no collective, and a rank that only waited can print it too"]
         return conclusion(Outcome.STALLED, headline, [quoting(stuck)], FIND_OUT, notes=notes)
-    if waited := [each for each in attempt.noted(Sign.WAITED) if not lost_peers(attempt)]:
+    if waited := [noted for noted in attempt.noted(Sign.WAITED) if not lost_peers(attempt)]:
         headline = "stall: a collective timed out or failed, but the lines that say which are not here"
         return conclusion(Outcome.STALLED, headline, [quoting(waited)], f"diagnose the whole log; or {RERUN}")
     return None
@@ -79,7 +79,7 @@ def stuck_watchdog(attempt: LogAttempt) -> LogConclusion | None:
 
 def cancelled(attempt: LogAttempt) -> LogConclusion | None:
     """SLURM cancelled the job and gave a reason. Without one, srun may only be clearing up after a failed task."""
-    lines = [each for each in attempt.noted(Sign.CANCELLED) if each.details[0]]
+    lines = [noted for noted in attempt.noted(Sign.CANCELLED) if noted.details[0]]
     if not lines:
         return None
     reason, notes = lines[0].details[0].strip().lower(), [cite(lines[0])]
@@ -96,14 +96,14 @@ def cancelled(attempt: LogAttempt) -> LogConclusion | None:
 
 def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
     stopped = Earliest(attempt.stops)
-    if not (lost := [each for each in lost_peers(attempt) if not stopped.precedes(each)]):
+    if not (lost := [error for error in lost_peers(attempt) if not stopped.precedes(error)]):
         return None
-    exits = attempt.all(Exited)
-    alive = [each for each in exits if each.was_terminated]
+    exits = attempt.exits
+    alive = [exited for exited in exits if exited.was_terminated]
     gone = attempt.held - set(ranks_of([*lost_peers(attempt), *alive]))
     # Older summaries do not say which ranks were still there to be ended.
-    unnamed = {each.pid for each in attempt.all(Signalled)} - {each.pid for each in exits}
-    is_plain = exits and not unnamed and not attempt.has_gaps and all(each.rank is not None for each in lost)
+    unnamed = attempt.signalled - {exited.pid for exited in exits}
+    is_plain = exits and not unnamed and not attempt.has_gaps and all(error.rank is not None for error in lost)
     gone = gone if is_plain and len(gone) == 1 and not attempt.missing else set()
     ending = f"{name_ranks(gone)} had probably left" if gone else "the log does not show which peer, or why"
     headline = f"crash: {who(lost)} lost the connection to a peer; {ending}"
@@ -114,14 +114,16 @@ def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
 
 
 def failed_silently(attempt: LogAttempt) -> LogConclusion | None:
-    stopped = Earliest([*attempt.stops, *(each for each in attempt.all(Raised) if each.kind is ErrorKind.SIGNAL)])
+    stopped = Earliest([*attempt.stops, *(error for error in attempt.errors if error.kind is ErrorKind.SIGNAL)])
     exits = [
-        each for each in attempt.all(Exited) if each.status and not each.was_terminated and not stopped.precedes(each)
+        exited
+        for exited in attempt.exits
+        if exited.status and not exited.was_terminated and not stopped.precedes(exited)
     ]
     if not exits:
         return None
     first = exits[0]
-    same = [each for each in exits if each.status == first.status and each.rank is not None] or [first]
+    same = [exited for exited in exits if exited.status == first.status and exited.rank is not None] or [first]
     how = f"exited with status {first.status}" if first.status > 0 else f"ended on signal {-first.status}"
     # Those two are also how a rank ends that only waited, so they blame it only if its last words would be here.
     is_plain = first.status not in (1, -signal.SIGABRT) or (first.status == 1 and first.line.progress > 0)
@@ -134,15 +136,17 @@ def failed_silently(attempt: LogAttempt) -> LogConclusion | None:
 
 def interrupted(attempt: LogAttempt) -> LogConclusion | None:
     raised = [
-        each
-        for each in attempt.all(Raised)
-        if each.kind is ErrorKind.SIGNAL and (each.is_uncaught or each.is_top_level)
+        error
+        for error in attempt.errors
+        if error.kind is ErrorKind.SIGNAL and (error.is_uncaught or error.is_top_level)
     ]
     signs = [*attempt.noted(Sign.CANCELLED), *attempt.noted(Sign.SIGNAL), *raised]
-    signs += [each for each in attempt.all(Exited) if each.was_terminated]
+    signs += [exited for exited in attempt.exits if exited.was_terminated]
     if not signs:
         return None
-    sides = [quoting([each], op_of(each.stack), "was here", each.stack) for each in raised if each.rank is not None]
+    sides = [
+        quoting([error], op_of(error.stack), "was here", error.stack) for error in raised if error.rank is not None
+    ]
     headline = "interrupted: the job was cancelled, or sent a signal"
     notes = [cite(signs[0]), "the log shows no failure before that, nor whether the job was hung"]
     return conclusion(Outcome.INTERRUPTED, headline, sides, f"if it was hung, {RERUN}", notes=notes)

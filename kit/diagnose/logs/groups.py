@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...model.collective import POINT_TO_POINT
-from ...model.job_log import DEFAULT_GROUP, GOES_ON, DesyncReport, Exited, LogAttempt, TimedOut
+from ...model.job_log import DEFAULT_GROUP, GOES_ON, DesyncReport, LogAttempt, TimedOut
 
 # Their numbers and sizes need not agree between ranks.
 MESSAGES = POINT_TO_POINT | {"coalesced"}
@@ -15,16 +15,20 @@ MESSAGES = POINT_TO_POINT | {"coalesced"}
 
 def first_timeouts(attempt: LogAttempt) -> list[TimedOut]:
     """One for each rank and group. A timeout is quoted up to three times, and old versions report all that queued."""
-    has_ended = bool(attempt.all(Exited))
-    named = {(each.rank, each.group_rank, each.sequence): each.group for each in attempt.all(TimedOut) if each.group}
+    has_ended = bool(attempt.exits)
+    named = {
+        (timeout.rank, timeout.group_rank, timeout.sequence): timeout.group
+        for timeout in attempt.timeouts
+        if timeout.group
+    }
     first: dict[object, TimedOut] = {}
-    for each in attempt.all(TimedOut):
-        if each.backend == "gloo" and each.progress_after >= GOES_ON and not has_ended and each.rank is None:
+    for timeout in attempt.timeouts:
+        if timeout.backend == "gloo" and timeout.progress_after >= GOES_ON and not has_ended and timeout.rank is None:
             continue  # The script caught it.
-        each.group = each.group or named.get((each.rank, each.group_rank, each.sequence), "")
-        key = (each.rank, each.group, each.group_rank) if each.rank is not None else _unplaced_key(each)
-        if key not in first or (each.sequence or 0) < (first[key].sequence or 0):
-            first[key] = each
+        timeout.group = timeout.group or named.get((timeout.rank, timeout.group_rank, timeout.sequence), "")
+        key = (timeout.rank, timeout.group, timeout.group_rank) if timeout.rank is not None else _unplaced_key(timeout)
+        if key not in first or (timeout.sequence or 0) < (first[key].sequence or 0):
+            first[key] = timeout
     return list(first.values())
 
 
@@ -34,9 +38,9 @@ def _unplaced_key(timeout: TimedOut) -> object:
 
 def with_snapshot(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[TimedOut]:
     """A desync report shows the op of ranks that were ended before they could report it themselves."""
-    if not timeouts or any(each.rank != each.group_rank for each in timeouts):
+    if not timeouts or any(timeout.rank != timeout.group_rank for timeout in timeouts):
         return timeouts
-    known, model = {each.rank: each for each in timeouts}, timeouts[0]
+    known, model = {timeout.rank: timeout for timeout in timeouts}, timeouts[0]
     for row in attempt.all(DesyncReport):
         if row.op and row.sequence == model.sequence:
             for rank in set(row.group_ranks) - known.keys():
@@ -47,9 +51,9 @@ def with_snapshot(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[TimedOu
 def by_collective(timeouts: Iterable[TimedOut]) -> list[list[TimedOut]]:
     """Splits timeouts into sets that are surely of one group and have one sequence number."""
     found = defaultdict(list)
-    for each in timeouts:
-        if each.sequence is not None:
-            found[each.group, each.sequence].append(each)
+    for timeout in timeouts:
+        if timeout.sequence is not None:
+            found[timeout.group, timeout.sequence].append(timeout)
     return [
         members
         for (group, _), own in found.items()
@@ -59,9 +63,9 @@ def by_collective(timeouts: Iterable[TimedOut]) -> list[list[TimedOut]]:
 
 def _siblings(timeouts: list[TimedOut]) -> list[list[TimedOut]]:
     """Without a GUID, groups of one kind look alike. They are told apart if they tile the world in a usual way."""
-    if any(each.rank is None for each in timeouts):
+    if any(timeout.rank is None for timeout in timeouts):
         return []
-    pairs = [(each.group_rank or 0, each.rank or 0) for each in timeouts]
+    pairs = [(timeout.group_rank or 0, timeout.rank or 0) for timeout in timeouts]
     if len(dict(pairs)) == len(pairs):
         return [timeouts] if len(pairs) < 2 or _spacing(pairs) else []
     size = 1 + max(dict(pairs))
@@ -72,8 +76,8 @@ def _siblings(timeouts: list[TimedOut]) -> list[list[TimedOut]]:
     ):
         if all(fits(*pair) for pair in pairs):
             found = defaultdict(list)
-            for (place, rank), each in zip(pairs, timeouts, strict=True):
-                found[rank - step * place].append(each)
+            for (place, rank), timeout in zip(pairs, timeouts, strict=True):
+                found[rank - step * place].append(timeout)
             return list(found.values())
     return []
 

@@ -96,7 +96,7 @@ class LogSource(Source):
         return self.log.ends
 
     def printed_failures(self) -> list[Failure]:
-        raised = [event for attempt in reversed(self.log.attempts) for event in attempt.all(Raised)]
+        raised = [event for attempt in reversed(self.log.attempts) for event in attempt.errors]
         return [Failure(event.name, event.message, event.stack, rank=event.rank) for event in raised]
 
 
@@ -119,7 +119,7 @@ def _judge(log: JobLog) -> Verdict:
                 verdict.findings.append(finding)
             else:  # The job got over it.
                 verdict.notes.append(finding.headline)
-    backends = {each.backend for each in last.all(TimedOut)}
+    backends = {timeout.backend for timeout in last.timeouts}
     verdict.backend = "nccl" if "nccl" in backends else "gloo" if backends else ""
     verdict.device = "cuda" if verdict.backend == "nccl" else ""
     world = f", {'' if last.is_world_stated else 'at least '}{plural(last.world, 'rank')}" if last.world else ""
@@ -146,6 +146,6 @@ def _no_failure(attempt: LogAttempt) -> list[str]:
     notes = ["the log shows no failure, which does not prove that the job ran to its end"]
     if folders := attempt.noted(Sign.OWN_FOLDER):
         return [*notes, f"ranktrace traced this job, and its run folder says more: {cite(folders[-1])}"]
-    caught = [each for each in attempt.all(Raised) if each.kind is ErrorKind.OWN]
-    notes += [f"the script seems to have caught this: {cite(each)}" for each in caught[-1:]]
+    caught = [error for error in attempt.errors if error.kind is ErrorKind.OWN]
+    notes += [f"the script seems to have caught this: {cite(error)}" for error in caught[-1:]]
     return [*notes, f"if it is hanging now, use `ranktrace attach PID`; to watch it from the start, {RERUN}"]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...format.launch import Outcome
-from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, Exited, LogAttempt, Raised, Sign, TimedOut
+from ...model.job_log import DEFAULT_GROUP, CaughtMismatch, Event, LogAttempt, Sign, TimedOut
 from ...model.ops import traits_of
 from ...verdict.verdict import Side
 from ..outcomes import after_mismatch, mismatch_kind
@@ -26,7 +26,7 @@ def odd_ones(attempt: LogAttempt, sets: Sequence[Sequence[Event]], size: int) ->
     most, *others = sorted(sets, key=len, reverse=True)
     odd = [event for own in others for event in own]
     silent = max(size - len(most) - len(odd), 0)
-    is_size_known = attempt.is_world_stated or attempt.own_file or (attempt.all(Exited) and not attempt.has_gaps)
+    is_size_known = attempt.is_world_stated or attempt.own_file or (attempt.exits and not attempt.has_gaps)
     return odd if len(most) >= 3 * len(odd) or (is_size_known and len(most) > len(others[0]) + silent) else []
 
 
@@ -49,35 +49,35 @@ def _contrast(phrases: Iterable[str]) -> str:
 def watchdog_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     timeouts = with_snapshot(attempt, first_timeouts(attempt))
     for members in by_collective(timeouts):
-        members = [each for each in members if each.op not in MESSAGES]
-        sized = len({each.op for each in members}) == 1
+        members = [timeout for timeout in members if timeout.op not in MESSAGES]
+        sized = len({timeout.op for timeout in members}) == 1
         alike = defaultdict(list)
-        for each in members:
-            if not sized or (each.sizes and traits_of(each.op).has_one_size):
-                alike[each.op, each.sizes if sized else None].append(each)
+        for timeout in members:
+            if not sized or (timeout.sizes and traits_of(timeout.op).has_one_size):
+                alike[timeout.op, timeout.sizes if sized else None].append(timeout)
         if sized and _may_be_equal_in_bytes(members) and not _are_whole_group(attempt, members):
             continue  # A rank that never came explains their wait as well.
-        if len(alike) > 1 and len({each.group_rank for each in members}) > 1:
+        if len(alike) > 1 and len({timeout.group_rank for timeout in members}) > 1:
             return _watchdog_conclusion(attempt, sorted(alike.values(), key=len), sized, timeouts)
     return None
 
 
 def _may_be_equal_in_bytes(members: list[TimedOut]) -> bool:
-    counts = {each.sizes[0] for each in members if each.sizes}
+    counts = {timeout.sizes[0] for timeout in members if timeout.sizes}
     most = max(counts, default=0)
     copies = traits_of(members[0].op).copies
     return copies and all(any(count * ratio == most for ratio in _DTYPE_RATIOS) for count in counts)
 
 
 def _are_whole_group(attempt: LogAttempt, members: list[TimedOut]) -> bool:
-    return members[0].group in (DEFAULT_GROUP, "") and len({each.group_rank for each in members}) >= attempt.world
+    return members[0].group in (DEFAULT_GROUP, "") and len({timeout.group_rank for timeout in members}) >= attempt.world
 
 
 def _watchdog_conclusion(
     attempt: LogAttempt, sets: list[list[TimedOut]], sized: bool, timeouts: list[TimedOut]
 ) -> LogConclusion:
-    members, first = [each for own in sets for each in own], sets[0][0]
-    size = attempt.world if first.group == DEFAULT_GROUP else 1 + max(each.group_rank or 0 for each in members)
+    members, first = [timeout for own in sets for timeout in own], sets[0][0]
+    size = attempt.world if first.group == DEFAULT_GROUP else 1 + max(timeout.group_rank or 0 for timeout in members)
     may_agree = sized and _may_be_equal_in_bytes(members)
     odd = [] if may_agree else odd_ones(attempt, sets, size)
     names = [
@@ -91,28 +91,28 @@ def _watchdog_conclusion(
     if not first.group:
         notes.append("these lines name no group, and are taken to be of one")
     in_it = set(members)
-    sides = timeout_sides(members, sized) + timeout_sides(each for each in timeouts if each not in in_it)
+    sides = timeout_sides(members, sized) + timeout_sides(timeout for timeout in timeouts if timeout not in in_it)
     return _conclusion(after_mismatch(timed_out=True), headline, sides, ranks_of(odd), notes)
 
 
 def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     """TORCH_DISTRIBUTED_DEBUG=DETAIL compares each collective before it runs. Every rank reports one that differs."""
-    reports = sorted(attempt.all(CaughtMismatch), key=lambda each: not each.is_own)
-    pairs = [(each.group_rank, each.rank) for each in reports if each.is_own and each.rank is not None]
+    reports = sorted(attempt.all(CaughtMismatch), key=lambda report: not report.is_own)
+    pairs = [(report.group_rank, report.rank) for report in reports if report.is_own and report.rank is not None]
     by_rank: dict[object, CaughtMismatch] = {}
-    for each in reports:
-        if each.is_own and each.rank is not None:
-            by_rank.setdefault(each.rank, each)
-        elif ranks := world_ranks([each.group_rank], pairs or [(0, 0)]):
-            by_rank.setdefault(ranks[0], replace(each, rank=ranks[0]))
+    for timeout in reports:
+        if timeout.is_own and timeout.rank is not None:
+            by_rank.setdefault(timeout.rank, timeout)
+        elif ranks := world_ranks([timeout.group_rank], pairs or [(0, 0)]):
+            by_rank.setdefault(ranks[0], replace(timeout, rank=ranks[0]))
     if not by_rank:
         return None
-    sized = len({each.op for each in by_rank.values()}) == 1
+    sized = len({report.op for report in by_rank.values()}) == 1
     alike = defaultdict(list)
-    for each in by_rank.values():
-        alike[each.op, each.tensors if sized else ""].append(each)
+    for report in by_rank.values():
+        alike[report.op, report.tensors if sized else ""].append(report)
     sets = sorted(alike.values(), key=len)
-    stacks = {each.line: each.stack for each in attempt.all(Raised)}
+    stacks = {error.line: error.stack for error in attempt.errors}
     sides = [
         quoting(own, own[0].op, own[0].tensors, stacks.get(own[0].line, ()) if own[0].is_own else ()) for own in sets
     ]
@@ -128,7 +128,7 @@ def caught_mismatch(attempt: LogAttempt) -> LogConclusion | None:
 def gloo_size_mismatch(attempt: LogAttempt) -> LogConclusion | None:
     if not (reports := attempt.noted(Sign.SIZES_DIFFER)):
         return None
-    stack = next((each.stack for each in attempt.all(Raised) if each.line is reports[0].line), ())
+    stack = next((error.stack for error in attempt.errors if error.line is reports[0].line), ())
     headline = "mismatch: Gloo was sent more data than a rank expected, so the ranks' collectives differ in size"
     note = "the rank that reports this expected less, which does not show that it is the one at fault"
     sides = [quoting(reports, op_of(stack), stack=stack)]

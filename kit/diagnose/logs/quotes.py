@@ -11,7 +11,7 @@ from ...format.backend_errors import nccl_cause
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...frameworks.purposes import classify_stack
-from ...model.job_log import LogAttempt, LogEvent, Raised, Sign, TimedOut
+from ...model.job_log import LogAttempt, LogEvent, Sign, TimedOut
 from ...verdict.kinds import CRASH, INTERRUPTED, STALL, TIMEOUT, Kind
 from ...verdict.verdict import Finding, Place, Side, name_ranks
 from ..wording import distinct, plural, stack_places, worth_showing
@@ -60,8 +60,8 @@ def cite(event: LogEvent) -> str:
 
 
 def network_notes(attempt: LogAttempt) -> list[str]:
-    notes = [f"NCCL reported a network fault: {cite(each)}" for each in attempt.noted(Sign.NETWORK)[:1]]
-    causes = list(filter(None, (nccl_cause(raised.message) for raised in attempt.all(Raised))))
+    notes = [f"NCCL reported a network fault: {cite(noted)}" for noted in attempt.noted(Sign.NETWORK)[:1]]
+    causes = list(filter(None, (nccl_cause(raised.message) for raised in attempt.errors)))
     return notes + [f"NCCL gives the cause as: {cause}" for cause in causes[:1]]
 
 
@@ -88,15 +88,17 @@ def waited_in(timeout: TimedOut) -> str:
 
 def timeout_sides(timeouts: Iterable[TimedOut], sized: bool = False) -> list[Side]:
     alike = defaultdict(list)
-    for each in timeouts:
-        alike[each.group, each.sequence, each.op or waited_in(each), each.sizes if sized else None].append(each)
+    for timeout in timeouts:
+        alike[
+            timeout.group, timeout.sequence, timeout.op or waited_in(timeout), timeout.sizes if sized else None
+        ].append(timeout)
     sides = []
     for own in alike.values():
-        shown = next((each for each in own if each.stack), own[0])
+        shown = next((timeout for timeout in own if timeout.stack), own[0])
         words = [f"collective {shown.sequence}" if shown.sequence is not None else "timed out"]
         words += [f"in {shown.group}"] if shown.group else []
         detail = " ".join(words)
-        if shown.sizes and len({each.sizes for each in own}) == 1:
+        if shown.sizes and len({timeout.sizes for timeout in own}) == 1:
             detail += f", {plural(shown.sizes[0], 'element')}"
             detail += ", as in a barrier" if shown.sizes == (1, 1) and waited_in(shown) == "all_reduce" else ""
         if shown.stack and (purpose := classify_stack(shown.stack)).kind != "script":

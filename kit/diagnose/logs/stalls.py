@@ -13,13 +13,11 @@ from ...model.job_log import (
     DesyncReport,
     Earliest,
     ErrorKind,
-    Exited,
     GroupProgress,
     LogAttempt,
     LogEvent,
     Raised,
     Sign,
-    Signalled,
     TimedOut,
 )
 from ...verdict.verdict import Side, name_ranks
@@ -49,7 +47,7 @@ _LATE_HELP = f"to see where it is, {RERUN}; if it is only slow, as when it saves
 
 def stall(attempt: LogAttempt) -> LogConclusion | None:
     timeouts = first_timeouts(attempt)
-    reports = [each for each in attempt.all(DesyncReport) if not each.joined]
+    reports = [report for report in attempt.all(DesyncReport) if not report.joined]
     if not timeouts and not reports:
         return None
     sides = timeout_sides(timeouts)
@@ -73,9 +71,9 @@ def stall(attempt: LogAttempt) -> LogConclusion | None:
 
 
 def _waiting(events: Sequence[LogEvent]) -> str:
-    timeouts = [each for each in events if isinstance(each, TimedOut)]
-    names = {waited_in(each) for each in timeouts} - {""}
-    numbers = {(each.group, each.sequence) for each in timeouts if each.sequence is not None}
+    timeouts = [event for event in events if isinstance(event, TimedOut)]
+    names = {waited_in(timeout) for timeout in timeouts} - {""}
+    numbers = {(timeout.group, timeout.sequence) for timeout in timeouts if timeout.sequence is not None}
     if len(numbers) == 1 and "barrier" in names:
         names.discard("all_reduce")
     where = " in " + " and ".join(sorted(names)[:3]) if names else ""
@@ -86,75 +84,83 @@ def _waiting(events: Sequence[LogEvent]) -> str:
 def _never_came(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[LogEvent]:
     """The late ranks, by their own counts or by torch's report. A rank that waits in another group is left out."""
     late: list[LogEvent] = []
-    awaited = [each.sequence for each in timeouts if each.group == DEFAULT_GROUP and each.op not in MESSAGES]
+    awaited = [
+        timeout.sequence for timeout in timeouts if timeout.group == DEFAULT_GROUP and timeout.op not in MESSAGES
+    ]
     if number := min(filter(None, awaited), default=0):
-        late += [each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP and each.enqueued < number]
-    pairs = [(each.group_rank, each.rank) for each in timeouts if each.group_rank is not None and each.rank is not None]
-    lowest = min((each.sequence or 0 for each in timeouts), default=0)
+        late += [
+            count for count in attempt.all(GroupProgress) if count.group == DEFAULT_GROUP and count.enqueued < number
+        ]
+    pairs = [
+        (timeout.group_rank, timeout.rank)
+        for timeout in timeouts
+        if timeout.group_rank is not None and timeout.rank is not None
+    ]
+    lowest = min((timeout.sequence or 0 for timeout in timeouts), default=0)
     reports = {
-        tuple(each.group_ranks): each
-        for each in attempt.all(DesyncReport)
-        if not each.op and (not each.joined or (each.sequence or 0) < lowest)
+        tuple(event.group_ranks): event
+        for event in attempt.all(DesyncReport)
+        if not event.op and (not event.joined or (event.sequence or 0) < lowest)
     }
     for group_ranks, report in reports.items():
         # monitored_barrier's report comes from the group's rank 0.
         known = [(0, report.rank or 0)] if "monitoredBarrier" in report.line.text else pairs
         late += [replace(report, rank=rank) for rank in world_ranks(group_ranks, known)]
     waiters = _waiters(attempt, timeouts)
-    return [each for each in late if each.rank not in waiters]
+    return [event for event in late if event.rank not in waiters]
 
 
 def _waiters(attempt: LogAttempt, timeouts: list[TimedOut]) -> set[int]:
     """Every rank that shows any sign of having waited, since its timeout's own line may be torn or lost."""
-    statuses = [each for each in attempt.all(GroupProgress) if each.sequence is not None]
+    statuses = [count for count in attempt.all(GroupProgress) if count.sequence is not None]
     ranks = set(ranks_of([*timeouts, *statuses, *attempt.noted(Sign.WAITED)]))
-    return ranks | {int(each.details[0]) for each in attempt.noted(Sign.DUMP_SIGNAL)}
+    return ranks | {int(noted.details[0]) for noted in attempt.noted(Sign.DUMP_SIGNAL)}
 
 
 def _silent(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
     """Suspects only if the log holds their output to the end, and most of the world did report."""
-    exits, stuck = attempt.all(Exited), set(ranks_of(attempt.noted(Sign.STUCK_WATCHDOG)))
-    failed = set(ranks_of(each for each in exits if each.status > 0 or each.status == -signal.SIGABRT)) - stuck
-    raised = [each for each in attempt.all(Raised) if each.kind is ErrorKind.PEER]
+    exits, stuck = attempt.exits, set(ranks_of(attempt.noted(Sign.STUCK_WATCHDOG)))
+    failed = set(ranks_of(exited for exited in exits if exited.status > 0 or exited.status == -signal.SIGABRT)) - stuck
+    raised = [error for error in attempt.errors if error.kind is ErrorKind.PEER]
     placed = _waiters(attempt, timeouts) | set(ranks_of(raised))
-    unplaced = {each.line for each in [*timeouts, *lost_peers(attempt)] if each.rank is None}
+    unplaced = {event.line for event in [*timeouts, *lost_peers(attempt)] if event.rank is None}
     if attempt.has_gaps or _has_anyones_timeout(attempt, timeouts) or len(unplaced) > len(failed - placed):
         return []
     waited = placed | failed | _arrived(attempt, timeouts)
     held = attempt.held if _reaches_the_end(attempt, timeouts) else attempt.own_file
     # Of two ranks, one can only have waited for the other.
-    is_pair = attempt.world == 2 and (attempt.is_world_stated or len({each.pid for each in attempt.all(Signalled)}) < 2)
+    is_pair = attempt.world == 2 and (attempt.is_world_stated or len(attempt.signalled) < 2)
     is_most = 2 * len(waited) > attempt.world or is_pair
     return sorted(held - waited) if is_most else []
 
 
 def _has_anyones_timeout(attempt: LogAttempt, timeouts: list[TimedOut]) -> bool:
     """Whether a timeout's line is so torn that it could be any rank's."""
-    whole = {each.line for each in attempt.all(TimedOut)}
-    torn = [each for each in attempt.noted(Sign.WAITED) if "WorkNCCL" in each.line.text and each.line not in whole]
-    return any(each.rank is None for each in torn) and all(each.line.speaker.rank is None for each in timeouts)
+    whole = {timeout.line for timeout in attempt.timeouts}
+    torn = [noted for noted in attempt.noted(Sign.WAITED) if "WorkNCCL" in noted.line.text and noted.line not in whole]
+    return any(event.rank is None for event in torn) and all(timeout.line.speaker.rank is None for timeout in timeouts)
 
 
 def _arrived(attempt: LogAttempt, timeouts: list[TimedOut]) -> set[int]:
     """The ranks that had issued the collective that timed out, by their own counts or by torch's report."""
-    numbers = {each.sequence for each in timeouts}
-    first = min((each.sequence or 0 for each in timeouts if each.group == DEFAULT_GROUP), default=0)
-    counts = [each for each in attempt.all(GroupProgress) if each.group == DEFAULT_GROUP]
-    reports = [each for each in attempt.all(DesyncReport) if each.joined and each.sequence in numbers]
-    counted = ranks_of(each for each in counts if each.enqueued >= first > 0)
-    return set(counted).union(*(each.group_ranks for each in reports))
+    numbers = {timeout.sequence for timeout in timeouts}
+    first = min((timeout.sequence or 0 for timeout in timeouts if timeout.group == DEFAULT_GROUP), default=0)
+    counts = [count for count in attempt.all(GroupProgress) if count.group == DEFAULT_GROUP]
+    reports = [report for report in attempt.all(DesyncReport) if report.joined and report.sequence in numbers]
+    counted = ranks_of(count for count in counts if count.enqueued >= first > 0)
+    return set(counted).union(*(report.group_ranks for report in reports))
 
 
 def _reaches_the_end(attempt: LogAttempt, timeouts: list[TimedOut]) -> bool:
     timed_out, first_part = Earliest(timeouts), timeouts[0].part if timeouts else None
-    ends = [*attempt.all(Exited), *attempt.noted(Sign.CANCELLED)]
-    return any(timed_out.precedes(each) or each.part != first_part for each in ends)
+    ends = [*attempt.exits, *attempt.noted(Sign.CANCELLED)]
+    return any(timed_out.precedes(event) or event.part != first_part for event in ends)
 
 
 def _last_seen(attempt: LogAttempt, ranks: list[int]) -> list[Side]:
     """A late rank that is sent a signal may print where it was."""
-    seen = [each for each in attempt.all(Raised) if each.rank in ranks and each.stack and each.is_uncaught]
-    stuck = [each for each in attempt.noted(Sign.STUCK_WATCHDOG) if each.rank in ranks]
+    seen = [error for error in attempt.errors if error.rank in ranks and error.stack and error.is_uncaught]
+    stuck = [noted for noted in attempt.noted(Sign.STUCK_WATCHDOG) if noted.rank in ranks]
     if seen:
         return [quoting(seen[:1], detail="was here in the end", stack=seen[0].stack)]
     return [quoting(stuck, detail="its watchdog was blocked too")] if stuck else []
@@ -162,26 +168,28 @@ def _last_seen(attempt: LogAttempt, ranks: list[int]) -> list[Side]:
 
 def _behind(attempt: LogAttempt, timeouts: list[TimedOut]) -> list[int]:
     """The few that timed out at a lower number than all the rest of one group, and never issued the rest's."""
-    if len({each.group for each in timeouts}) > 1 or any(each.op in MESSAGES or not each.group for each in timeouts):
+    if len({timeout.group for timeout in timeouts}) > 1 or any(
+        timeout.op in MESSAGES or not timeout.group for timeout in timeouts
+    ):
         return []
-    number = max((each.sequence or 0 for each in timeouts), default=0)
-    behind = ranks_of(each for each in attempt.all(GroupProgress) if each.sequence and each.enqueued < number)
-    ahead = [each for each in timeouts if each.sequence == number]
-    is_one_group = all(each.rank == each.group_rank for each in timeouts)
+    number = max((timeout.sequence or 0 for timeout in timeouts), default=0)
+    behind = ranks_of(count for count in attempt.all(GroupProgress) if count.sequence and count.enqueued < number)
+    ahead = [timeout for timeout in timeouts if timeout.sequence == number]
+    is_one_group = all(timeout.rank == timeout.group_rank for timeout in timeouts)
     return behind if is_one_group and 2 * len(ahead) > attempt.world else []
 
 
 def _in_different_calls(attempt: LogAttempt, timeouts: list[TimedOut]) -> LogConclusion | None:
     """Gloo numbers nothing, but each rank's traceback shows its op."""
     stacks = {
-        each.rank: each
-        for each in [*lost_peers(attempt), *timeouts]
-        if isinstance(each, Raised | TimedOut) and each.stack
+        event.rank: event
+        for event in [*lost_peers(attempt), *timeouts]
+        if isinstance(event, Raised | TimedOut) and event.stack
     }
     alike = defaultdict(list)
-    for each in stacks.values():
-        alike[op_of(each.stack)].append(each)
-    is_whole = stacks.keys() == set(range(attempt.world)) and all(each.sequence is None for each in timeouts)
+    for event in stacks.values():
+        alike[op_of(event.stack)].append(event)
+    is_whole = stacks.keys() == set(range(attempt.world)) and all(timeout.sequence is None for timeout in timeouts)
     if not is_whole or len(alike) < 2 or any(not op or "send" in op or "recv" in op for op in alike):
         return None
     sets = sorted(alike.items(), key=lambda item: len(item[1]))
@@ -198,8 +206,13 @@ def _undecided(
 ) -> LogConclusion:
     unheard = sorted(attempt.held - _waiters(attempt, timeouts) - set(ranks_of(lost_peers(attempt))))
     notes = network_notes(attempt)
-    notes += [f"torch names ranks of a group whose members the log does not show: {cite(each)}" for each in reports[:1]]
-    is_same = len({(each.group, each.sequence, each.op) for each in timeouts}) == 1 and timeouts[0].sequence is not None
+    notes += [
+        f"torch names ranks of a group whose members the log does not show: {cite(report)}" for report in reports[:1]
+    ]
+    is_same = (
+        len({(timeout.group, timeout.sequence, timeout.op) for timeout in timeouts}) == 1
+        and timeouts[0].sequence is not None
+    )
     help, ending = FIND_OUT, "the log does not show for whom"
     if attempt.missing:
         ending = f"the output of {name_ranks(attempt.missing)} is not here"
@@ -209,7 +222,7 @@ def _undecided(
         notes.append("a network or hardware fault is likely, but the log does not show dtypes, roots or callers")
         notes += [] if attempt.is_world_stated else ["if the job had other nodes, the cause may be in their logs"]
         help = f"check the links with NCCL_DEBUG=INFO and nccl-tests; to rule out a mismatch, {RERUN}"
-    elif any(each.rank is None for each in timeouts):
+    elif any(timeout.rank is None for timeout in timeouts):
         notes.append("these lines do not say which ranks of the world printed them")
     elif unheard:
         notes.append(f"{name_ranks(unheard)} reported no timeout here, which is too little to blame a rank")

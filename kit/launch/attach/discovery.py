@@ -51,12 +51,12 @@ def find_job(pid: int, spy: PySpy) -> list[Candidate]:
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         raise RanktraceError(f"there is no process {pid} on this machine: {_NAME_A_RANK}") from None
     pythons = python_processes(_users(tree))
-    below = [pythons[each.pid] for each in tree if each.pid in pythons] + _srun_tasks(tree, pythons)
-    owner = next((pythons[each.pid] for each in [given, *above] if each.pid in pythons), None)
+    below = [pythons[member.pid] for member in tree if member.pid in pythons] + _srun_tasks(tree, pythons)
+    owner = next((pythons[member.pid] for member in [given, *above] if member.pid in pythons), None)
     jobs = _split_into_jobs(_ranks(_relatives(below + ([owner] if owner else []), pythons), spy))
 
     def holding(processes: list[PythonProcess]) -> list[list[Candidate]]:
-        return [job for job in jobs if any(each.python in processes for each in job)]
+        return [job for job in jobs if any(member.python in processes for member in job)]
 
     # The pid is a rank's, or else a launcher's, or else that of something that a rank has started.
     chosen = holding([pythons[pid]] if pid in pythons else []) or holding(below)
@@ -93,28 +93,36 @@ def _srun_tasks(tree: list[psutil.Process], pythons: dict[int, PythonProcess]) -
     for process in tree:
         with contextlib.suppress(psutil.Error):
             if process.name() == "srun":
-                ports |= {each.laddr[1] for each in tcp_sockets(process) if each.status == psutil.CONN_LISTEN}
-    return [each for each in pythons.values() if each.placement.srun_port in ports]
+                ports |= {
+                    connection.laddr[1]
+                    for connection in tcp_sockets(process)
+                    if connection.status == psutil.CONN_LISTEN
+                }
+    return [python for python in pythons.values() if python.placement.srun_port in ports]
 
 
 def _relatives(seeds: list[PythonProcess], pythons: dict[int, PythonProcess]) -> list[PythonProcess]:
     """The processes that may be in one job with the seeds, parents first. No other process's memory is read."""
     found, fresh = set[PythonProcess](), list(seeds)
     while fresh:
-        if (each := fresh.pop()) in found:
+        if (python := fresh.pop()) in found:
             continue
-        found.add(each)
-        parent, place = each.parent, each.placement
-        has_inherited = parent and place.rank is not None and not each.has_own_rank
-        if parent and (each.is_offshoot or each.is_started_by_rank_zero or has_inherited or parent.backend):
-            fresh.append(parent)
-        fresh += [child for child in each.children if child.is_offshoot or child.is_started_by_rank_zero]
-        others = (other for other in pythons.values() if other not in found)
-        for other in others if each.has_own_rank or each.backend else ():
-            is_named_alike = each.has_own_rank and other.has_own_rank and _job_name(each) == _job_name(other)
-            if is_named_alike or (each.backend and other.backend and each.is_connected_to(other)):
-                fresh.append(other)
-    return sorted(found, key=lambda each: (len(list(each.lineage())), each.started, each.pid))
+        found.add(python)
+        if python.parent and _may_share_parents_job(python, python.parent):
+            fresh.append(python.parent)
+        fresh += [child for child in python.children if child.is_offshoot or child.is_started_by_rank_zero]
+        fresh += [other for other in pythons.values() if other not in found and _may_be_peers(python, other)]
+    return sorted(found, key=lambda python: (len(list(python.lineage())), python.started, python.pid))
+
+
+def _may_share_parents_job(python: PythonProcess, parent: PythonProcess) -> bool:
+    has_inherited = python.placement.rank is not None and not python.has_own_rank
+    return bool(python.is_offshoot or python.is_started_by_rank_zero or has_inherited or parent.backend)
+
+
+def _may_be_peers(python: PythonProcess, other: PythonProcess) -> bool:
+    is_named_alike = python.has_own_rank and other.has_own_rank and _job_name(python) == _job_name(other)
+    return bool(is_named_alike or (python.backend and other.backend and python.is_connected_to(other)))
 
 
 def _job_name(python: PythonProcess) -> Hashable:
@@ -131,17 +139,21 @@ def _ranks(relatives: list[PythonProcess], spy: PySpy) -> list[Candidate]:
         is_marked = (
             python.backend or python.has_own_rank or python.is_started_by_rank_zero or _starts_other_ranks(python)
         )
-        is_helper = any(each in found and found[each].has_group for each in python.lineage())
+        is_helper = any(ancestor in found and found[ancestor].has_group for ancestor in python.lineage())
         if is_marked or not is_helper:
             stack = _main_stack(python, spy)
             if not (frames.is_loader_worker(stack) or frames.is_torchrun(stack)):
                 found[python] = _candidate(python, stack)
     # A process that hangs before it joins a group is known by its siblings.
-    active = {each.family for each in found.values() if each.has_group or each.number is not None}
-    ranks = [each for each in found.values() if each.has_group or (each.family and each.family in active)]
+    active = {member.family for member in found.values() if member.has_group or member.number is not None}
+    ranks = [member for member in found.values() if member.has_group or (member.family and member.family in active)]
     # A launcher that srun started has a rank's variables too.
-    parents = {parent for each in ranks for parent in each.python.lineage()}
-    return [each for each in ranks if each.has_group or _starts_other_ranks(each.python) or each.python not in parents]
+    parents = {parent for member in ranks for parent in member.python.lineage()}
+    return [
+        member
+        for member in ranks
+        if member.has_group or _starts_other_ranks(member.python) or member.python not in parents
+    ]
 
 
 def _main_stack(python: PythonProcess, spy: PySpy) -> SpiedStack:
@@ -174,22 +186,22 @@ def _candidate(python: PythonProcess, stack: SpiedStack) -> Candidate:
 def _split_into_jobs(ranks: list[Candidate]) -> list[list[Candidate]]:
     """Groups ranks by launcher. Where there is none, or it gave a number twice, by their network connections."""
     families = defaultdict(list)
-    for each in ranks:
-        families[each.family].append(each)
+    for other in ranks:
+        families[other.family].append(other)
     jobs, loose = [], families.pop(None, [])
     for family in families.values():
         # A helper that has lost its parent, or that a shell started, seems to have a rank of its own.
-        members = [each for each in family if each.has_group]
-        for each in sorted(family, key=lambda each: each.python.started):
-            if not each.has_group and (each.number is None or all(each.number != one.number for one in members)):
-                members.append(each)
-        numbers = [each.number for each in members if each.number is not None]
+        members = [member for member in family if member.has_group]
+        for member in sorted(family, key=lambda member: member.python.started):
+            if not member.has_group and (member.number is None or all(member.number != one.number for one in members)):
+                members.append(member)
+        numbers = [member.number for member in members if member.number is not None]
         # An offshoot that is alone of its kind may only have a function of its own to run.
         if len(set(numbers)) < len(numbers) or (len(members) == 1 and members[0].python.is_offshoot):
             loose += members
         else:
             jobs.append(members)
-    for each in loose:
-        linked = [job for job in jobs if any(each.python.is_connected_to(other.python) for other in job)]
-        jobs = [job for job in jobs if job not in linked] + [[*(other for job in linked for other in job), each]]
+    for peer in loose:
+        linked = [job for job in jobs if any(peer.python.is_connected_to(other.python) for other in job)]
+        jobs = [job for job in jobs if job not in linked] + [[*(other for job in linked for other in job), peer]]
     return jobs

@@ -41,7 +41,7 @@ def spawn_index(stack: SpiedStack) -> int | None:
 
 def rank_variable(stack: SpiedStack) -> int | None:
     """What the script itself calls the rank."""
-    frames = [each for each in own_part(stack) if ownership.is_users(each.filename)]
+    frames = [frame for frame in own_part(stack) if ownership.is_users(frame.filename)]
     texts = (frame.local(name) for name in ("global_rank", "rank") for frame in frames)
     return next((int(text) for text in texts if text.isdecimal() and len(text) < 7), None)
 
@@ -69,9 +69,12 @@ def _text(shown: str) -> str:
 
 def fingerprint(stack: SpiedStack) -> int:
     """Changes when a local is bound to something else. Not when a container changes: any thread may do that."""
-    variables = (each for frame in stack for each in frame.locals or ())
+    variables = (variable for frame in stack for variable in frame.locals or ())
     return hash(
-        tuple((each.addr, "" if (each.repr or "").startswith(("[", "{", "(")) else each.repr) for each in variables)
+        tuple(
+            (variable.addr, "" if (variable.repr or "").startswith(("[", "{", "(")) else variable.repr)
+            for variable in variables
+        )
     )
 
 
@@ -94,7 +97,7 @@ class SourceLines:
         is_first_script = script and script.function == "<module>" and not self._frames
         if script and is_first_script and (root := ownership.installed_root(script.filename)):  # python -m package
             self._own_roots.append(root)
-        return tuple(self._frame(each.filename, each.line, each.function) for each in spied)
+        return tuple(self._frame(frame.filename, frame.line, frame.function) for frame in spied)
 
     def _frame(self, file: str, line: int, function: str) -> Frame:
         if (file, line, function) not in self._frames:

@@ -20,22 +20,22 @@ class Numbering:
 
 def number_ranks(job: list[Candidate]) -> Numbering:
     """Uses the first of these to tell all ranks apart: the launcher's variables, the script's, the start order."""
-    job = sorted(job, key=lambda each: (each.python.started, each.python.pid))
-    pythons = [each.python for each in job]
+    job = sorted(job, key=lambda member: (member.python.started, member.python.pid))
+    pythons = [member.python for member in job]
     places = [python.placement for python in pythons]
 
     def by(numbers: list[int | None]) -> dict[int, PythonProcess]:
-        known = {n: each for n, each in zip(numbers, pythons, strict=True) if n is not None and n < LARGEST_WORLD}
+        known = {n: member for n, member in zip(numbers, pythons, strict=True) if n is not None and n < LARGEST_WORLD}
         return dict(sorted(known.items())) if len(known) == len(job) else {}
 
-    local_ranks = by([each.local_rank for each in job])
+    local_ranks = by([member.local_rank for member in job])
     if started := next((python.placement for python in pythons if python.is_started_by_rank_zero), None):
         first = (started.node_rank or 0) * (max(local_ranks, default=0) + 1)
-        if ranks := by([None if each.local_rank is None else first + each.local_rank for each in job]):
+        if ranks := by([None if member.local_rank is None else first + member.local_rank for member in job]):
             return Numbering(ranks, started.world)
-    if all(each.local_rank is None for each in job) and (ranks := by([place.rank for place in places])):
+    if all(member.local_rank is None for member in job) and (ranks := by([place.rank for place in places])):
         return Numbering(ranks, places[0].world, places[0].local_world == places[0].world)
-    if (ranks := by([rank_variable(each.stack) for each in job])) and ranks != local_ranks:
+    if (ranks := by([rank_variable(member.stack) for member in job])) and ranks != local_ranks:
         return Numbering(ranks)
     if ranks := local_ranks or by([place.local_rank for place in places]):
         is_spread = bool(places[0].node_rank or places[0].rank)

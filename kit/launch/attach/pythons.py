@@ -61,7 +61,7 @@ class PythonProcess:
         if not (parent and own.local_rank and own.node_rank is not None):
             return False
         started_all = any(
-            each.placement.local_rank == 0 and each.placement != parent.placement for each in parent.children
+            child.placement.local_rank == 0 and child.placement != parent.placement for child in parent.children
         )
         return not (started_all or parent.placement.local_rank) and own.rank == parent.placement.rank
 
@@ -72,7 +72,11 @@ class PythonProcess:
 
     @cached_property
     def connections(self) -> set[tuple[Endpoint, Endpoint]]:
-        return {(_endpoint(each.laddr), _endpoint(each.raddr)) for each in tcp_sockets(self.process) if each.raddr}
+        return {
+            (_endpoint(connection.laddr), _endpoint(connection.raddr))
+            for connection in tcp_sockets(self.process)
+            if connection.raddr
+        }
 
     def is_connected_to(self, other: PythonProcess) -> bool:
         return any((theirs, ours) in other.connections for ours, theirs in self.connections)
@@ -104,10 +108,10 @@ def python_processes(users: set[int]) -> dict[int, PythonProcess]:
                 parents[process.pid] = process.ppid()
                 placement = Placement.of(process.environ())
                 found[process.pid] = PythonProcess(process, process.create_time(), process.cmdline(), placement)
-    for pid, each in found.items():
+    for pid, python in found.items():
         if parent := found.get(parents[pid]):
-            each.parent = parent
-            parent.children.append(each)
+            python.parent = parent
+            parent.children.append(python)
     return found
 
 

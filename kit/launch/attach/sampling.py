@@ -41,7 +41,7 @@ class RankSampler:
             sleeps, status = self._python.process.num_ctx_switches().voluntary, self._python.process.status()
         except psutil.Error:
             return
-        spied = self._working_stack([frames.without_probe(frames.own_part(each)) for each in threads])
+        spied = self._working_stack([frames.without_probe(frames.own_part(thread)) for thread in threads])
         self._stack = self.sources.stack(spied)
         fingerprint = frames.fingerprint(spied[: steady_depth(self._stack)])
         key, level = frames.logged_key(spied)
@@ -81,9 +81,11 @@ class RankSampler:
 
     def _workers(self) -> list[Stack]:
         children = self._python.children
-        below = [*children, *(each for child in children for each in child.children)]  # Those of a fork server too.
+        below = [*children, *(worker for child in children for worker in child.children)]  # Those of a fork server too.
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            dumps = list(pool.map(self._spy.threads, [each.pid for each in below if each.is_offshoot][:_MOST_WORKERS]))
+            dumps = list(
+                pool.map(self._spy.threads, [child.pid for child in below if child.is_offshoot][:_MOST_WORKERS])
+            )
         mains = (frames.own_part(threads[0]) for threads in dumps if threads)
         return list(dict.fromkeys(self.sources.stack(main) for main in mains if frames.is_loader_worker(main)))
 

@@ -37,7 +37,7 @@ class SpiedFrame(msgspec.Struct, frozen=True):
         return self.filename.endswith(file) and self.function in functions
 
     def local(self, name: str) -> str:
-        return next((each.repr or "" for each in self.locals or () if each.name == name), "")
+        return next((variable.repr or "" for variable in self.locals or () if variable.name == name), "")
 
 
 class _SpiedThread(msgspec.Struct):

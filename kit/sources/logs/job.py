@@ -55,15 +55,15 @@ def read_logs(paths: list[Path]) -> JobLog | None:
 
 def _starts_too_late(parser: LogParser) -> bool:
     """A file for one rank's errors may well begin with one. A file for many that does has probably lost its start."""
-    speakers = {each.rank for each in parser.speakers} - {None}
+    speakers = {speaker.rank for speaker in parser.speakers} - {None}
     has_launcher = any(isinstance(event, Exited) for event in parser.events)
     return parser.starts_in_failure and parser.default == Speaker() and (len(speakers) > 1 or has_launcher)
 
 
 def _is_scrambled(attempts: list[LogAttempt]) -> bool:
     """If not one entry of torchrun's summary is in order, neither are the lines that count its processes."""
-    entries = [each for attempt in attempts for each in attempt.all(Exited) if each.source is ExitSource.SUMMARY]
-    return bool(entries) and all(each.local_rank is None for each in entries)
+    entries = [exited for attempt in attempts for exited in attempt.exits if exited.source is ExitSource.SUMMARY]
+    return bool(entries) and all(exited.local_rank is None for exited in entries)
 
 
 def _attempts(parsers: list[LogParser]) -> tuple[list[LogAttempt], int]:
@@ -83,7 +83,7 @@ def _attempts(parsers: list[LogParser]) -> tuple[list[LogAttempt], int]:
         attempt = LogAttempt(events[age])
         speakers = {speaker for parser in sources[age] for speaker in parser.speakers}
         place_ranks(attempt, speakers, {parser.default for parser in sources[age]} - {Speaker()}, world)
-        world = max((each.size for each in attempt.all(WorldSize)), default=world)
+        world = max((claim.size for claim in attempt.all(WorldSize)), default=world)
         attempts.append(attempt)
     return attempts, max(events) + 1
 
@@ -93,14 +93,14 @@ def _refuse_several_jobs(parsers: list[LogParser], attempt: LogAttempt) -> None:
     files: defaultdict[object, dict[object, str]] = defaultdict(dict)
     for parser in parsers:
         named = _JOB_IN_NAME.match(parser.path.name)
-        ids = [each.details[0] for each in parser.events if isinstance(each, Noted) and each.sign is Sign.SLURM_JOB]
+        ids = [event.details[0] for event in parser.events if isinstance(event, Noted) and event.sign is Sign.SLURM_JOB]
         if named:
             files["name"][named[1] or named[2]] = str(parser.path)
         if ids:
             files["id"][ids[-1]] = str(parser.path)
-    for each in attempt.all(Exited):
-        if each.pid and each.rank is not None:
-            files[each.rank][each.pid] = each.line.file
+    for exited in attempt.exits:
+        if exited.pid and exited.rank is not None:
+            files[exited.rank][exited.pid] = exited.line.file
     for found in files.values():
         if len(names := sorted(set(found.values()))) > 1:
             raise RanktraceError(f"{names[0]} and {names[1]} are logs of different jobs: name the files of one")

@@ -81,8 +81,8 @@ def _size(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
 
 
 def _node(found: re.Match[str], line: LogLine) -> Iterator[LogEvent]:
-    nodes, each, node = map(int, found.groups())
-    yield WorldSize(line, nodes * each, range(node * each, (node + 1) * each))
+    nodes, per_node, node = map(int, found.groups())
+    yield WorldSize(line, nodes * per_node, range(node * per_node, (node + 1) * per_node))
     yield Noted(line, Sign.LAUNCHER)
 
 

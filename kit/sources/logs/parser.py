@@ -68,7 +68,9 @@ class LogParser:
     @property
     def is_a_jobs(self) -> bool:
         return (
-            self._is_training or any(each.rank is not None for each in self.speakers) or any(map(_tells, self.events))
+            self._is_training
+            or any(speaker.rank is not None for speaker in self.speakers)
+            or any(map(_tells, self.events))
         )
 
     def feed(self, block: LogBlock) -> None:

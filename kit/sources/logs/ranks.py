@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import signal
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...model.job_log import (
     DEFAULT_GROUP,
@@ -17,7 +17,6 @@ from ...model.job_log import (
     GroupProgress,
     LogAttempt,
     LogEvent,
-    Raised,
     Sign,
     Signalled,
     Speaker,
@@ -26,23 +25,35 @@ from ...model.job_log import (
 )
 
 NodeKey = tuple[str, int | None]
+RankOf = Callable[[NodeKey, int | None, int | None], int | None]  # from a node, a task and a local rank
 
 
 def place_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], earlier_world: int) -> None:
     """`speakers` printed anything at all, and `files` are those that a file is named after."""
     _name_groups(attempt)
     _join_exits(attempt)
-    stated = max((each.size for each in attempt.all(WorldSize)), default=earlier_world)
+    stated = max((claim.size for claim in attempt.all(WorldSize)), default=earlier_world)
     tasks_are_ranks = _are_tasks_ranks(attempt, speakers, files, stated)
     offsets = _node_offsets(attempt, speakers, files, stated)
-    notices = Counter(node for node, _ in {(_node(each), each.pid) for each in _notices(attempt)})
+    notices = Counter(node for node, _ in {(_node(exited), exited.pid) for exited in _notices(attempt)})
 
     def rank_of(node: NodeKey, task: int | None, local_rank: int | None) -> int | None:
         if local_rank is not None:
             return min(offsets[node]) + local_rank if len(offsets[node]) == 1 and notices[node] <= 1 else None
         return task if tasks_are_ranks else None
 
-    is_alone = _is_only_node(attempt, 0, speakers, stated)
+    _place_events(attempt, rank_of, is_alone=_is_only_node(attempt, 0, speakers, stated))
+    _hold_heard(attempt, rank_of, speakers, files)
+    launched = _hold_launched(attempt, offsets, notices)
+    in_groups = [timeout.group_rank + 1 for timeout in attempt.timeouts if timeout.group_rank is not None]
+    attempt.world = max(stated or launched, max(attempt.held, default=-1) + 1, *in_groups)
+    attempt.is_world_stated = bool(stated)
+    if launched >= attempt.world:
+        attempt.held.update(range(attempt.world))
+    _take_group_ranks(attempt)
+
+
+def _place_events(attempt: LogAttempt, rank_of: RankOf, is_alone: bool) -> None:
     for event in attempt.events:
         speaker = event.line.speaker
         if isinstance(event, Exited) and event.source is ExitSource.NOTICE and event.rank is None:
@@ -52,20 +63,17 @@ def place_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker]
             event.rank = rank_of(_node(event), event.task, event.local_rank)
         elif event.rank is None:
             event.rank = rank_of(_node(event), speaker.task, speaker.local_rank)
+
+
+def _hold_heard(attempt: LogAttempt, rank_of: RankOf, speakers: set[Speaker], files: set[Speaker]) -> None:
+    """The ranks that printed anything, or that a file is named after."""
     is_labelled = any(event.line.speaker.task is not None for event in attempt.events)  # Else `12: ` is the script's.
-    named = (rank_of((each.node, None), each.task, each.local_rank) for each in files)
+    named = (rank_of((speaker.node, None), speaker.task, speaker.local_rank) for speaker in files)
     attempt.own_file = {rank for rank in named if rank is not None}
-    seen = {each.rank for each in speakers} | {event.rank for event in attempt.events}
-    seen |= {rank_of((each.node, None), each.task, None) for each in speakers if is_labelled}
+    seen = {speaker.rank for speaker in speakers} | {event.rank for event in attempt.events}
+    seen |= {rank_of((speaker.node, None), speaker.task, None) for speaker in speakers if is_labelled}
     attempt.held = {rank for rank in seen if rank is not None} | attempt.own_file
-    attempt.held.update(*(each.members for each in attempt.all(WorldSize)))
-    launched = _hold_launched(attempt, offsets, notices)
-    in_groups = [each.group_rank + 1 for each in attempt.all(TimedOut) if each.group_rank is not None]
-    attempt.world = max(stated or launched, max(attempt.held, default=-1) + 1, *in_groups)
-    attempt.is_world_stated = bool(stated)
-    if launched >= attempt.world:
-        attempt.held.update(range(attempt.world))
-    _take_group_ranks(attempt)
+    attempt.held.update(*(claim.members for claim in attempt.all(WorldSize)))
 
 
 def _node(event: LogEvent) -> NodeKey:
@@ -76,7 +84,7 @@ def _node(event: LogEvent) -> NodeKey:
 
 def _notices(attempt: LogAttempt) -> list[Exited]:
     """One for each torchrun that saw a failure."""
-    return [each for each in attempt.all(Exited) if each.source is ExitSource.NOTICE]
+    return [exited for exited in attempt.exits if exited.source is ExitSource.NOTICE]
 
 
 def _name_groups(attempt: LogAttempt) -> None:
@@ -86,47 +94,47 @@ def _name_groups(attempt: LogAttempt) -> None:
         groups[status.line.speaker, status.group_rank, status.sequence].add(status.group)
         if status.group == DEFAULT_GROUP:
             status.rank = status.group_rank
-    for each in attempt.all(TimedOut):
-        named = groups[each.line.speaker, each.group_rank, each.sequence] if each.sequence else set()
-        if not each.group and len(named) == 1:
-            (each.group,) = named
-        if each.group == DEFAULT_GROUP:
-            each.rank = each.group_rank
+    for timeout in attempt.timeouts:
+        named = groups[timeout.line.speaker, timeout.group_rank, timeout.sequence] if timeout.sequence else set()
+        if not timeout.group and len(named) == 1:
+            (timeout.group,) = named
+        if timeout.group == DEFAULT_GROUP:
+            timeout.rank = timeout.group_rank
 
 
 def _join_exits(attempt: LogAttempt) -> None:
     """torchrun reports its first failure twice: by local rank at once, and by rank in its summary."""
     by_process = defaultdict(list)
-    for each in attempt.all(Exited):
-        if each.pid:
-            by_process[_node(each), each.pid, each.status].append(each)
+    for death in attempt.exits:
+        if death.pid:
+            by_process[_node(death), death.pid, death.status].append(death)
     for reports in by_process.values():
-        ranks = {each.rank for each in reports} - {None}
-        agree = len({each.local_rank for each in reports} - {None}) == 1
-        for each in reports:
-            if not agree and each.source is ExitSource.SUMMARY:
-                each.rank = each.local_rank = None
+        ranks = {exited.rank for exited in reports} - {None}
+        agree = len({exited.local_rank for exited in reports} - {None}) == 1
+        for exited in reports:
+            if not agree and exited.source is ExitSource.SUMMARY:
+                exited.rank = exited.local_rank = None
             elif agree and len(ranks) == 1:
-                (each.rank,) = ranks
+                (exited.rank,) = ranks
 
 
 def _are_tasks_ranks(attempt: LogAttempt, speakers: set[Speaker], files: set[Speaker], stated: int) -> bool:
-    exits = attempt.all(Exited)
-    if any([attempt.noted(Sign.LAUNCHER), attempt.all(Signalled), *(each.pid for each in exits)]):
+    exits = attempt.exits
+    if any([attempt.noted(Sign.LAUNCHER), attempt.all(Signalled), *(exited.pid for exited in exits)]):
         return False
-    pairs = {(each.task, each.rank) for each in speakers}
-    pairs |= {(each.line.speaker.task, each.rank) for each in attempt.all(WorldSize)}
+    pairs = {(speaker.task, speaker.rank) for speaker in speakers}
+    pairs |= {(claim.line.speaker.task, claim.rank) for claim in attempt.all(WorldSize)}
     agreed = [task == rank for task, rank in pairs if task is not None and rank is not None and (task or rank)]
     if agreed:
         return all(agreed)
-    labels = {event.line.speaker.task for event in attempt.events} | {each.task for each in exits}
-    labels |= {each.task for each in files}
+    labels = {event.line.speaker.task for event in attempt.events} | {exited.task for exited in exits}
+    labels |= {speaker.task for speaker in files}
     tasks = 1 + max((task for task in labels if task is not None), default=-1)
-    ranks = [each.rank for each in speakers] + [each.group_rank for each in attempt.all(TimedOut)]
+    ranks = [speaker.rank for speaker in speakers] + [timeout.group_rank for timeout in attempt.timeouts]
     world = max(stated, 1 + max((rank for rank in ranks if rank is not None), default=-1))
-    on_a_host = Counter(host for host, _ in {(each.host, each.task) for each in exits if each.host})
-    in_groups = {(each.line.speaker.task, each.group_rank) for each in attempt.all(TimedOut)}
-    is_named = any(each.task is not None for each in files) and len(dict(in_groups)) == len(in_groups)
+    on_a_host = Counter(host for host, _ in {(exited.host, exited.task) for exited in exits if exited.host})
+    in_groups = {(timeout.line.speaker.task, timeout.group_rank) for timeout in attempt.timeouts}
+    is_named = any(speaker.task is not None for speaker in files) and len(dict(in_groups)) == len(in_groups)
     return max(on_a_host.values(), default=0) > 1 or tasks >= world > 1 or is_named
 
 
@@ -168,14 +176,14 @@ def _local_ranks(attempt: LogAttempt, speakers: set[Speaker]) -> Iterator[tuple[
 
 def _is_only_node(attempt: LogAttempt, local_size: int, speakers: set[Speaker], stated: int) -> bool:
     """torchrun would have given the rank in its summary. The other launchers give only the local one."""
-    if any(each.task for each in attempt.all(Exited)) or any(each.task for each in speakers):
+    if any(exited.task for exited in attempt.exits) or any(speaker.task for speaker in speakers):
         return False
-    processes = {each.pid for each in attempt.events if isinstance(each, Signalled | Exited)}
-    is_teed = any(each.local_rank is not None and not each.node for each in speakers)
+    processes = {event.pid for event in attempt.events if isinstance(event, Signalled | Exited)}
+    is_teed = any(speaker.local_rank is not None and not speaker.node for speaker in speakers)
     by_torchrun = is_teed or bool(_notices(attempt))
     if not stated:
-        return not by_torchrun and all((each.rank or 0) < max(local_size, len(processes)) for each in speakers)
-    members = {each.rank for each in attempt.all(WorldSize)} - {None}
+        return not by_torchrun and all((speaker.rank or 0) < max(local_size, len(processes)) for speaker in speakers)
+    members = {claim.rank for claim in attempt.all(WorldSize)} - {None}
     return stated <= max(local_size, len(processes), 0 if by_torchrun else len(members))
 
 
@@ -183,7 +191,7 @@ def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]], notice
     """A launcher names each of its processes that failed or that it ended. Returns how many all of them name."""
     processes, everyone = defaultdict(set), set()
     sizes = Counter[NodeKey]()
-    timed_out = {each.part: each.line.order for each in reversed(attempt.all(TimedOut))}
+    timed_out = {timeout.part: timeout.line.order for timeout in reversed(attempt.timeouts)}
     for event in attempt.events:
         if isinstance(event, Signalled) and event.line.order < timed_out.get(event.part, 0):
             continue  # It may be of an earlier attempt.
@@ -193,7 +201,7 @@ def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]], notice
         if isinstance(event, Exited) and event.local_rank is not None:
             sizes[_node(event)] = max(sizes[_node(event)], event.local_rank + 1)
     ends = Counter(
-        _node(each) for each in attempt.all(Raised) if each.name.endswith(("ChildFailedError", "SignalException"))
+        _node(error) for error in attempt.errors if error.name.endswith(("ChildFailedError", "SignalException"))
     )
     for node, pids in processes.items():
         launchers = max(len(offsets[node]), notices[node], ends[node], 1)
@@ -204,20 +212,32 @@ def _hold_launched(attempt: LogAttempt, offsets: dict[NodeKey, set[int]], notice
 
 def _take_group_ranks(attempt: LogAttempt) -> None:
     """Before torch 2.2 a line has only the rank in the group. That will do if the group is plainly the world."""
-    timeouts = [each for each in attempt.all(TimedOut) if each.group_rank is not None]
-    quoted = {(each.group_rank, each.sequence, each.waited_ms): each for each in timeouts if each.rank is not None}
+    timeouts = [timeout for timeout in attempt.timeouts if timeout.group_rank is not None]
+    quoted = {
+        (timeout.group_rank, timeout.sequence, timeout.waited_ms): timeout
+        for timeout in timeouts
+        if timeout.rank is not None
+    }
     repeats = {
-        each for each in timeouts if each.rank is None and (each.group_rank, each.sequence, each.waited_ms) in quoted
+        timeout
+        for timeout in timeouts
+        if timeout.rank is None and (timeout.group_rank, timeout.sequence, timeout.waited_ms) in quoted
     }
     attempt.events = [event for event in attempt.events if event not in repeats]
-    timeouts = [each for each in timeouts if each not in repeats]
-    reports = {(each.group_rank, each.sequence, each.op, each.waited_ms) for each in timeouts if each.waited_ms}
+    timeouts = [timeout for timeout in timeouts if timeout not in repeats]
+    reports = {
+        (timeout.group_rank, timeout.sequence, timeout.op, timeout.waited_ms)
+        for timeout in timeouts
+        if timeout.waited_ms
+    }
     are_distinct = len(reports) == len({report[:2] for report in reports})
-    agree = all(each.rank in (None, each.group_rank) and not each.group.startswith("group") for each in timeouts)
-    highest = max((each.group_rank or 0 for each in timeouts), default=0)
-    aborted = {each.rank or each.local_rank or 0 for each in attempt.all(Exited) if each.status == -signal.SIGABRT}
+    agree = all(
+        timeout.rank in (None, timeout.group_rank) and not timeout.group.startswith("group") for timeout in timeouts
+    )
+    highest = max((timeout.group_rank or 0 for timeout in timeouts), default=0)
+    aborted = {exited.rank or exited.local_rank or 0 for exited in attempt.exits if exited.status == -signal.SIGABRT}
     is_world = 2 * (highest + 1) > attempt.world or attempt.world == 2  # A subgroup is seldom more than half of it.
     if are_distinct and agree and is_world and highest >= max(aborted, default=0):
-        for each in timeouts:
-            each.rank = each.group_rank
-        attempt.held.update(each.rank for each in timeouts if each.rank is not None)
+        for timeout in timeouts:
+            timeout.rank = timeout.group_rank
+        attempt.held.update(timeout.rank for timeout in timeouts if timeout.rank is not None)

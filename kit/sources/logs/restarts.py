@@ -64,7 +64,7 @@ def _unannounced(events: list[LogEvent], progress: int) -> Iterator[int]:
             went_on = progress - line.progress >= GOES_ON or (line.is_stamped and end_time - line.time > _RESTART_S)
             is_final = gave_up_next or event.pid in summarized
             is_announced = any(
-                isinstance(each, Noted) and each.sign is Sign.RESTART for each in events[index : index + 3]
+                isinstance(other, Noted) and other.sign is Sign.RESTART for other in events[index : index + 3]
             )
             if not is_final and not is_announced and (went_on or failed_again):
                 yield index + 1
@@ -79,14 +79,14 @@ def _ran_together(earlier: list[LogEvent], later: list[LogEvent]) -> bool:
     first, second = (_identities(own) for own in (earlier, later))
     if first & second:
         return True
-    timeouts = [[each for each in own if isinstance(each, TimedOut)] for own in (earlier, later)]
-    numbers = [{each.sequence for each in own} for own in timeouts]
-    ranks = [{(each.rank, each.group_rank) for each in own} for own in timeouts]
+    timeouts = [[event for event in own if isinstance(event, TimedOut)] for own in (earlier, later)]
+    numbers = [{event.sequence for event in own} for own in timeouts]
+    ranks = [{(event.rank, event.group_rank) for event in own} for own in timeouts]
     return bool(numbers[0] & numbers[1] and not ranks[0] & ranks[1])
 
 
 def _identities(events: list[LogEvent]) -> set[object]:
     """What no two attempts have in common."""
-    watched = (each for each in events if isinstance(each, TimedOut) and each.sequence is not None)
-    pids = {each.pid for each in events if isinstance(each, Exited | Signalled) and each.pid}
-    return {*pids, *((each.group_rank, each.sequence, each.op, each.waited_ms) for each in watched)}
+    watched = (event for event in events if isinstance(event, TimedOut) and event.sequence is not None)
+    pids = {event.pid for event in events if isinstance(event, Exited | Signalled) and event.pid}
+    return {*pids, *((event.group_rank, event.sequence, event.op, event.waited_ms) for event in watched)}
