@@ -21,6 +21,7 @@ from .contexts import failed_for_good
 from .disagreements import requirement
 
 KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
+_WORDLESS = "ended without a word", "as after SIGKILL or os._exit"
 _GLOO_SOURCE = re.compile(r"^\[\S*gloo/\S*:\d+\] ")  # a path on the machine that built torch
 
 
@@ -177,23 +178,30 @@ def last_known_stack(trace: Trace) -> tuple[str, Stack]:
 
 def describe_status(status: int | None) -> str:
     if status is None:
-        return "ended without a word, as after SIGKILL or os._exit"
+        return ", ".join(_WORDLESS)
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by {next((known.name for known in signal.Signals if known == -status), f'signal {-status}')}"
 
 
 def describe_failure(failure: Failure | None, status: int | None) -> str:
+    what, more = failure_words(failure, status)
+    separator = ", " if what == _WORDLESS[0] else ": "
+    return f"{what}{separator}{more}" if more else what
+
+
+def failure_words(failure: Failure | None, status: int | None) -> tuple[str, str]:
+    """What happened, and the error's message or any other detail."""
     if failure and failure.kind == "SystemExit" and (status is None or status < 0):
-        return f"called sys.exit({failure.message:.200})"
+        return f"called sys.exit({failure.message:.200})", ""
     if not failure or failure.kind == "SystemExit" or (failure.kind == "signal" and status):
-        return describe_status(status)
+        return _WORDLESS if status is None else (describe_status(status), "")
     if not failure.is_exception:
-        return f"died: {backend_errors.gist(failure.message)}"
+        return "died", backend_errors.gist(failure.message)
     message = _GLOO_SOURCE.sub("", backend_errors.gist(failure.message))
     if len(message) > 240 and not backend_errors.nccl_cause(failure.message):
         message = message[:237] + "..."
-    return f"raised {failure.kind}: {message}" if message else f"raised {failure.kind}"
+    return f"raised {failure.kind}", message
 
 
 def _ranks_with_work_left(attempt: Attempt) -> set[int]:
