@@ -9,11 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.run_secrets import failures_of
 from ..errors import RanktraceError
 from ..format import files
-from ..model.job_log import Raised, TimedOut
-from ..model.recording import Recording
 from .page import POLICY
 
 CHROME_TRACE_START = '{"displayTimeUnit":"ms","traceEvents":['
@@ -24,7 +21,7 @@ _READ_FROM_A_RUN = ("launch-*", "rank*.log", "restart-*.json", files.VERDICT_FIL
 
 def refuse_input_of(runs: Iterable[Diagnosis], output: str | os.PathLike[str]) -> None:
     for run in runs:
-        refuse_input(output, run.paths, _files_of_the_job(run.recording))
+        refuse_input(output, run.paths, _files_of_the_job(run))
 
 
 def refuse_input(output: str | os.PathLike[str], given: Iterable[Path], related: Iterable[Path] = ()) -> None:
@@ -81,12 +78,9 @@ def _files_in(folders: Iterable[Path]) -> Iterator[Path]:
             yield from (Path(folder, name) for name in names)
 
 
-def _files_of_the_job(recording: Recording) -> Iterator[Path]:
+def _files_of_the_job(run: Diagnosis) -> Iterator[Path]:
     """Its script, the files that its command names, and the user's files on its stacks."""
-    for launch in recording.launches:
+    for launch in run.recording.launches:
         yield from (Path(launch.cwd, word.rpartition("=")[2]) for word in (launch.script, *launch.command))
-    stacks = [site.stack for trace in recording.traces for site in trace.sites]
-    stacks += [failure.stack for failure in failures_of(recording)]
-    for attempt in recording.log.attempts if recording.log else ():
-        stacks += [event.stack for event in attempt.events if isinstance(event, Raised | TimedOut)]
+    stacks = [stack for source in run.sources for stack in source.stacks()]
     yield from map(Path, {frame.file for stack in stacks for frame in stack if frame.user})

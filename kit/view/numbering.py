@@ -17,12 +17,10 @@ from . import wording
 if TYPE_CHECKING:
     from .lanes import Lane
 
-_UNCOUNTED_OPS = ("new_group", "meeting", "read")
-
 
 def is_counted(signature: Signature) -> bool:
     """Whether it takes a number in its group. A group that was only sampled has no members, and no known order."""
-    return signature.op not in (*_UNCOUNTED_OPS, *POINT_TO_POINT) and bool(signature.communicator.ranks)
+    return signature.traits.is_numbered and bool(signature.communicator.ranks)
 
 
 def pattern(signature: Signature) -> str:

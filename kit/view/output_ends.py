@@ -23,10 +23,9 @@ class OutputEnd(NamedTuple):
 
 def output_ends(run: Diagnosis, layout: Layout) -> list[OutputEnd]:
     """One rank of each lane, and the launcher. The output that tells of the fault comes first, and is open."""
-    if log := run.recording.log:
+    if ends := run.last_words:
         texts = {
-            name: _last_lines(text, run.scrubber, skipped=text.count("\n") > TAIL_LINES)
-            for name, text in log.ends.items()
+            name: _last_lines(text, run.scrubber, skipped=text.count("\n") > TAIL_LINES) for name, text in ends.items()
         }
         telling = []
     else:

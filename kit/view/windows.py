@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import RanktraceError
 from ..format.moment import Moment, Phase, Stage
 from ..format.records import ValueKind
+from ..frameworks import AUDITED
 from . import wording
 from .completion import Completion
 from .lanes import Lane
@@ -90,7 +91,7 @@ def _how_it_counts(layout: Layout) -> str:
         return "epochs count from 0, steps from 1"
     if last := max((int(lane.trace.calls["step"].max(initial=0)) for lane in layout.lanes), default=0):
         return f"it has no epochs, and its steps count from 1 to {last:,}"
-    return "it has no epochs or steps: those come from Lightning's loops, or from DDP's forward passes"
+    return f"it has no epochs or steps: those come from {AUDITED.name}'s loops, or from DDP's forward passes"
 
 
 def in_seconds(layout: Layout, window: Window) -> Window:
