@@ -23,8 +23,8 @@ from ..launch.processes import end_descendants
 from ..launch.progress import Progress
 from ..notebook.live import displayed
 from ..notebook.rerun_panel import RerunPanel
+from ..view.page import cell_output, render
 from ..view.table import Table
-from ..view.templates import cell_output, render
 from .experiment import scenario_path
 
 # Colours from Okabe and Ito's palette: the hue says who logs, and the dashes say that nothing is synced.

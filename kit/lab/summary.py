@@ -9,8 +9,8 @@ from markupsafe import Markup
 from ..api import Run
 from ..verdict.verdict import verdict_markup
 from ..view import run_tables
+from ..view.page import cell_output
 from ..view.table import Table
-from ..view.templates import cell_output
 from .arithmetic import Check
 
 _HEADING = "The same script with the fixed logging backend:"

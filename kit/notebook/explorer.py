@@ -16,7 +16,7 @@ from ..model.trace import Trace
 from ..view import numbering, stacks, wording
 from ..view.layout import Layout
 from ..view.outside_cards import outside_cards
-from ..view.templates import cell_output, render
+from ..view.page import cell_output, render
 
 # The list shows this many collectives on each side of the selected one: a run can have far too many to send.
 _NEIGHBOURS = 3

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from .names import Secrecy, has_other_meanings, is_secret, looks_random, secrecy_of
-from .prose import is_prose, may_be_prose
 
 Span = tuple[int, int]
 
@@ -59,6 +58,24 @@ _CODE = re.compile(
     re.MULTILINE,
 )
 _NEARBY_WORD = re.compile(r"[^\n]{1,40}?(?<![\w./-])([\w+-]{12,200}=*)(?![\w/(\[=+-]|\.\w)")
+
+# The words that follow "password" in a sentence about one, and so are not one.
+_PROSE_WORDS = frozenset(
+    """
+    a about accepted access accounts again against already also an and any are argument arguments as at auth
+    authentication based be been before below blank but by can cannot can't change changed characters check chars
+    could configured contains correct database db default denied description did does doesn't email empty entry env
+    environment error errors exists expected expired expires failed failure field file flag for format found from given
+    has hash have here hidden host hostname if in incorrect input instead invalid is isn't it key least length loaded
+    login long manager masked match may mismatch missing must name need needed needs no not of ok on one only option
+    optional or parameter path please policy port present prompt protected provided raise redacted refused rejected
+    required requires reset role saved server set short should size so specified stored strength string supplied that
+    the then this to token too type undefined unknown unset updated url use used user username using valid value values
+    return variable verified via was weak were when which while will with without would wrong you your
+    """.split()  # noqa: SIM905
+)
+_INFLECTED = re.compile(r"[a-z]{3,}(?:ed|ing|tion|ly)")
+_PUNCTUATION = ".,;:!?()[]"
 
 
 class _Bond(Enum):
@@ -152,12 +169,12 @@ def _value_of(name: _Name, text: str, start: int) -> list[Span]:
     ):
         return []
     if quoted := _QUOTED.match(text, start):
-        is_listed = "," in name.separator and is_prose(quoted["value"])
+        is_listed = "," in name.separator and _is_prose(quoted["value"])
         is_value = bond is not _Bond.FAINT and not is_listed and is_secret(secrecy, quoted["value"])
         return [quoted.span("value")] if is_value else []
     if field := _delimited_field(name, text, start):
         value = text[field[0] : field[1]]
-        is_value = is_secret(secrecy, value) and not all(map(is_prose, value.split())) and not _CODE.match(value)
+        is_value = is_secret(secrecy, value) and not all(map(_is_prose, value.split())) and not _CODE.match(value)
         return [field] if is_value else []
     return _bare_value(name, text, start)
 
@@ -227,7 +244,7 @@ def _rest_of_phrase(name: _Name, word: str, text: str, end: int) -> str:
         return more if name.opens_line and ends_line and (word + more).replace(" ", "").isalpha() else ""
     if word.isalpha():
         return more
-    return more if more and name.opens_line and not looks_random(word) and not may_be_prose(more.split()[0]) else ""
+    return more if more and name.opens_line and not looks_random(word) and not _may_be_prose(more.split()[0]) else ""
 
 
 def _reads_as_sentence(name: _Name, word: str, more: str, next_character: str) -> bool:
@@ -238,14 +255,14 @@ def _reads_as_sentence(name: _Name, word: str, more: str, next_character: str) -
         if name.separator == "=":
             return False
         if name.is_option or (name.is_plain_word and not name.opens_line):
-            return is_prose(word)
-        return all(map(is_prose, (word + more).split()))
+            return _is_prose(word)
+        return all(map(_is_prose, (word + more).split()))
     is_whole_line = name.opens_line and next_character in ("", "\n") and name.secrecy is not Secrecy.UNLESS_SMALL
     if name.is_option or (is_whole_line and name.text.lower() != "secret"):
-        return is_prose(word)
+        return _is_prose(word)
     is_surely_password = name.secrecy is Secrecy.ALWAYS and name.text.lower() != "secret"
     if is_surely_password or not name.is_plain_word:
-        return may_be_prose(word) or not any(map(str.isalnum, word))
+        return _may_be_prose(word) or not any(map(str.isalnum, word))
     return is_wordlike or word.startswith(("/", "."))
 
 
@@ -255,3 +272,12 @@ def _random_word_near(name: _Name, text: str, end: int) -> list[Span]:
     is_telling = name.secrecy in (Secrecy.UNLESS_NUMBER, Secrecy.ALWAYS) or is_bare_token
     nearby = _NEARBY_WORD.match(text, end) if is_telling else None
     return [nearby.span(1)] if nearby and looks_random(nearby[1]) else []
+
+
+def _is_prose(word: str) -> bool:
+    word = word.strip(_PUNCTUATION).lower()
+    return word in _PROSE_WORDS or (word.isdecimal() and len(word) < 4)
+
+
+def _may_be_prose(word: str) -> bool:
+    return _is_prose(word) or bool(_INFLECTED.fullmatch(word.strip(_PUNCTUATION)))

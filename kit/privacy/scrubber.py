@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import Any, TypeVar
 
-from .homes import without_homes
 from .known import DISTINCTIVE, HIDDEN, MOST_FROM_A_TEXT, KnownSecrets, secrets_of_environment, secrets_of_text
 from .named_values import Span
 from .names import is_secret, looks_random, secrecy_of
@@ -27,6 +27,14 @@ _LITERAL = re.compile(r"""(?s:"{3}.*?"{3}|'{3}.*?'{3})|"(?:\\.|[^"\\\n])*"?|'(?:
 _REST_OF_FILE_NAME = re.compile(r"[\w./-]{0,200}\.py\b")
 _NUMBERED = re.compile(r"(?:rank|step|epoch|batch|node)[ =:]{1,2}\d{1,9}\b")
 _PATH_FIELDS = ("file", "script", "cwd")
+
+# Only absolute paths count, so that a key such as "wins/home/mean" is left alone. "-I/home/x" and "\n/home/x" do.
+_PATH_START = r"(?:(?<![\w.~])(?<!:/)|(?<=-[A-Za-z])|(?<=\\[nrt]))"
+_USER = r"[\w@$+-]+(?:\.[\w@$+-]+)*"
+_ANY_HOME = re.compile(
+    rf"{_PATH_START}(?:(?:/[\w.-]+){{0,4}}?/(?:home[s\d]?|Users)/{_USER}|/root(?![\w-]|\.\w))"
+    rf"|\b[A-Za-z]:[\\/]+Users[\\/]+{_USER}"
+)
 
 
 class Scrubber:
@@ -104,7 +112,7 @@ class Scrubber:
 
     def text(self, text: str) -> str:
         """`text` as it may be shared."""
-        return without_homes(self.without_secrets(text))
+        return _without_homes(self.without_secrets(text))
 
     def line(self, text: str, limit: int = 300) -> str:
         """As `text`, on one line. It is cut afterwards, since half a secret might not be recognised."""
@@ -114,7 +122,7 @@ class Scrubber:
     def output(self, text: str) -> str:
         """As `text`, for what the job itself printed or raised."""
         text = printable(text)
-        return without_homes(self._hide(text, secrets_in(text), _is_no_label))
+        return _without_homes(self._hide(text, secrets_in(text), _is_no_label))
 
     def quotation(self, text: str) -> str:
         """The job's own words, on one line."""
@@ -126,7 +134,7 @@ class Scrubber:
         self._met_hidden |= mark in markup
         for index, piece in enumerate(pieces):
             if index % 2:
-                pieces[index] = without_homes(self._hide(piece, secrets_by_shape(piece), _is_unmistakable, mark))
+                pieces[index] = _without_homes(self._hide(piece, secrets_by_shape(piece), _is_unmistakable, mark))
             elif (shown := self.text(text := html.unescape(piece))) != text:
                 pieces[index] = html.escape(shown)
         return "".join(pieces)
@@ -140,7 +148,7 @@ class Scrubber:
     def command(self, command: Sequence[str]) -> str:
         """A command line to paste into a shell."""
         self._met_hidden |= any(HIDDEN in word for word in command)
-        words = (without_homes(printable(word)) for word in self._arguments(command))
+        words = (_without_homes(printable(word)) for word in self._arguments(command))
         # Inside quotes the shell would not expand the tilde.
         return " ".join("~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word) for word in words)
 
@@ -212,3 +220,13 @@ def _is_random(text: str, span: Span, secret: str) -> bool:
 
 def _is_unmistakable(text: str, span: Span, secret: str) -> bool:
     return span[1] - span[0] >= DISTINCTIVE and not is_own_word(secret)
+
+
+def _without_homes(text: str) -> str:
+    """Shortens home directories, which name their users."""
+    if "/" not in text and "\\" not in text:
+        return text
+    home = os.path.expanduser("~").rstrip("/")
+    if home.startswith("/"):
+        text = re.sub(rf"{_PATH_START}{re.escape(home)}(?![\w-]|\.\w)", "~", text)
+    return _ANY_HOME.sub("~", text)

@@ -17,9 +17,8 @@ from .completion import Completion
 from .figure import KEY_TO_READING, TIME_AXIS_NAME
 from .lanes import BAND_HEIGHT, BOX_HEIGHT, Lane
 from .layout import Layout
-from .page import POLICY
+from .page import POLICY, render
 from .palette import PURPOSES, THEMES
-from .templates import render
 from .windows import Window, at_end, in_seconds, that_matters
 
 # About 10 bytes each once packed, so that even a report of two runs stays under 10 MB.

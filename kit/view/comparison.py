@@ -11,9 +11,9 @@ from ..diagnose.diagnosis import Diagnosis
 from ..privacy.scrubber import Scrubber
 from ..verdict.verdict import title_of, verdict_markup
 from . import curves, run_tables
+from .page import cell_output, render
 from .pixel_figure import data_uri
 from .table import Table
-from .templates import cell_output, render
 from .timeline import Timeline
 
 

@@ -1,11 +1,16 @@
-"""The shell of every HTML file that ranktrace writes."""
+"""Renders the files of `assets/`, with the verdict's styles and the views' own, as a part of a page or a whole one."""
 
 from __future__ import annotations
 
 from markupsafe import Markup
 
 from ..privacy.scrubber import Scrubber
-from .templates import render
+from ..verdict.templates import Templates
+from ..verdict.verdict import TEMPLATES
+
+_FIGURES = Templates(__package__, "figures.css", base=TEMPLATES)
+_TEMPLATES = Templates(__package__, "views.css", base=_FIGURES)
+render, cell_output = _TEMPLATES.render, _TEMPLATES.cell_output
 
 # The timeline's frame inherits this policy, which is why inline scripts are allowed.
 POLICY = (

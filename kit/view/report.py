@@ -17,8 +17,7 @@ from .files import HTML, refuse_other_format, write_file
 from .inputs import refuse_input_of
 from .output_ends import MOST_NODES, output_ends
 from .outside_cards import outside_cards
-from .page import page
-from .templates import render
+from .page import page, render
 from .timeline import Timeline
 from .training.pictures import TrainingPictures
 

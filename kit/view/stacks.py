@@ -19,8 +19,8 @@ from . import wording
 from .completion import Completion, completion_of
 from .lanes import Lane
 from .layout import Layout
+from .page import render
 from .palette import PURPOSES
-from .templates import render
 
 MOST_CARDS = 8
 _LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")

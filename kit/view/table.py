@@ -9,7 +9,7 @@ from typing import Any
 from markupsafe import Markup
 
 from ..privacy.scrubber import Scrubber
-from .templates import cell_output, render
+from .page import cell_output, render
 
 
 class Table:

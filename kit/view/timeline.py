@@ -16,10 +16,9 @@ from . import canvas, figure
 from .files import write_file
 from .inputs import refuse_input_of
 from .layout import Layout
-from .page import page
+from .page import cell_output, page, render
 from .palette import THEMES
 from .pixel_figure import data_uri, image_bytes
-from .templates import cell_output, render
 from .windows import Window, about, in_seconds, that_matters, whole_run
 
 _IMAGE_TYPES = ("png", "svg", "pdf")

@@ -21,7 +21,6 @@ from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
 from ..sampling import MainThreadWitness
 from . import blind_spots, device, dispatcher, torch_internals, wrappers
-from .backward import watch_backward_passes
 from .collectives import Collectives
 from .communicators import TracedCommunicator
 from .main_thread import MainThreadWaits
@@ -142,7 +141,7 @@ class GroupLife:
             self._python_calls = PythonCalls(recorder, self.current)
             main_thread.infer, self._heartbeat.may_wait_unseen = self._python_calls.infer_wait, True
         self._heartbeat.main_thread = main_thread
-        watch_backward_passes(recorder)
+        wrappers.watch_backward_passes(recorder)
         device.watch_captures()
         wrappers.watch_waits(recorder, self.current)
         wrappers.watch_batches(recorder, self.current)

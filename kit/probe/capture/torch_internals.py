@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -17,7 +18,6 @@ import torch
 from .. import inert
 from ..blame import native_message
 from ..patching import Function
-from .tensor_facts import TensorFacts, readable
 
 CREATE_GROUP = "_new_process_group_helper"
 EACH_FORWARD = "_rebuild_buckets"  # DDP calls it in every forward pass with gradients on, under no_sync too.
@@ -30,6 +30,33 @@ _TAKE_OP = {"all_reduce", "reduce", "reduce_scatter_tensor", "reduce_scatter_sin
 _reduce_names: dict[int, str] = {}  # by the id of the member
 _TRUE_WORDS = ("y", "yes", "1", "t", "true")
 _libraries: list[Any] = []  # A library's kernels last only as long as it does.
+_C: Any = torch._C
+_NATIVE = _C._TensorBase
+_function_modes = getattr(_C, "_len_torch_function_stack", int)  # Torch 1.12 has no stack of modes.
+
+
+class TensorFacts:
+    """Stands in for a tensor whose attributes only the script's code would give: a subclass's, or one under a mode."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.storage_id = 0
+        with _C.DisableTorchFunction():
+            self.dtype, self.shape, self.device = (
+                vars(_NATIVE)[name].__get__(tensor) for name in ("dtype", "shape", "device")
+            )
+            with contextlib.suppress(AttributeError, RuntimeError):  # torch 1, or a sparse tensor
+                self.storage_id = _NATIVE.untyped_storage(tensor)._cdata
+        self.is_cpu, self.is_cuda = self.device.type == "cpu", self.device.type == "cuda"
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def _readable(tensors: list[Any]) -> list[Any]:
+    for tensor in tensors:
+        if (type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter) or _function_modes():
+            return [TensorFacts(tensor) for tensor in tensors]
+    return tensors
 
 
 def c10d() -> ModuleType:
@@ -124,7 +151,7 @@ def keys_below_capture() -> Any:
 
 def tensors_in(argument: Any) -> list[Any]:
     """Each in a form that can be asked for its dtype, shape and device without running the script's code."""
-    return readable(_flattened(argument))
+    return _readable(_flattened(argument))
 
 
 def _flattened(argument: Any) -> list[Any]:

@@ -1,8 +1,10 @@
-"""Wraps the methods through which Python waits for collectives, batches them, and steps DDP."""
+"""Wraps the methods through which Python waits for collectives, batches them, steps DDP and runs a backward pass."""
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import sys
 from datetime import timedelta
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from ...format.moment import Moment, Stage
-from .. import inert
+from .. import inert, stacks
 from ..patching import Function, wrap, wrap_if_present
 from ..recorder import Recorder
 from . import torch_internals
@@ -112,3 +114,24 @@ def watch_ddp(recorder: Recorder, current: Current, origins: Origins) -> None:
     def _(register: Function, reducer: Any, state: Any, comm_hook: Any) -> None:
         origins.add_gradient_hook(comm_hook)
         register(reducer, state, comm_hook)
+
+
+def watch_backward_passes(recorder: Recorder) -> None:
+    """Notes where a thread begins a backward pass, since autograd's own threads issue that pass's collectives."""
+    name = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
+    run = getattr(torch.autograd, name)
+    code = inspect.unwrap(run).__code__
+    in_engine = code, next((step.offset for step in dis.get_instructions(code) if step.argval == "run_backward"), 0)
+
+    @functools.wraps(run)
+    def traced_run(*args: Any, **kwargs: Any) -> Any:
+        thread, passes = recorder.local.state.python_thread, recorder.labels.backward_passes
+        if thread is None or thread in passes:
+            return run(*args, **kwargs)
+        try:
+            passes[thread] = (in_engine, *stacks.steps_from(sys._getframe().f_back))
+            return run(*args, **kwargs)
+        finally:
+            passes.pop(thread, None)
+
+    setattr(torch.autograd, name, traced_run)

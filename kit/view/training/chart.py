@@ -10,10 +10,10 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from ...privacy.scrubber import Scrubber
+from ..page import cell_output, render
 from ..palette import THEMES
 from ..pixel_figure import PixelPainter, data_uri, fitting, text_width
 from ..short_names import short_forms
-from ..templates import cell_output, render
 
 WIDTH, PHONE_WIDTH, MARGIN, ROW = 800, 360, 14, 22
 THEME = THEMES["light"]
