@@ -44,9 +44,9 @@ def loss_and_accuracy(batches: list[dict[str, Any]]) -> Terms:
 
 def mean_gradients(gradients: list[dict[str, Any]]) -> Terms:
     terms: Terms = defaultdict(list)
-    for each in gradients:
-        terms[Label(each["epoch"], each["batch"] + 1, each["key"] + "_step")] += each["gradient"]
-        terms[Label(each["epoch"], 0, each["key"] + "_epoch")] += each["gradient"]
+    for record in gradients:
+        terms[Label(record["epoch"], record["batch"] + 1, record["key"] + "_step")] += record["gradient"]
+        terms[Label(record["epoch"], 0, record["key"] + "_epoch")] += record["gradient"]
     return terms
 
 
@@ -136,7 +136,7 @@ def check_records(records: list[dict[str, Any]], formula: Formula) -> Check:
     terms = [formula(record["inputs"]) for record in records]
     logged = _logged(records[0]["logged"])
     labels = sorted(set(logged).union(*terms), key=lambda label: (label.epoch, label.step or math.inf, label.key))
-    return Check([CheckedValue(label, logged.get(label), [each.get(label, []) for each in terms]) for label in labels])
+    return Check([CheckedValue(label, logged.get(label), [rank.get(label, []) for rank in terms]) for label in labels])
 
 
 def _logged(rows: list[dict[str, Any]]) -> dict[Label, float]:

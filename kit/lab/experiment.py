@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,6 +45,18 @@ def unless_stopped(run: Run) -> Run:
     return run
 
 
+def listing(text: str, scope: ast.Module | ast.ClassDef, names: Sequence[str]) -> Any:
+    """The definitions in `scope` that have these names, as Markdown with line numbers."""
+    from IPython.display import Markdown
+
+    found = {node.name: node for node in scope.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    blocks = []
+    for node in (found[name] for name in names):
+        lines = textwrap.dedent("\n".join(text.splitlines()[node.lineno - 1 : node.end_lineno])).splitlines()
+        blocks.append("\n".join(f"{number:3}  {line}".rstrip() for number, line in enumerate(lines, node.lineno)))
+    return Markdown("```python\n" + "\n\n".join(blocks) + "\n```")
+
+
 class Experiment:
     def __init__(self, name: str, settings: SimpleNamespace) -> None:
         self.script = scenario_path(name)
@@ -51,16 +64,9 @@ class Experiment:
 
     def source(self, *methods: str) -> Any:
         """Some of the model's methods, with the line numbers that a verdict cites."""
-        from IPython.display import Markdown
-
         text = self.script.read_text(encoding="utf-8")
-        lines, model = text.splitlines(), [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef)][-1]
-        found = {node.name: node for node in model.body if isinstance(node, ast.FunctionDef)}
-        blocks = []
-        for method in (found[name] for name in methods):
-            body = textwrap.dedent("\n".join(lines[method.lineno - 1 : method.end_lineno])).splitlines()
-            blocks.append("\n".join(f"{number:3}  {line}" for number, line in enumerate(body, method.lineno)))
-        return Markdown("```python\n" + "\n\n".join(blocks) + "\n```")
+        model = [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef)][-1]
+        return listing(text, model, methods)
 
     def run(self, name: str, *, fix: bool = False, ranks: int | None = None, **options: bool | int) -> Run:
         """`kit.run` the script into a folder called `name`. `options` become the script's own arguments."""
@@ -83,7 +89,7 @@ class Experiment:
 
     def _run(self, name: str, *, fix: bool, ranks: int, **options: bool | int) -> Run:
         settings = self._settings
-        if hasattr(settings, "epochs"):
+        if hasattr(settings, "epochs"):  # Not every notebook has that parameter.
             options = {"epochs": settings.epochs, **options}
         return api.run(
             self.script,

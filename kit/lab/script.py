@@ -13,7 +13,7 @@ from .. import api
 from ..api import Run
 from ..errors import RanktraceError
 from ..notebook.rerun_panel import RerunPanel
-from .experiment import TIMEOUT_S, scenario_path, unless_stopped
+from .experiment import TIMEOUT_S, listing, scenario_path, unless_stopped
 from .pictures import pictures
 
 _RECORD = "RECORD "
@@ -28,12 +28,7 @@ class Script:
 
     def source(self, *names: str) -> Any:
         """Some of its functions and classes, with the line numbers that a verdict cites."""
-        from IPython.display import Markdown
-
-        lines, found = self._text.splitlines(), {getattr(node, "name", ""): node for node in ast.parse(self._text).body}
-        spans = (range(found[name].lineno, (found[name].end_lineno or 0) + 1) for name in names)
-        blocks = ["\n".join(f"{number:3}  {lines[number - 1]}".rstrip() for number in span) for span in spans]
-        return Markdown("```python\n" + "\n\n".join(blocks) + "\n```")
+        return listing(self._text, ast.parse(self._text), names)
 
     def edited(self, old: str, new: str) -> Script:
         """With `old` replaced by `new`, whose further lines get the indentation of the line that it is in."""

@@ -54,7 +54,7 @@ class JobOrder:
     is_displayed: bool  # the one destination is the launcher's display
 
 
-class Request(Enum):
+class Farewell(Enum):
     RELEASE = "release"  # The run is over: save its output, and never kill what is left.
     DISMISS = "dismiss"  # The launcher has nothing more to say.
 
@@ -86,7 +86,7 @@ class Guardian:
     def fileno(self) -> int:
         return self._line.fileno()
 
-    def send(self, message: JobOrder | Caught | Remark | Request) -> None:
+    def send(self, message: JobOrder | Caught | Remark | Farewell) -> None:
         with contextlib.suppress(OSError):
             self._line.send(message)
 
@@ -109,14 +109,14 @@ class Guardian:
 
     def release(self) -> None:
         """Whatever is left of the job goes on unguarded."""
-        self.send(Request.RELEASE)
+        self.send(Farewell.RELEASE)
         with contextlib.suppress(EOFError, OSError):
             while not self.state.is_released and self._line.poll(_ANSWER_S):
                 self.state = self._line.recv()
 
     def dismiss(self, is_impatient: Callable[[], bool]) -> None:
         """Waits until the job's output has been taken, as the job itself would have."""
-        self.send(Request.DISMISS)
+        self.send(Farewell.DISMISS)
         with self._line, contextlib.suppress(EOFError, OSError):
             while (has_news := self._line.poll(0.1)) or not is_impatient():
                 if has_news:
@@ -247,7 +247,7 @@ class _Guard:
                 self._pass_on(message)
             elif isinstance(message, Remark):
                 self._relays[self._order.streams[message.descriptor]].destination.say(message)
-            elif message is Request.RELEASE:
+            elif message is Farewell.RELEASE:
                 self._release()
             else:
                 return

@@ -107,5 +107,5 @@ def _without_secrets(string: bytes, scrubber: Scrubber) -> bytes:
         is_path = text.startswith("/") and text.endswith(".py")
         if (shown := scrubber.data(text, "file" if is_path else "")) != text:
             fitting = (json.dumps(shown.replace(HIDDEN, mark)).encode() for mark in (HIDDEN, "***", "*", ""))
-            return next((each for each in fitting if len(each) <= len(string)), b'""').ljust(len(string))
+            return next((filler for filler in fitting if len(filler) <= len(string)), b'""').ljust(len(string))
     return string

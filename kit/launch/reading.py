@@ -73,7 +73,9 @@ class PacedReader:
 
     def read_enough(self, tails: Recording, launches: Set[str]) -> Recording:
         """Reads every trace that bears on the blocked ranks. If no rank is blocked, it returns `tails`."""
-        blocked = [(each, trace) for each in tails.attempts for trace in each.traces.values() if self._is_held(trace)]
+        blocked = [
+            (attempt, trace) for attempt in tails.attempts for trace in attempt.traces.values() if self._is_held(trace)
+        ]
         if not blocked:
             return tails
         # The longer nothing has moved, the less a moment matters.

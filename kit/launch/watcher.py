@@ -167,7 +167,8 @@ class Watcher:
             self._record.say(world)
 
     def _record_stacks(self, recording: Recording, launches: frozenset[str]) -> None:
-        traces = [trace for each in recording.attempts if each.launch_ids & launches for trace in each.traces.values()]
+        attempts = [attempt for attempt in recording.attempts if attempt.launch_ids & launches]
+        traces = [trace for attempt in attempts for trace in attempt.traces.values()]
         with self._notices.asking_for_stacks({trace.process.launch for trace in filter(may_hold_others_up, traces)}):
             self._ranks.record_stacks(traces)
 
@@ -184,5 +185,7 @@ def _is_about_a_stall(decision: Decision) -> bool:
 
 def _launches_of(proof: Proof, recording: Recording) -> frozenset[str]:
     """The launches that have a rank in the world that a proof is about."""
-    about = [each for each in recording.attempts if any(trace.name == proof.trace for trace in each.traces.values())]
+    about = [
+        attempt for attempt in recording.attempts if any(trace.name == proof.trace for trace in attempt.traces.values())
+    ]
     return frozenset(launch for attempt in about for launch in attempt.launch_ids)

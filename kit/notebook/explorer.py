@@ -115,7 +115,7 @@ class Explorer(widgets.VBox):
 
     def _nearest(self, collective: Collective) -> int:
         """The place in the filtered list of a collective, of its counterpart, or else of the nearest in time."""
-        rows = {each.rank: each.index for each in self._attempt.matches.counterparts(collective)}
+        rows = {other.rank: other.index for other in self._attempt.matches.counterparts(collective)}
         distances = np.zeros(len(self._rows), np.int64)
         for rank in np.unique(self._ranks).tolist():
             own = self._ranks == rank

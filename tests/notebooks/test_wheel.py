@@ -91,11 +91,11 @@ def test_the_light_install_reads_a_run_and_a_log(light, family):
 
 @pytest.mark.parametrize(("path", "options"), [("", ["--python", sys.executable]), (Path(sys.executable).parent, [])])
 def test_the_light_install_runs_a_script_in_the_training_environment(light, family, path, options):
-    script = "import torch.distributed as d\nd.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)\n"
-    (family.folder / "train.py").write_text(script + "d.barrier()\nd.destroy_process_group()\n")
+    script = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); d.destroy_process_group()"
+    (family.folder / "train.py").write_text(script)
     family.env["PATH"] = str(path or light)
 
-    done = family.run(light / "ranktrace", "run", *options, "train.py")
+    done = family.run(light / "ranktrace", "run", "--ranks", 2, *options, "train.py")
 
     assert done.returncode == 0, done.stdout
 
