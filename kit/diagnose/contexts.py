@@ -26,10 +26,13 @@ class Holds:
 
     streams: dict[int, int] = field(default_factory=dict)
     communicators: dict[Communicator, int] = field(default_factory=dict)
+    threads: set[int] = field(default_factory=set)  # each is inside a call into NCCL, and launches no part of it
 
     def is_behind(self, collective: Collective) -> bool:
         if not collective.signature.on_device or collective.state == State.DONE:
             return False
+        if collective.is_in_call and collective.thread in self.threads:
+            return True
         index = collective.index
         if self.streams.get(collective.stream, index + 1) <= index:
             return True
@@ -112,6 +115,8 @@ class RankContexts:
         for index in doomed & self._on_device:
             each = self.open[index]
             after = self._batch_end(each)
+            if each.is_in_call:
+                holds.threads.add(each.thread)
             if each.op not in POINT_TO_POINT:
                 holds.communicators[each.communicator] = min(after, holds.communicators.get(each.communicator, after))
             if each.state == State.WAITING and each.waiter not in self._threads:

@@ -94,6 +94,7 @@ class _WaitGraph:
         for rank, trace in attempt.traces.items():
             for communicator in trace.exit.destroyed:
                 self._departed[communicator].add(rank)
+        self._latest_start = max((int(each.calls["start"][-1:].sum()) for each in attempt.traces.values()), default=0)
         self._holds = {rank: each.holds(set(each.open)) for rank, each in self.ranks.items()}
         self._shared: dict[tuple[Communicator, int, bool], tuple[_Needs, frozenset[int]]] = {}
         self._other_ends: dict[Hashable, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
@@ -167,7 +168,14 @@ class _WaitGraph:
         self._needs[rank, collective.index] = needs
         if rank in absent:
             absent -= {rank}
-        return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace))
+        doubt = _doubt(collective, slot, contexts.trace.has_ended)
+        if collective.is_in_call and not (doubt or slot) and self._quiet_s(contexts.trace) < _SLOWEST_CALL_S:
+            doubt = "its call into NCCL may only be slow"
+        return Wait(collective, absent, needs_all, slot, doubt)
+
+    def _quiet_s(self, trace: Trace) -> float:
+        """Since any rank last issued something. A call may have waited long for a peer that has only just come."""
+        return (trace.heartbeat.time - self._latest_start) / 1e9
 
     def _position_needs(self, own: Collective) -> tuple[_Needs, frozenset[int]]:
         connecting = bool(own.flags & CallFlag.CONNECTING)
@@ -228,8 +236,8 @@ def _absent(needs: _Needs) -> frozenset[int]:
     return needs.unissued | {rank for rank, _ in needs.queued}
 
 
-def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
-    is_over = trace.has_ended or collective.state == State.FAILED
+def _doubt(collective: Collective, mismatch: Slot | None, has_ended: bool) -> str:
+    is_over = has_ended or collective.state == State.FAILED
     if collective.timed and not is_over:
         return "its wait has a timeout of its own"
     if mismatch:
@@ -237,6 +245,4 @@ def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
         return "one of the waits has a timeout" if timed else ""
     if collective.communicator.timeout and not is_over:
         return f"its group has a timeout of {collective.communicator.timeout:g} s, which the script may catch"
-    if collective.is_in_call and trace.heartbeat.time - collective.start < _SLOWEST_CALL_S * 1e9:
-        return "its call into NCCL may only be slow"
     return ""

@@ -39,6 +39,14 @@ def test_unless_the_calls_may_only_be_slow(facts):
     assert gist(replay(inside_last_calls(crossed(), **facts))) == STALL
 
 
+def test_or_a_rank_has_only_just_come():
+    recording = inside_last_calls(crossed())
+    recording.traces[1].calls["start"] = int(5e9)
+    end(recording.traces[1], last_seen=int(11e9))
+
+    assert gist(replay(recording)) == STALL
+
+
 def test_or_may_be_connecting_to_a_rank_that_is_still_at_work():
     recording = inside_last_calls([*crossed(world(3, backend="nccl"), world(3, "1", "nccl")), []])
 
