@@ -183,7 +183,7 @@ class _Guard:
         self._line, self._order, self._settings = line, order, order.settings
         self._logs = Logs(order.settings)
         self._relays = [
-            Relay(destination, order.settings.stream_socket(stream), self._logs, order.is_displayed)
+            Relay(destination, stream, order.settings, self._logs, order.is_displayed)
             for stream, destination in enumerate(destinations)
         ]
         self._seen: set[psutil.Process] = set()

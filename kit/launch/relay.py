@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import mmap
 import os
 import queue
 import select
@@ -17,34 +18,36 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from ..format.channels import open_channel
+from ..format.channels import PIPE_BYTES, open_channel
+from ..format.settings import Settings
 from .destination import Destination
 from .doorbell import Doorbell
 from .logs import Logs
 from .terminal import Terminal
+from .write_order import WriteOrder
 
-_LARGEST_PIPE = 1 << 20
-_TERMINAL_TICK_S = 0.05
+_CHUNK = 1 << 16
+_TERMINAL_TICK_MS = 50
 
 
 class Relay:
     """`is_display` says that the destination is the launcher's display, which wants rank 0 only, and may go away."""
 
-    def __init__(self, destination: int, socket_path: str, logs: Logs, is_display: bool) -> None:
+    def __init__(self, destination: int, stream: int, settings: Settings, logs: Logs, is_display: bool) -> None:
         self._logs, self._is_display = logs, is_display
         self.destination = Destination(destination, on_gone=partial(self._soon, self._break))
         self._terminal = Terminal(destination) if os.isatty(destination) else None
+        self._order = WriteOrder(stream) if sys.platform == "linux" and not self._terminal else None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.bind(socket_path)
+        self._socket.bind(settings.stream_socket(stream))
         self._socket.setblocking(False)
         self._doorbell = Doorbell()
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._poll = select.epoll() if sys.platform == "linux" else select.poll()
+        self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._poll.register(self._doorbell, select.POLLIN)
         if not is_display:
-            with contextlib.suppress(OSError):  # A file cannot be polled, and has no reader to lose.
-                self._poll.register(destination, 0)
+            self._poll.register(destination, 0)  # It answers only once its reader has gone.
         self._channels: dict[int, int | None] = {}  # their ranks
         self._is_broken = self._is_dismissed = False
         read_end, self.first_channel = open_channel(like=destination)
@@ -76,11 +79,10 @@ class Relay:
 
     def _run(self) -> None:
         while self._channels or not self._is_dismissed:
-            for descriptor, events in self._wait():
-                if descriptor in self._channels:
-                    self._copy(descriptor, to_the_end=bool(events & select.POLLHUP))
-                elif descriptor == self.destination.descriptor:
-                    self._break()
+            ready = [descriptor for descriptor, _ in self._poll.poll(_TERMINAL_TICK_MS if self._terminal else None)]
+            self._copy_in_order([descriptor for descriptor in ready if descriptor in self._channels])
+            if self.destination.descriptor in ready:
+                self._break()
             self._accept_channels()
             self._doorbell.answer()
             while not self._tasks.empty():
@@ -90,10 +92,14 @@ class Relay:
         self.destination.wait_until_written()
         os.close(self.destination.descriptor)
 
-    def _wait(self) -> list[tuple[int, int]]:
-        if not self._terminal:
-            return self._poll.poll()
-        return self._poll.poll(_TERMINAL_TICK_S if sys.platform == "linux" else _TERMINAL_TICK_S * 1000)
+    def _copy_in_order(self, ready: list[int]) -> None:
+        is_order_known = False
+        for channel in self._order.take(expects_one=bool(ready)) if self._order else ():
+            is_order_known = True
+            self._copy(channel)
+        if not is_order_known:
+            for channel in ready:
+                self._copy(channel, to_the_end=not self._terminal)
 
     def _accept_channels(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -106,6 +112,7 @@ class Relay:
                 self._logs.add(rank, b"")
                 for channel in channels:
                     self._listen(channel, rank)
+                    self._copy(channel, to_the_end=True)
 
     def _listen(self, channel: int, rank: int | None) -> None:
         if self._is_broken:
@@ -113,9 +120,9 @@ class Relay:
             return
         os.set_blocking(channel, False)
         self._channels[channel] = rank
-        # Edges come in the order in which the pipes were written to. A terminal is not emptied by one read.
-        edges = select.EPOLLET if sys.platform == "linux" and not self._terminal else 0
-        self._poll.register(channel, select.POLLIN | edges)
+        self._poll.register(channel, select.POLLIN)
+        if self._order:
+            self._order.watch(channel)
 
     def _forget(self, channel: int) -> None:
         self._poll.unregister(channel)
@@ -123,11 +130,11 @@ class Relay:
         os.close(channel)
 
     def _copy(self, channel: int, to_the_end: bool = False) -> None:
-        """Reads once, or else all that is there. A process that never stops writing must not keep it here."""
+        """Reads one write, or else all that is there. A process that never stops writing must not keep it here."""
         copied = 0
-        while channel in self._channels and copied <= _LARGEST_PIPE:
+        while channel in self._channels and copied <= PIPE_BYTES:
             try:
-                data = os.read(channel, _LARGEST_PIPE)
+                data = os.read(channel, _CHUNK)
             except BlockingIOError:
                 return
             except OSError:  # A terminal's way to say that its writers have gone.
@@ -137,7 +144,7 @@ class Relay:
                 return
             self._pass_on(data, self._channels[channel])
             copied += len(data)
-            if not to_the_end:
+            if len(data) < mmap.PAGESIZE and not to_the_end:  # A long write comes a page at a time.
                 return
 
     def _pass_on(self, data: bytes, rank: int | None) -> None:
@@ -150,14 +157,14 @@ class Relay:
         if self._is_broken or self._is_display:
             return
         self._is_broken = True
-        with contextlib.suppress(OSError):
-            self._poll.unregister(self.destination.descriptor)
+        self._poll.unregister(self.destination.descriptor)
         for channel in list(self._channels):
             self._copy(channel, to_the_end=True)
         for channel in list(self._channels):
             self._forget(channel)
 
     def _drain(self) -> None:
+        self._copy_in_order([])
         self._accept_channels()
         for channel in list(self._channels):
             self._copy(channel, to_the_end=True)
