@@ -16,7 +16,7 @@ from tests import jobs
 
 def ranktrace(folder, *words):
     command = [*jobs.RANKTRACE, *map(str, words)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=jobs.DEADLINE_S)
+    return subprocess.run(command, cwd=folder, capture_output=True, errors="surrogateescape", timeout=jobs.DEADLINE_S)
 
 
 NO_HOME = "~no-such-user/x"
@@ -150,6 +150,7 @@ def test_odd_paths_encodings_and_output(tmp_path):
     jobs.assert_ended_by_watcher(kit.load(folder / "é run"))
     assert done.returncode == 1
     assert f"entraîne moi.py:4  {lines[3]}" in done.stdout
+    assert done.stdout.count("raw \udcff\udcfe --fix;$(x)\n") == 2
     assert b"raw \xff\xfe --fix;$(x)\n" in (folder / "é run" / "rank1.log").read_bytes()
     again = ranktrace(folder, "diagnose", "é run", "--json")
     assert again.returncode == 1
