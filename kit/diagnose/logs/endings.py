@@ -27,7 +27,7 @@ from .quotes import (
 
 
 def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
-    """ranktrace prints only rank 0's output, and has saved much more."""
+    """ranktrace has saved much more than the log holds."""
     verdicts = [each for each in attempt.noted(Sign.OWN_VERDICT) if each.details[0] not in ("completed", "unknown")]
     if not verdicts:
         return None
