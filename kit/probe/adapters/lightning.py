@@ -206,15 +206,16 @@ class LightningAdapter:
             if (key := inert.text(monitored)) is not None and (trace := self._recorder.trace):
                 trace.table.add_once(MonitorEntry(key, inert.class_name(watcher)))
 
-    def _describe(self, meta: Any) -> tuple[KeyIdentity, LogOptions]:
-        """Lightning refuses to change a key's options, so they are read once."""
-        description = self._descriptions.get(meta)
+    def _describe(self, result: Any) -> tuple[KeyIdentity, LogOptions]:
+        """Lightning refuses to change a key's options, so they are read once. It copies `meta` at every call."""
+        description = self._descriptions.get(result)
         if description is None:
+            meta = result.meta
             synced = is_set(meta.sync.should) and not is_set(meta.sync.rank_zero_only)
             loader = meta.dataloader_idx if is_set(meta.add_dataloader_idx) else None
             options = LogOptions(is_set(meta.on_step), is_set(meta.on_epoch), meta.reduce_fx.__name__, synced)
             description = key_identity(meta.fx.partition(".")[0], meta.name, loader), options
-            self._descriptions.set(meta, description)
+            self._descriptions.set(result, description)
         return description
 
     def _watch_results(self) -> None:
@@ -228,9 +229,8 @@ class LightningAdapter:
             reducing = None
             if values.is_stock:
                 try:
-                    meta = result.meta
-                    identity, options = self._describe(meta)
-                    values.logged(identity, value, batch_size, options, meta.sync.group, result.has_reset)
+                    identity, options = self._describe(result)
+                    values.logged(identity, value, batch_size, options, result.meta.sync.group, result.has_reset)
                     if options.synced and options.on_step and result.is_tensor:
                         reducing = Reducing(identity.name, "step", values.lines.get(identity))
                 except Exception as error:
@@ -248,7 +248,7 @@ class LightningAdapter:
 
         @functools.wraps(compute)
         def traced_compute(result: Any) -> Any:
-            description = describe(result.meta) if values.is_stock else None
+            description = describe(result) if values.is_stock else None
             if not description:
                 return compute(result)
             thread, identity = recorder.local.state, description[0]

@@ -36,11 +36,10 @@ def override_hardware(package: str, adjust: Callable[[dict[str, Any]], None]) ->
 
 def move_strategy_to_cpu(strategy: Any) -> int | None:
     """Returns how many devices the strategy named, if it did."""
-    devices = getattr(strategy, "_parallel_devices", None)
-    for name in ("_accelerator", "_parallel_devices"):
-        if hasattr(strategy, name):
-            setattr(strategy, name, None)
-    return len(devices) if devices else None
+    devices = inert.elements(inert.attribute(strategy, "_parallel_devices"))
+    stored = inert.attributes(strategy)
+    stored.update(dict.fromkeys(stored.keys() & {"_accelerator", "_parallel_devices"}))
+    return len(devices) or None
 
 
 def add_fixed_backend(package: str) -> None:

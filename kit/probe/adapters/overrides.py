@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...format.settings import ProbeMessage, Settings
+from .. import inert
 from ..patching import Function, wrap
 from . import cuda_on_cpu, lightning_setup
 from .frameworks_on_cpu import RANKS_FOR_ALL_GPUS
@@ -24,9 +25,10 @@ class Overrides:
         self._settings.tell(ProbeMessage.NOTE, text)
 
     def _set(self, given: dict[str, Any], name: str, value: Any, reason: str) -> None:
-        if given.get(name) != value:
-            old = given.get(name)
-            shown = repr(old) if isinstance(old, str | int | list | tuple | None) else type(old).__name__
+        old = given.get(name)
+        is_plain = old is None or any(type(old) is kind for kind in (str, int, bool, list, tuple))
+        if not is_plain or old != value:
+            shown = repr(old) if is_plain else inert.class_name(old)
             self._state(f"{reason}: {name}={shown} became {value!r}")
             given[name] = value
 
@@ -57,10 +59,10 @@ class Overrides:
             self._set(given, name, ranks, reason)
         if given.get("num_nodes", 1) != 1:
             self._set(given, "num_nodes", 1, reason)
-        strategy = given.get("strategy")
+        strategy: Any = given.get("strategy")
         if strategy is None:  # Lightning 1 would spawn more ranks.
             self._set(given, "strategy", "ddp", reason)
-        elif isinstance(strategy, str) and strategy.startswith(_SPAWNING):
+        elif inert.is_a(strategy, str) and strategy.startswith(_SPAWNING):
             self._set(given, "strategy", "_".join(["ddp", *strategy.split("_")[2:]]), reason)
 
     def _to_cpu(self, given: dict[str, Any], reason: str) -> None:

@@ -28,10 +28,11 @@ class DealtRows:
         self.batches = self.rows = self.extent = 0
 
     def add(self, indices: Any) -> None:
-        given = inert.elements(indices) or [indices]
-        positions = [index if type(index) is int else inert.number(index) for index in given]
-        rows = [position for position in positions if type(position) is int and 0 <= position < 2**63]
-        if len(rows) < len(given):
+        rows = inert.elements(indices) or [indices]
+        if [row for row in rows if type(row) is not int]:
+            rows = [inert.number(row) for row in rows]
+            self.is_counting = all(type(row) is int for row in rows)
+        if not self.is_counting or min(rows) < 0 or max(rows) >= 2**63:
             self.is_counting, self.rows = False, 0
             return
         self.batches += 1
