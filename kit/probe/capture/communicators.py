@@ -56,7 +56,8 @@ class Communicators:
         self._namesakes: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
     def register(self, creation: Creation) -> ByDevice:
-        seconds = timedelta.total_seconds(creation.timeout) if inert.is_a(creation.timeout, timedelta) else 0
+        timeout: Any = creation.timeout
+        seconds = timedelta.total_seconds(timeout) if inert.is_a(timeout, timedelta) else 0
         seconds = seconds or SHORT_TIMEOUT_S
         # torch can give a destroyed group's name to a new one, which counts from the start again.
         earlier = self._namesakes[creation.name, creation.ranks]
