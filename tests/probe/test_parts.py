@@ -17,7 +17,7 @@ from kit.probe import threads
 from kit.probe.adapters.lightning import LightningAdapter
 from kit.probe.adapters.loops import Loops
 from kit.probe.adapters.values import Values
-from kit.probe.capture import instructions
+from kit.probe.capture import instructions, torch_internals
 from kit.probe.capture.collectives import Request
 from kit.probe.capture.torch_internals import Creation
 from kit.probe.sampling import Sampler
@@ -30,11 +30,17 @@ def group(rank):
     return rank.collectives.communicators.register(Creation("0", (0, 1), 0, {"cpu": "gloo"}))
 
 
+@pytest.fixture
+def any_work(monkeypatch):
+    """The probe follows only torch's own Works, which cannot be made without a job."""
+    monkeypatch.setattr(torch_internals, "is_native", lambda work: True)
+
+
 def test_the_probe_knows_every_collective_and_every_way_to_make_a_group():
     assert list(torch_surface.unknown()) == []
 
 
-def test_polling_is_linear_in_the_open_operations(rank, group):
+def test_polling_is_linear_in_the_open_operations(rank, group, any_work):
     polls, request = [], Request("all_reduce")
     for _ in range(500):
         work = SimpleNamespace(is_completed=lambda: polls.append(None))
@@ -43,7 +49,7 @@ def test_polling_is_linear_in_the_open_operations(rank, group):
     assert len(polls) == 499
 
 
-def test_thousands_of_messages_are_followed_and_only_the_script_keeps_their_works(rank, group):
+def test_thousands_of_messages_are_followed_and_only_the_script_keeps_their_works(rank, group, any_work):
     collectives, request = rank.collectives, Request("send", peer=1)
     works = [threading.Event() for _ in range(5001)]
     for work in works:
