@@ -76,11 +76,9 @@ def is_module(value: Any) -> bool:
 
 def members(module: Any, kind: str) -> list[tuple[str, Any]]:
     """A module's own "_modules" or "_parameters", by name."""
-    stored = state_of(module).get(kind)
-    if inert.is_a(stored, dict):
-        found = dict.items(stored)
-    else:  # A scripted module keeps them in C++.
-        found = stored.items() if inert.class_attribute(stored, "__module__") == "torch.jit._script" else ()  # type: ignore[union-attr]
+    stored: Any = state_of(module).get(kind)
+    is_scripted = inert.class_attribute(stored, "__module__") == "torch.jit._script"  # It keeps them in C++.
+    found = stored.items() if is_scripted else inert.items(stored)
     return [(str.__str__(name), member) for name, member in found if member is not None]
 
 
