@@ -26,10 +26,13 @@ class Holds:
 
     streams: dict[int, int] = field(default_factory=dict)
     communicators: dict[Communicator, int] = field(default_factory=dict)
+    threads: set[int] = field(default_factory=set)  # each is inside a call into NCCL, and launches no part of it
 
     def is_behind(self, collective: Collective) -> bool:
         if not collective.signature.on_device or collective.state == State.DONE:
             return False
+        if collective.is_in_call and collective.thread in self.threads:
+            return True
         index = collective.index
         if self.streams.get(collective.stream, index + 1) <= index:
             return True
@@ -110,6 +113,8 @@ class RankContexts:
         for index in doomed & self._on_device:
             own = self.open[index]
             after = self._batch_end(own)
+            if own.is_in_call:
+                holds.threads.add(own.thread)
             if not own.traits.is_message:
                 holds.communicators[own.communicator] = min(after, holds.communicators.get(own.communicator, after))
             if own.state == State.WAITING and own.waiter not in self._threads:

@@ -92,6 +92,7 @@ class _WaitGraph:
         for rank, trace in attempt.traces.items():
             for communicator in trace.exit.destroyed:
                 self._departed[communicator].add(rank)
+        self._latest_start = max((int(trace.calls["start"][-1:].sum()) for trace in attempt.traces.values()), default=0)
         self._holds = {rank: contexts.holds(set(contexts.open)) for rank, contexts in self.ranks.items()}
         self._shared: dict[tuple[Communicator, int, bool], tuple[_Needs, frozenset[int]]] = {}
         self._other_ends: dict[Hashable, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
@@ -159,7 +160,14 @@ class _WaitGraph:
         self._needs[collective.rank, collective.index] = needs
         if collective.rank in absent:  # Otherwise the ranks go on sharing one set.
             absent -= {collective.rank}
-        return Wait(collective, absent, needs_all, slot, _doubt(collective, slot, contexts.trace))
+        doubt = _doubt(collective, slot, contexts.trace.has_ended)
+        if collective.is_in_call and not (doubt or slot) and self._quiet_s(contexts.trace) < _SLOWEST_CALL_S:
+            doubt = "its call into NCCL may only be slow"
+        return Wait(collective, absent, needs_all, slot, doubt)
+
+    def _quiet_s(self, trace: Trace) -> float:
+        """Since any rank last issued something. A call may have waited long for a peer that has only just come."""
+        return (trace.heartbeat.time - self._latest_start) / 1e9
 
     def _collective_needs(self, own: Collective, is_mismatched: bool) -> tuple[_Needs, frozenset[int], bool]:
         """What it needs, the ranks that are absent, and whether it needs them all."""
@@ -229,8 +237,8 @@ def _absent(needs: _Needs) -> frozenset[int]:
     return needs.unissued | {rank for rank, _ in needs.queued}
 
 
-def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
-    is_over = trace.has_ended or collective.state == State.FAILED
+def _doubt(collective: Collective, mismatch: Slot | None, has_ended: bool) -> str:
+    is_over = has_ended or collective.state == State.FAILED
     if collective.timed and not is_over:
         return "its wait has a timeout of its own"
     if mismatch:
@@ -238,6 +246,4 @@ def _doubt(collective: Collective, mismatch: Slot | None, trace: Trace) -> str:
         return "one of the waits has a timeout" if timed else ""
     if collective.communicator.timeout and not is_over:
         return f"its group has a timeout of {collective.communicator.timeout:g} s, which the script may catch"
-    if collective.is_in_call and trace.heartbeat.time - collective.start < _SLOWEST_CALL_S * 1e9:
-        return "its call into NCCL may only be slow"
     return ""

@@ -45,11 +45,10 @@ def follow_hardware_options(parts: ProbeParts, module: ModuleType) -> None:
 
 def move_strategy_to_cpu(strategy: Any) -> int | None:
     """Returns how many devices the strategy named, if it did."""
-    devices = getattr(strategy, "_parallel_devices", None)
-    for name in ("_accelerator", "_parallel_devices"):
-        if hasattr(strategy, name):
-            setattr(strategy, name, None)
-    return len(devices) if devices else None
+    devices = inert.elements(inert.attribute(strategy, "_parallel_devices"))
+    stored = inert.attributes(strategy)
+    stored.update(dict.fromkeys(stored.keys() & {"_accelerator", "_parallel_devices"}))
+    return len(devices) or None
 
 
 def _add_fixed_backend(package: str) -> None:
