@@ -38,7 +38,7 @@ class Divergence:
         return min(collective.start for collective in (self.first, self.second) if collective)
 
 
-class _History:
+class _RankHistory:
     """The collectives of one rank that are compared with another's. An offset counts among these."""
 
     def __init__(self, trace: Trace, indices: np.ndarray) -> None:
@@ -84,7 +84,9 @@ def find_divergence(
     return Divergence(communicator, present.position, ours, theirs, extra) if present else None
 
 
-def _last_difference(first: _History, second: _History, mismatch_at: int | None) -> tuple[int, MatchingBlock | None]:
+def _last_difference(
+    first: _RankHistory, second: _RankHistory, mismatch_at: int | None
+) -> tuple[int, MatchingBlock | None]:
     """The offset at which it starts, and the first stretch after it that the two have at different offsets."""
     end = min(len(first.indices), len(second.indices))
     if mismatch_at is not None:
@@ -106,7 +108,7 @@ def _last_difference(first: _History, second: _History, mismatch_at: int | None)
 
 def _common_history(
     matches: Matches, first: Trace, second: Trace, communicator: Communicator, mismatch_at: int | None
-) -> tuple[_History, _History]:
+) -> tuple[_RankHistory, _RankHistory]:
     """Both sequences, from one position: the recent positions that both have, and then what only one has."""
     sequences = [matches.sequence(trace.rank, communicator) for trace in (first, second)]
     positions = [trace.calls["position"][sequence] for trace, sequence in zip((first, second), sequences, strict=True)]
@@ -124,7 +126,7 @@ def _common_history(
         sequence[(own >= start) & (own <= last + _LOOKAHEAD) & ((own > last) | np.isin(own, common))]
         for sequence, own in zip(sequences, positions, strict=True)
     )
-    return _History(first, ours), _History(second, theirs)
+    return _RankHistory(first, ours), _RankHistory(second, theirs)
 
 
 def _alike(first: Collective | None, second: Collective | None) -> bool:
@@ -137,7 +139,7 @@ def training_order(moment: Moment) -> tuple[int, int, int]:
     return moment.run, moment.epoch, moment.step
 
 
-def _start_of_slip(first: _History, second: _History, offset: int) -> int | None:
+def _start_of_slip(first: _RankHistory, second: _RankHistory, offset: int) -> int | None:
     """A rank that skips a whole step stays in step by purpose: its next step pairs with the others' current one."""
     ours, theirs = first.calls[:offset], second.calls[:offset]
     apart = (ours["run"] != theirs["run"]) | (ours["epoch"] != theirs["epoch"]) | (ours["step"] != theirs["step"])
