@@ -13,7 +13,7 @@ from ...model.trace import Key, Trace
 from ...verdict.kinds import LATENT_HANG
 from ...verdict.verdict import Finding
 from ..evidence import Evidence
-from ..wording import USE_THE_FIX, places_at, plural
+from ..wording import or_the_fix, places_at, plural
 from .registry import finds
 
 # Too few calls show no pattern. Ranks that agree on very many share a condition, and have had no luck.
@@ -105,7 +105,7 @@ def _hint(key: Key, calls: int, total: int, ranks: list[int]) -> Finding:
         f"{key.name!r} is synced, but was logged in only {size}, with no fixed period: {risk} will hang",
         keys=[key.name],
         places=places_at(key.line, ranks, "logged here"),
-        help=f"log it in every step on every rank; or {USE_THE_FIX}",
+        help=or_the_fix("log it in every step on every rank"),
         fixed_by_backend=True,
         ranks=ranks,
     )
