@@ -25,10 +25,9 @@ def lasting_findings(recording: Recording, said: list[Finding]) -> list[Finding]
     for number, attempt in enumerate(recording.attempts):
         # Leave out the newest records: other ranks may not have caught up with them.
         before = values_known_until(attempt) - 1
-        for finding in apply_rules(_is_audited, _live_evidence(recording, attempt), before, []):
-            findings.append(
-                replace(onsets.get(finding.kind, finding), marks=[], attempt=number + attempt.removed_before)
-            )
+        found = apply_rules(_is_audited, _live_evidence(recording, attempt), before, [])
+        place = number + attempt.removed_before
+        findings += [replace(onsets.get(finding.kind, finding), marks=[], attempt=place) for finding in found]
     return findings
 
 

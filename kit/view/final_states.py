@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
-from ..diagnose.endings import Ending, Fate, endings
+from ..diagnose.endings import Ending, Fate, endings, failure_words
 from ..diagnose.evidence import Evidence
 from ..diagnose.waits import Wait, Waits
 from ..format.frames import Stack
@@ -88,13 +87,13 @@ class FinalStates:
 
 
 def _death(ending: Ending, scrubber: Scrubber) -> FinalState:
-    title, *rest = re.split(r": |, (?=as after)", str(ending), maxsplit=1)
+    title, detail = failure_words(ending.failure, ending.trace.exit.status)
     stack = ending.failure.stack if ending.failure else ()
     if ending.was_killed and not ending.own:
-        rest = ["after another process failed"]
-    elif ending.failure and ending.failure.message.startswith(tuple(rest)):
-        rest = list(map(scrubber.quotation, rest))
-    details = (*rest, _innermost_line(stack))
+        detail = "after another process failed"
+    elif detail and ending.failure and ending.failure.message.startswith(detail):
+        detail = scrubber.quotation(detail)
+    details = (detail, _innermost_line(stack))
     return FinalState(title, details, ending.own, stack=stack, failed=ending.own)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.endings import describe_failure
+from ..diagnose.endings import failure_words
 from ..diagnose.outside_ranks import has_users_line, outside_failures
 from ..format.launch import Outcome
 from ..model.collective import Failure
@@ -36,7 +36,7 @@ def _is_blamed(failure: Failure, crash: Finding) -> bool:
 
 
 def _card(failure: Failure, ranks: list[int], scrubber: Scrubber) -> StackCard:
-    title, _, message = describe_failure(failure, None).partition(": ")
+    title, message = failure_words(failure, None)
     when = "before it had joined a process group" if ranks else "in a process that was not one of the ranks"
     return StackCard(ranks, scrubber.line(title), [scrubber.quotation(message), when], stack=failure.stack, failed=True)
 

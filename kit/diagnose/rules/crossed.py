@@ -35,15 +35,19 @@ def _classes(slot: Slot, describe: Callable[[Collective], Hashable]) -> list[lis
     return list(classes.values())
 
 
+def _ranks(same: list[Collective]) -> list[int]:
+    return [collective.rank for collective in same]
+
+
 def _slot_finding(kind: Kind, headline: str, classes: list[list[Collective]], advice: str) -> Finding:
-    shown = [(same[0], [collective.rank for collective in same]) for same in classes[:4]]
+    shown = classes[:4]
     return Finding.of(
         kind,
         f"wrong value: {headline}",
-        places=most_telling(*(places_of(collective, ranks) for collective, ranks in shown)),
+        places=most_telling(*(places_of(same[0], _ranks(same)) for same in shown)),
         help=advice,
-        ranks=min((ranks for _, ranks in shown), key=len),
-        sides=[side_of(collective, ranks) for collective, ranks in shown],
+        ranks=min(map(_ranks, shown), key=len),
+        sides=[side_of(same[0], _ranks(same)) for same in shown],
         marks=[Mark(collective.rank, collective.index, "parted") for same in classes for collective in same],
     )
 
@@ -79,8 +83,7 @@ def crossed_values(evidence: Evidence, before: float, known: list[Finding]) -> l
 def _crossed_shards(attempt: Attempt, classes: list[list[Collective]]) -> Finding:
     """Modules of one size pair up without an error."""
     first, second = (
-        f"{same[0].site.attribute or 'the root module'} on {name_ranks(collective.rank for collective in same)}"
-        for same in classes[:2]
+        f"{same[0].site.attribute or 'the root module'} on {name_ranks(_ranks(same))}" for same in classes[:2]
     )
     headline = f"the shards of {first} were gathered with those of {second}"
     return _slot_finding(
@@ -88,26 +91,27 @@ def _crossed_shards(attempt: Attempt, classes: list[list[Collective]]) -> Findin
     )
 
 
+def _subject(same: list[Collective], is_one_key: bool) -> str:
+    first, site = same[0], same[0].site
+    if site.key:
+        name = f"{site.key!r} for the {site.level}" if is_one_key else repr(site.key)
+    elif not site.metric and first.purpose.kind != "script":
+        name = f"{first.op} ({doing(first)})"
+    else:
+        name = site.attribute or site.metric or f"the script's own {first.op}"
+    return f"{name} on {name_ranks(_ranks(same))}"
+
+
 def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], before: float) -> Finding:
-    def subject(same: list[Collective]) -> str:
-        site = same[0].site
-        name = repr(site.key) if site.key else site.attribute or site.metric or f"own {same[0].op}"
-        if site.key and all(other[0].site.key == site.key for other in classes):
-            name += f" for the {site.level}"
-        if not site.key and not site.metric and same[0].purpose.kind != "script":
-            name = f"{same[0].op} ({doing(same[0])})"
-        return f"the script's {name} on {ranks(same)}" if name.startswith("own ") else f"{name} on {ranks(same)}"
-
-    def ranks(same: list[Collective]) -> str:
-        return name_ranks(collective.rank for collective in same)
-
+    is_one_key = len({same[0].site.key for same in classes}) == 1
+    headline = " was reduced with ".join(_subject(same, is_one_key) for same in classes[:2])
     kinds = {same[0].purpose.kind for same in classes}
     cured = "log" in kinds and (kinds == {"log"} or _agree_without_logging(attempt, slot.communicator, before))
     cured = cured and not _validate_apart(attempt, slot)
     edit = f"{'log' if kinds == {'log'} else 'issue'} these in the same order on every rank"
     advice = or_the_fix(edit) if cured else edit
     kind = CROSSED_KEYS if kinds in ({"log"}, {"metric"}) else CROSSED_COLLECTIVE
-    finding = _slot_finding(kind, f"{subject(classes[0])} was reduced with {subject(classes[1])}", classes, advice)
+    finding = _slot_finding(kind, headline, classes, advice)
     finding.fixed_by_backend = cured
     finding.notes.append("collectives pair up by position, not by name, so each rank got a mix of the two")
     return finding
@@ -115,12 +119,8 @@ def _crossing(attempt: Attempt, slot: Slot, classes: list[list[Collective]], bef
 
 def _validate_apart(attempt: Attempt, slot: Slot) -> bool:
     """The fixed backend cannot bring together ranks whose loops differ."""
-    return (
-        len(
-            {validation_plan(attempt.traces[collective.rank], collective.moment.run) for collective in slot.collectives}
-        )
-        > 1
-    )
+    plans = {validation_plan(attempt.traces[call.rank], call.moment.run) for call in slot.collectives}
+    return len(plans) > 1
 
 
 def _agree_without_logging(attempt: Attempt, communicator: Communicator, before: float) -> bool:
@@ -136,10 +136,7 @@ def _agree_without_logging(attempt: Attempt, communicator: Communicator, before:
 
 def _different_reductions(slot: Slot) -> Finding:
     classes = _classes(slot, lambda collective: collective.signature.reduce)
-    uses = [
-        f"{verb([collective.rank for collective in same], 'asks', 'ask')} for {same[0].signature.reduce}"
-        for same in classes
-    ]
+    uses = [f"{verb(_ranks(same), 'asks', 'ask')} for {same[0].signature.reduce}" for same in classes]
     headline = f"in one {classes[0][0].op}, {' but '.join(uses[:2])}"
     finding = _slot_finding(DIFFERENT_REDUCTIONS, headline, classes, "use the same reduction on every rank")
     finding.keys = list({collective.site.key: None for collective in slot.collectives if collective.site.key})

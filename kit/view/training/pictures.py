@@ -23,11 +23,8 @@ class TrainingPictures:
 
     def __init__(self, run: Diagnosis) -> None:
         attempts = run.recording.attempts
-        named = [
-            attempts[finding.attempt]
-            for finding in run.verdict.findings + run.verdict.hints
-            if finding.attempt < len(attempts)
-        ]
+        said = run.verdict.findings + run.verdict.hints
+        named = [attempts[finding.attempt] for finding in said if finding.attempt < len(attempts)]
         self._evidence = Evidence(next(iter(named), run.recording.attempt))
 
     @cached_property
