@@ -24,7 +24,7 @@ from .session import attach_to
 def attach(pid: int, out: Path | None, as_json: bool) -> NoReturn:
     """Look at a job that is hanging now, and leave it running. PID is its launcher's or any rank's.
 
-    It samples the stacks of this node's ranks for a few seconds, with py-spy: pip install py-spy
+    It samples the stacks of this node's ranks for a few seconds, with py-spy.
     """
     diagnosis = attach_to(pid, out and out.expanduser())
     verdict, saved = diagnosis.verdict, f"The run is in {printable(str(diagnosis.folder))}"

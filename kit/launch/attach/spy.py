@@ -60,7 +60,7 @@ class PySpy:
         # Beside this Python first: the environment may not be activated, as under sudo.
         program = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
         if not program:
-            raise RanktraceError("attach needs py-spy, which is in the extra ranktrace[attach]: pip install py-spy")
+            raise RanktraceError("attach needs py-spy, beside this Python or on PATH: pip install py-spy")
         self._program = program
         self.last_complaint = ""
 
