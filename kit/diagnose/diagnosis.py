@@ -48,7 +48,6 @@ class Diagnosis:
                 raise RanktraceError(inputs.refusal())
         except OSError as error:
             raise RanktraceError(f"cannot read {error.filename or paths[0]}: {error.strerror}") from None
-        sources[0].recording.log = getattr(sources[-1], "log", None)
         return cls(paths[0], sources[0].recording, sources)
 
     @cached_property

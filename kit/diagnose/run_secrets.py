@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 
 from ..format.launch import Launch, SecretPlace
-from ..model.collective import Failure
-from ..model.recording import Recording
 from ..privacy.scrubber import Scrubber
 from .source import Source
 
@@ -35,10 +33,6 @@ def scrubber_for(sources: list[Source]) -> Scrubber:
         scrubber.learn_from_text(text)
     scrubber.expect_quotations([*quotations, *(string for line in code for string in _STRING.findall(line))])
     return scrubber
-
-
-def failures_of(recording: Recording) -> list[Failure]:
-    return recording.failures
 
 
 def read_place(folder: Path, place: SecretPlace) -> str:

@@ -8,7 +8,6 @@ from functools import cached_property
 from ..format.launch import Launch
 from ..format.samples import Attachment
 from .collective import Communicator, Failure
-from .job_log import JobLog
 from .matches import Matches
 from .trace import Trace
 
@@ -58,8 +57,6 @@ class Recording:
     launches: list[Launch] = field(default_factory=list)
     stray_failures: list[Failure] = field(default_factory=list)  # of processes that never became a rank
     unreadable: list[str] = field(default_factory=list)
-    from_dumps: bool = False
-    log: JobLog | None = None  # the console output of a job that was not traced
     read_by: str = ""  # the launch whose launcher read it, if one did
     is_tail: bool = False  # only each rank's latest records were read, which can prove nothing
     removed_attempts: int = 0  # those that were diagnosed while the job ran, and then removed
