@@ -16,7 +16,7 @@ _EXTENSION = Path(__file__).parents[1] / "notebook" / "labextension"
 
 def open_lab(extra_args: Sequence[str]) -> int:
     """Serve until JupyterLab is shut down, and return its exit status. `extra_args` are JupyterLab's own options."""
-    require("ranktrace lab", "jupyterlab", "ipykernel", "ipywidgets")
+    require("lab", "jupyterlab", "ipykernel", "ipywidgets")
     from jupyterlab.labapp import LabApp
 
     folder = folder_to_open(Path.cwd())
