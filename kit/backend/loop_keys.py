@@ -103,15 +103,7 @@ class LoopKeys:
         entry.logged_here = True
         entry.wide = wide
         if entry.on_epoch:
-            if epoch_wide:
-                entry.epoch_wide = True
-            if isinstance(value, DeviceValue):
-                self._unsummed.append((entry, value, batch_size))
-            elif entry.weighted:
-                entry.total += value * batch_size
-                entry.weight += batch_size
-            else:
-                entry.total = fold(entry.reduce, entry.total, value)
+            self._add_to_epoch(entry, value, epoch_wide, batch_size)
         if entry.shared:
             self._hold_for_meeting(entry)
             if entry.on_step:
@@ -128,6 +120,17 @@ class LoopKeys:
                 self._unshown[entry] = value
         if self._observer is not None:
             self._tell_logged(entry, value.tensor if isinstance(value, DeviceValue) else value, batch_size)
+
+    def _add_to_epoch(self, entry: KeyState, value: float | DeviceValue, wide: bool, batch_size: float) -> None:
+        if wide:
+            entry.epoch_wide = True
+        if isinstance(value, DeviceValue):
+            self._unsummed.append((entry, value, batch_size))
+        elif entry.weighted:
+            entry.total += value * batch_size
+            entry.weight += batch_size
+        else:
+            entry.total = fold(entry.reduce, entry.total, value)
 
     def record_metric(self, entry: KeyState, metric: Metric, batch_size: Any) -> None:
         entry.metric = metric

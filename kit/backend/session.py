@@ -149,25 +149,33 @@ class LoggingSession:
         if view == "pbar" and any(site.is_progress_bar for site in self.tracker.sites):
             return []
         self.tracker.has_read = True
-        steps, epochs = [], []
-        for entry in keys.pending:
-            if not entry.unread or not appears_in(entry, view):
-                continue
-            if entry.closed and entry.key.dataloader is not None:
-                if entry.on_epoch and ended:
-                    epochs.append(entry)
-            elif entry.key.dataloader != keys.dataloader:
-                continue
-            elif on_step:
-                if entry.steps and (keys.training or view != "callback"):
-                    steps.append(entry)
-            elif entry.on_epoch and not keys.in_batches:
-                epochs.append(entry)
-        if not on_step:
-            epochs += [entry for entry in keys.metrics if not entry.unread and _needs_computing(entry, view)]
+        steps, epochs = _needed_by_read(keys, view, on_step, ended)
         if steps or epochs:
             self._reader.settle(keys, steps, epochs)
         return list(dict.fromkeys(entry.key.dataloader for entry in epochs if entry.key.dataloader is not None))
+
+
+def _needed_by_read(
+    keys: LoopKeys, view: ViewName, on_step: bool, ended: bool
+) -> tuple[list[KeyState], list[KeyState]]:
+    """The keys whose step values a read must fetch, and those whose epoch values it must."""
+    steps, epochs = [], []
+    for entry in keys.pending:
+        if not entry.unread or not appears_in(entry, view):
+            continue
+        if entry.closed and entry.key.dataloader is not None:
+            if entry.on_epoch and ended:
+                epochs.append(entry)
+        elif entry.key.dataloader != keys.dataloader:
+            continue
+        elif on_step:
+            if entry.steps and (keys.training or view != "callback"):
+                steps.append(entry)
+        elif entry.on_epoch and not keys.in_batches:
+            epochs.append(entry)
+    if not on_step:
+        epochs += [entry for entry in keys.metrics if not entry.unread and _needs_computing(entry, view)]
+    return steps, epochs
 
 
 def _may_be_asked_for(keys: LoopKeys) -> bool:

@@ -115,7 +115,9 @@ class LoopFollower:
 
     # Batches
 
-    def batch_begins(self, keys: LoopKeys) -> None:
+    def batch_begins(self) -> None:
+        if (keys := self.session.keys) is None:
+            return
         if not keys.in_batches and getattr(self._trainer._results, "loop_keys", None) is not keys:
             self._stock.support.unless_tested("the loop does not log to the collection that it used to")
         if self.rows is not None:
@@ -129,12 +131,19 @@ class LoopFollower:
         self.session.tracker.begin_lockstep()
         self._step_is_open = True
 
-    def batch_ends(self, keys: LoopKeys) -> None:
+    def batch_ends(self) -> None:
+        if (keys := self.session.keys) is None:
+            return
         if self._step_is_open and keys.training and not self.session.alone:
             self._stock.support.unless_tested("it did not see on_train_batch_end run")
         if keys.training and Votes.MAY_LOG_AT_BATCH_END in self._votes:
             self.session.meet(MeetingPoint.AFTER_ON_TRAIN_BATCH_END, keys)
         keys.end_batch()
+
+    def training_batches_end(self) -> None:
+        if (keys := self.session.keys) is not None and keys.training:
+            keys.in_batches = False
+            self.session.meet(MeetingPoint.END_OF_TRAINING_BATCHES, keys)
 
     # Evaluation
 
@@ -151,12 +160,26 @@ class LoopFollower:
         """A rank with no validation batches would save at the epoch's end, and the others after validation."""
         return not (self._only_others_validate and checkpoint._save_on_train_epoch_end is None) and decide(*args)
 
-    def dataloader_ends(self, keys: LoopKeys, row: Row) -> None:
-        assert self.rows is not None
-        keys.close_dataloader()
-        self.rows.results.append((keys.dataloader, row))
+    def takes_step_row(self, step: int) -> bool:
+        """Whether an evaluation step's row must wait until the ranks have met. If so, it is kept for then."""
+        if self.session.alone or self.rows is None:
+            return False
+        if self._trainer.loggers:
+            self.rows.keep_step_row(step, self._connector.metrics["log"])
+        return True
 
-    def evaluation_batches_end(self, keys: LoopKeys, steps: EvaluationSteps) -> None:
+    def dataloader_ends(self, row: Row) -> None:
+        if (keys := self.session.keys) is not None and self.rows is not None and not self.rows.batches_over:
+            keys.close_dataloader()
+            self.rows.results.append((keys.dataloader, row))
+
+    def evaluation_batches_end(self) -> None:
+        if (keys := self.session.keys) is not None:
+            keys.in_batches = False
+            result = self.session.meet(MeetingPoint.END_OF_EVALUATION_BATCHES, keys)
+            self._complete_rows(keys, result.evaluation_steps)
+
+    def _complete_rows(self, keys: LoopKeys, steps: EvaluationSteps) -> None:
         """The ranks have met: write the rows that had to wait, and fill in each dataloader's results."""
         assert self.rows is not None
         rows, loop, sanity = self.rows, self._loops[keys.loop], self._trainer.sanity_checking
@@ -177,7 +200,12 @@ class LoopFollower:
                 row.update(views["log"])
             loop._logged_outputs = [row for _, row in rows.results]
 
-    def epoch_ends(self, keys: LoopKeys) -> None:
+    def epoch_ends(self) -> None:
+        if (keys := self.session.keys) is not None:
+            self.session.meet(MeetingPoint.END_OF_THE_EPOCH, keys)
+            self._complete_epoch(keys)
+
+    def _complete_epoch(self, keys: LoopKeys) -> None:
         """After the last meeting of an epoch."""
         if self.rows is not None and not self.session.alone and not self._trainer.sanity_checking:
             for dataloader, row in self.rows.results:
@@ -195,10 +223,10 @@ class LoopFollower:
             return []
         self._only_others_validate = keys.loop is LoopKind.FIT_VALIDATION
         connector.epoch_end_reached()
-        self.evaluation_batches_end(keys, result.evaluation_steps)
+        self._complete_rows(keys, result.evaluation_steps)
         while result.point is not MeetingPoint.END_OF_THE_EPOCH:
             result = self.session.meet(MeetingPoint.WHEREVER_THE_OTHERS_ARE, keys)
-        self.epoch_ends(keys)
+        self._complete_epoch(keys)
         views = keys.views(False, None)
         self.publish(views)
         results = [{**row, **views["log"]} for row in loop._logged_outputs] or [dict(views["log"])]
