@@ -42,8 +42,8 @@ class Attachment:
     is_one_node: bool = False  # every rank below `world` and the highest of `ranks` was started on this host
 
     def __post_init__(self) -> None:
-        numbers = [self.world, *(each.rank for each in self.ranks)]
-        used = [stack for each in self.ranks for stack in (*each.workers, *(one.stack for one in each.samples))]
+        numbers = [self.world, *(own.rank for own in self.ranks)]
+        used = [stack for own in self.ranks for stack in (*own.workers, *(sample.stack for sample in own.samples))]
         if not self.ranks or not all(0 <= number <= LARGEST_WORLD for number in numbers):
             raise ValueError("a rank is out of range")
         if not all(0 <= stack < len(self.stacks) for stack in used):

@@ -166,7 +166,7 @@ class Scrubber:
         elif isinstance(data, list | tuple):
             copy = type(data)(self.data(item, field) for item in data)
         elif dataclasses.is_dataclass(data) and not isinstance(data, type):
-            fields = {each.name: getattr(data, each.name) for each in dataclasses.fields(data) if each.init}
+            fields = {member.name: getattr(data, member.name) for member in dataclasses.fields(data) if member.init}
             copy = dataclasses.replace(data, **self.data(fields))
         return copy
 
@@ -201,7 +201,7 @@ class Scrubber:
         known = [(span, secret) for span, secret in self._known.found_in(text) if counts(text, span, secret)]
         pieces, done = [], 0
         # Of those that start together, the longest and then a known one says which secret it is.
-        for (start, end), secret in sorted(known + found, key=lambda each: (each[0][0], -each[0][1])):
+        for (start, end), secret in sorted(known + found, key=lambda match: (match[0][0], -match[0][1])):
             if start >= done:
                 pieces += [text[done:start], mark]
                 self._hidden.add(secret)

@@ -86,9 +86,9 @@ def main_ident() -> int:
 
 def python_threads() -> dict[int, PythonThread]:
     """Read from their attributes, since a subclass may have properties of its own."""
-    threads = (each for each in threading.enumerate() if inert.class_name(each) != "_DummyThread")
+    threads = (thread for thread in threading.enumerate() if inert.class_name(thread) != "_DummyThread")
     fields = map(inert.attributes, threads)
-    return {each["_ident"]: PythonThread(each["_ident"], each["_name"], each["_daemonic"] is True) for each in fields}
+    return {own["_ident"]: PythonThread(own["_ident"], own["_name"], own["_daemonic"] is True) for own in fields}
 
 
 def may_issue_collective(name: str, stack: list[CodeLine]) -> bool:

@@ -35,7 +35,7 @@ def line_up(lanes: Iterable[np.ndarray]) -> list[np.ndarray]:
         own = np.concatenate([[-1], anchors])
         theirs = np.concatenate([[-1], known_columns[found[anchors]]])
         merged = np.concatenate([[-1], np.cumsum(np.maximum(np.diff(own), np.diff(theirs))) - 1])
-        placed = [_shifted(each, theirs, merged) for each in placed]
+        placed = [_shifted(columns, theirs, merged) for columns in placed]
         placed.append(_shifted(np.arange(len(ids)), own, merged))
         known_columns = np.concatenate([_shifted(known_columns, theirs, merged), placed[-1][found < 0]])
         known_ids = np.concatenate([known_ids, ids[found < 0]])

@@ -72,7 +72,8 @@ def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedVal
     xs_of = {place: max(place[1], 0) if by_epoch else number for number, place in enumerate(places, 1)}
     note = ""
     for label, values in runs.items():
-        xs, ys = np.array([xs_of[place] for place in _own_places(values)]), np.array([each.value for each in values])
+        xs = np.array([xs_of[place] for place in _own_places(values)])
+        ys = np.array([logged.value for logged in values])
         # Beyond this, matplotlib's own arithmetic on the limits overflows.
         ys[~(np.abs(ys) < 1e300)] = np.nan
         axes.plot(xs, ys, **{**_STYLES[label], **({"marker": ""} if len(values) > 40 else {})})  # type: ignore[arg-type]

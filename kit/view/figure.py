@@ -48,7 +48,7 @@ class _Drawing:
             for lane in layout.lanes
             for text, size, bold in [
                 (lane.final.title, 11, True),
-                *((each, 10.5, False) for each in lane.final.details),
+                *((detail, 10.5, False) for detail in lane.final.details),
             ]
         )
         weights = [1.0 if self.timed else window.high - window.low for window in windows]
@@ -175,7 +175,7 @@ class _Drawing:
         return y
 
     def _legend(self, lanes: LanePainter, y: float) -> float:
-        faults = {each.words: each for each in (Completion.UNFINISHED, Completion.FAILED)}
+        faults = {fault.words: fault for fault in (Completion.UNFINISHED, Completion.FAILED)}
         names = {**KINDS, "pair": "paired", "clash": "paired, but not the same", **{words: words for words in faults}}
         x = float(MARGIN)
         for entry, name in names.items():

@@ -51,11 +51,11 @@ def representatives(attempt: Attempt, classes: list[list[int]], finding: Finding
     marked = {mark.rank for mark in finding.marks} if finding else set()
     contacts: Counter[int] = Counter()
     chosen = {}
-    for number, ranks in sorted(enumerate(classes), key=lambda each: len(each[1])):
+    for number, ranks in sorted(enumerate(classes), key=lambda numbered: len(numbered[1])):
         chosen[number] = max(ranks, key=lambda rank: (rank in marked, contacts[rank], -rank))
         signatures = attempt.traces[chosen[number]].signatures
-        contacts.update({each.peer for each in signatures if each.peer is not None})
-        for communicator in {each.communicator for each in signatures}:
+        contacts.update({signature.peer for signature in signatures if signature.peer is not None})
+        for communicator in {signature.communicator for signature in signatures}:
             contacts.update(communicator.ranks)
     return [chosen[number] for number in range(len(classes))]
 
@@ -67,8 +67,8 @@ def _digest(trace: Trace, numbers: dict[Hashable, int]) -> bytes:
     calls = trace.calls
     sites = [number((site.purpose, site.hook, site.user_frames[:1])) for site in trace.sites]
     signatures = [
-        number((each.op, len(each.communicator.ranks), each.dtype, _reach(trace, each.peer)))
-        for each in trace.signatures
+        number((signature.op, len(signature.communicator.ranks), signature.dtype, _reach(trace, signature.peer)))
+        for signature in trace.signatures
     ]
     completion = completion_of(calls["state"])
     digest = hashlib.sha256(completion.tobytes())

@@ -96,7 +96,7 @@ class Layout:
             CollectiveKind.of(trace.sites[both >> 32], trace.signatures[both & 0xFFFFFFFF], self.scrubber)
             for both in combined.tolist()
         ]
-        numbers = np.array([self._kinds.setdefault(each, len(self._kinds)) for each in kinds], np.int64)
+        numbers = np.array([self._kinds.setdefault(found, len(self._kinds)) for found in kinds], np.int64)
         completion = completion_of(calls["state"])
         start = np.maximum(calls["start"] - self.origin, 0) / 1e9
         end = np.where(completion == Completion.UNFINISHED, self.duration, (calls["end"] - self.origin) / 1e9)
@@ -131,8 +131,8 @@ class Layout:
         for lane, at, other in absences:
             column = int(lane.column[at])
             if column in other.column:
-                for each in self.lanes:
-                    each.column = columns.set_apart(each.column, each.match, column, lane.match[at])
+                for shifted in self.lanes:
+                    shifted.column = columns.set_apart(shifted.column, shifted.match, column, lane.match[at])
         for lane, at, other in absences:
             column = int(lane.column[at])
             if column not in other.absences and column not in other.column:
@@ -152,7 +152,7 @@ class Layout:
         if self.attempt.traces[rank].incomplete:
             return True
         if own.op in POINT_TO_POINT:
-            return any(each.rank == rank for each in self.attempt.matches.counterparts(own))
+            return any(counterpart.rank == rank for counterpart in self.attempt.matches.counterparts(own))
         return self.attempt.matches.index_at(rank, own.communicator, own.position) is not None
 
     def _callout(self) -> Callout | None:
@@ -213,7 +213,7 @@ class Layout:
 def _finding_to_show(verdict: Verdict, recording: Recording) -> Finding | None:
     findings = [finding for finding in verdict.findings if 0 <= finding.attempt < len(recording.attempts)]
     errors = [finding for finding in findings if finding.severity == "error"]
-    return next((each for each in errors or findings if each.marks), None) or next(iter(errors), None)
+    return next((finding for finding in errors or findings if finding.marks), None) or next(iter(errors), None)
 
 
 def _span(traces: list[Trace]) -> tuple[int, int]:

@@ -32,8 +32,8 @@ def pattern(signature: Signature) -> str:
 
 def numbers(signatures: Sequence[Signature], calls: np.ndarray) -> np.ndarray:
     """Each call's number, or 0. The positions of messages count from 0, and those of collectives from 1."""
-    is_message = np.array([each.op in POINT_TO_POINT for each in signatures], bool)[calls["signature"]]
-    has_number = np.array([bool(pattern(each)) for each in signatures], bool)[calls["signature"]]
+    is_message = np.array([signature.op in POINT_TO_POINT for signature in signatures], bool)[calls["signature"]]
+    has_number = np.array([bool(pattern(signature)) for signature in signatures], bool)[calls["signature"]]
     return np.where(has_number & (calls["position"] != NO_POSITION), calls["position"].astype(np.int64) + is_message, 0)
 
 
@@ -44,7 +44,7 @@ def name(collective: Collective, matches: Matches | None = None) -> str:
     number = f"{collective.position + (collective.op in POINT_TO_POINT):,}"
     if matches and is_counted(collective.signature):
         group = collective.communicator
-        ranks = (each.rank for each in matches.counterparts(collective))
+        ranks = (counterpart.rank for counterpart in matches.counterparts(collective))
         number += f" of {max(matches.last_position(rank, group) for rank in ranks):,}"
     return pattern(collective.signature).replace("{}", number, 1)
 
@@ -62,7 +62,7 @@ class Axis:
         marked = [
             lane.collective(lane.marks[role]) for role in ("parted", "blocked") for lane in lanes if role in lane.marks
         ]
-        at_fault = (each.communicator for each in marked if is_counted(each.signature))
+        at_fault = (collective.communicator for collective in marked if is_counted(collective.signature))
         self._group = next(at_fault, None) or max(sizes, key=sizes.__getitem__, default=None)
         self.last = max((int(lane.number[self.counts(lane)].max(initial=0)) for lane in lanes), default=0)
         self.group = scrubber.line(wording.in_group(self._group)) if self._group else ""
@@ -72,5 +72,7 @@ class Axis:
 
     def counts(self, lane: Lane) -> np.ndarray:
         """For each of the lane's collectives, whether the axis shows its number."""
-        counted = [is_counted(each) and each.communicator == self._group for each in lane.trace.signatures]
+        counted = [
+            is_counted(signature) and signature.communicator == self._group for signature in lane.trace.signatures
+        ]
         return np.array(counted, bool)[lane.trace.calls["signature"][lane.rows]]

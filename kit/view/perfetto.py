@@ -179,7 +179,7 @@ def _flows(matches: Matches, tracks: list[_Track], number: int) -> Iterator[Even
     order = order[pair[order] != UNMATCHED]
     for members in np.split(order, np.flatnonzero(np.diff(pair[order])) + 1):
         stops, time = [], 0
-        for track, at in zip((tracks[each] for each in owner[members]), row[members].tolist(), strict=True):
+        for track, at in zip((tracks[index] for index in owner[members]), row[members].tolist(), strict=True):
             # Viewers sort by time, so the stops must rise; each must also lie inside its slice.
             time = max(int(track.start[at]) + _SHORTEST // 4, time + 2)
             stops.append((track, at, min(time, int(track.end[at]) - _SHORTEST // 4)))

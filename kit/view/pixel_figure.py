@@ -55,7 +55,7 @@ def _advance(character: str, bold: bool) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         between, empty = (
-            text_to_path.get_text_width_height_descent(f"|{each}|", font, ismath=False)[0] for each in (character, "")
+            text_to_path.get_text_width_height_descent(f"|{text}|", font, ismath=False)[0] for text in (character, "")
         )
     return (between - empty) / 100
 

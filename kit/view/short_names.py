@@ -43,8 +43,8 @@ class _Vocabulary:
         longer = set(self._containing(words)) if words else set()
         # Among words as common as each other, the middle ones go first and the last stays longest.
         for at in sorted(kept, key=lambda at: (-len(self._names_with[words[at]]), at == len(words) - 1, at == 0)):
-            rest = [each for each in kept if each != at]
-            if rest and all(other in longer for other in self._containing([words[each] for each in rest])):
+            rest = [place for place in kept if place != at]
+            if rest and all(other in longer for other in self._containing([words[place] for place in rest])):
                 kept = rest
                 yield _elided(name, kept)
 

@@ -65,12 +65,12 @@ def at_collective(layout: Layout, chosen: Collective) -> Markup:
     """The chosen collective beside its counterparts, and beside the ranks that have none."""
     found, peer = layout.attempt.matches.counterparts(chosen), chosen.signature.peer
     members = set(chosen.communicator.ranks) if chosen.op not in UNPAIRED else set() if peer is None else {peer}
-    without = sorted(members - {each.rank for each in found})
-    cards = [_collective_card(layout, each) for each in found]
+    without = sorted(members - {collective.rank for collective in found})
+    cards = [_collective_card(layout, collective) for collective in found]
     # A rank that has issued the collective and is still absent from it has it queued on a stream.
-    absent = {rank for each in found for rank in _absent_from(layout, each)}
-    for card, each in zip(cards, found, strict=True):
-        if each.rank in absent and each.signature.on_device:
+    absent = {rank for collective in found for rank in _absent_from(layout, collective)}
+    for card, collective in zip(cards, found, strict=True):
+        if collective.rank in absent and collective.signature.on_device:
             card.facts.append("issued, but queued on its GPU behind one that never finished")
     return _side_by_side(layout, cards + [_card_without(layout, rank, chosen) for rank in without])
 
@@ -100,7 +100,7 @@ def at_end(layout: Layout, outside: Sequence[StackCard] = ()) -> Markup:
         card.ranks = list(lane.ranks)
     for lane in layout.lanes:
         workers = lane.trace.heartbeat.worker_stacks
-        cards += [StackCard(list(lane.ranks), "a data loader worker", stack=each) for each in workers]
+        cards += [StackCard(list(lane.ranks), "a data loader worker", stack=stack) for stack in workers]
     return _side_by_side(layout, [*outside, *cards])
 
 

@@ -127,7 +127,7 @@ def _column_of_key(layout: Layout, key: str) -> int | None:
     named = np.array([kind.name == layout.scrubber.line(key) for kind in layout.kinds], bool)
     found = [int(column) for lane in layout.lanes for column in lane.column[named[lane.kind]][:1]]
     for lane in [] if found else layout.lanes:
-        ids = [number for number, each in enumerate(lane.trace.keys) if each.name == key]
+        ids = [number for number, logged in enumerate(lane.trace.keys) if logged.name == key]
         values = lane.trace.values[np.isin(lane.trace.values["key"], ids)]
         reported = values[values["kind"] != ValueKind.LOGGED]
         for time in (reported if len(reported) else values)["time"][:1]:
@@ -160,15 +160,15 @@ def _like(layout: Layout, other: Layout) -> list[Window]:
         keys = other.finding.keys if other.finding else []
         column = next((found for key in keys if (found := _column_of_key(layout, key)) is not None), None)
         return that_matters(layout) if column is None else _centred(layout, column)
-    lane, at = min(marked, key=lambda each: int(each[0].column[each[1]]))
+    lane, at = min(marked, key=lambda mark: int(mark[0].column[mark[1]]))
     moment = Moment.of(lane.trace.calls[lane.rows[at]])
     if moment == Moment():
         return _centred(layout, int(lane.column[at]))
     exact, later = [np.zeros(0, np.int64)], [layout.width]
-    for each in layout.lanes:
-        calls = each.trace.calls[each.rows]
-        exact.append(each.column[np.all([calls[name] == value for name, value in moment._asdict().items()], axis=0)])
-        later += each.column[
+    for shown in layout.lanes:
+        calls = shown.trace.calls[shown.rows]
+        exact.append(shown.column[np.all([calls[name] == value for name, value in moment._asdict().items()], axis=0)])
+        later += shown.column[
             (calls["epoch"] > moment.epoch) | (calls["epoch"] == moment.epoch) & (calls["step"] >= moment.step)
         ][:1].tolist()
     columns = np.concatenate(exact)

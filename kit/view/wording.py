@@ -65,13 +65,13 @@ def _peer(signature: Signature) -> str:
 
 def contrast(collectives: list[Collective], scrubber: Scrubber) -> list[str]:
     """What each is doing. If that sounds the same for all, it adds the first thing in which they do differ."""
-    doings = [scrubber.line(doing(each.site, each.signature)) for each in collectives]
+    doings = [scrubber.line(doing(collective.site, collective.signature)) for collective in collectives]
     differences = (
-        [each.op for each in collectives],
-        [_size(each) for each in collectives],
-        [scrubber.line(request(each.signature)) for each in collectives],
-        [scrubber.line(f"group {each.communicator.name}") for each in collectives],
-        [scrubber.line(each.where) for each in collectives],
+        [collective.op for collective in collectives],
+        [_size(collective) for collective in collectives],
+        [scrubber.line(request(collective.signature)) for collective in collectives],
+        [scrubber.line(f"group {collective.communicator.name}") for collective in collectives],
+        [scrubber.line(collective.where) for collective in collectives],
     )
     details = next((texts for texts in differences if len(set(texts)) > 1), None)
     if details is None or len(set(doings)) > 1:

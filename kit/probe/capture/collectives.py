@@ -152,7 +152,7 @@ class Collectives:
         if not tensors or op in _BARRIERS:
             identity: tuple = (request, None, ())
         else:
-            identity = (request, tensors[0].dtype, tuple([each.shape for each in tensors]))
+            identity = (request, tensors[0].dtype, tuple([tensor.shape for tensor in tensors]))
         signature, elements = communicator.signatures.get(identity) or self._intern(communicator, identity, on_device)
         route = _route(request, on_device) if op in MESSAGES else None
         position = communicator.positions.get(route, 0)

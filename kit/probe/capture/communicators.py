@@ -99,4 +99,4 @@ class Communicators:
     def named(self, name: str | None) -> list[TracedCommunicator]:
         """The communicators of one group or, with None, of all groups."""
         groups = self._by_name.values() if name is None else [self._by_name.get(name, ByDevice())]
-        return list(dict.fromkeys(each for by_device in groups for each in by_device.values()))
+        return list(dict.fromkeys(communicator for by_device in groups for communicator in by_device.values()))

@@ -97,8 +97,8 @@ class GroupLife:
         if not creation or not collectives or thread.meeting or collectives.trace.table.is_full(CommunicatorEntry):
             return None
         communicators = list(collectives.communicators.register(creation).values())
-        blocking = [each for each in communicators if each.backend == "gloo"]
-        blocking += [each for each in communicators if each.backend == "nccl" and creation.connects]
+        blocking = [made for made in communicators if made.backend == "gloo"]
+        blocking += [made for made in communicators if made.backend == "nccl" and creation.connects]
         communicator = (blocking or communicators)[0]
         site, issuer = collectives.trace.sites.locate(thread, sys._getframe())
         collectives.trace.table.add(CreationEntry(communicator.id, site.id))
@@ -156,7 +156,7 @@ class GroupLife:
         package = __name__.partition(".")[0]
         ours = (f"{package}.probe", f"{package}.format")
         torch_internals.hide_from_compiler(
-            package, [each for name, each in list(sys.modules.items()) if name.startswith(ours)]
+            package, [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
         )
 
     def _destroying(self, outcome: int, destroy: Function, group: Any = None) -> Any:

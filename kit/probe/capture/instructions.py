@@ -17,7 +17,7 @@ OPERATOR = "an operator"
 @functools.lru_cache(maxsize=1024)
 def callee(code: CodeType, offset: int) -> str:
     """The name that the instruction at `offset` calls, or "". A method's has a dot first. A truth test is "bool"."""
-    instructions = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    instructions = [step for step in dis.get_instructions(code) if step.offset <= offset]
     if not instructions:
         return ""
     current = instructions.pop()

@@ -105,5 +105,5 @@ class PythonCalls:
             for communicator in set(collectives.communicators.of(group).values()):
                 unseen = range(communicator.positions[None], self._next_position(group, communicator))
                 if unseen:
-                    return [collectives.begin_unseen(stack, communicator, each) for each in unseen[-_MOST_UNSEEN:]]
+                    return [collectives.begin_unseen(stack, communicator, number) for number in unseen[-_MOST_UNSEEN:]]
         return []

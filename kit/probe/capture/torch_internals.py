@@ -255,7 +255,7 @@ def split_from(parent: Any, args: tuple, kwargs: dict[str, Any]) -> Creation | N
         return None
     backends = backends_of(parent)
     if devices := given.get("device_types"):
-        backends = {each.type: backends[each.type] for each in devices if each.type in backends}
+        backends = {device.type: backends[device.type] for device in devices if device.type in backends}
     ranks = tuple(parents_ranks[rank] for rank in members)
     rank = members.index(own) if own in members else None
     return Creation(given["group_name"], ranks, rank, backends, given.get("timeout"), connects=True)
@@ -354,8 +354,8 @@ def hide_from_compiler(package: str, modules: list[ModuleType]) -> None:
 
 def _codes_of(package: str, modules: list[ModuleType]) -> Iterator[CodeType]:
     objects = [value for module in modules for value in vars(module).values()]
-    objects += [value for each in objects if isinstance(each, type) for value in vars(each).values()]
-    codes = [each.__code__ for each in objects if inspect.isfunction(each) and each.__module__.startswith(package)]
+    objects += [value for owner in objects if isinstance(owner, type) for value in vars(owner).values()]
+    codes = [value.__code__ for value in objects if inspect.isfunction(value) and value.__module__.startswith(package)]
     while codes:
         code = codes.pop()
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
