@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from .diagnose.audit import LoggedValue
-from .diagnose.diagnosis import Diagnosis
+from .diagnosis import Diagnosis
 from .errors import RanktraceError, VerdictError, require
+from .launch.display.progress import Progress
 from .launch.options import OPTIONS, Options
-from .launch.progress import Progress
 from .notebook.mistakes import hide_tracebacks, naming_the_working_directory
 from .privacy.scrubber import Scrubber
 from .verdict.verdict import Finding, Verdict, run_html
 
 if TYPE_CHECKING:
-    from .view.comparison import Comparison
-    from .view.timeline import Timeline
+    from .view.report.comparison import Comparison
+    from .view.timeline.timeline import Timeline
 
 PathLike = str | os.PathLike[str]
 
@@ -77,7 +77,7 @@ class Run:
 
     def timeline(self, **options: Any) -> Timeline:
         """A lane of collectives for each rank. By default it shows the part that matters."""
-        from .view.timeline import Timeline
+        from .view.timeline.timeline import Timeline
 
         if isinstance(options.get("around"), Run):
             options["around"] = options["around"]._diagnosis
@@ -92,7 +92,7 @@ class Run:
 
     def report(self, path: PathLike) -> Path:
         """Write the run as one HTML file that makes no network request. A notebook shows its path as a link."""
-        from .view.report import write_report
+        from .view.report.report import write_report
 
         return ReportPath(write_report([self._diagnosis], Path(path)))
 
@@ -153,7 +153,7 @@ def execute(
 
 def compare(before: Run, after: Run) -> Comparison:
     """Two runs side by side: verdicts, timelines, collective counts, and each logged value's curve."""
-    from .view.comparison import Comparison
+    from .view.report.comparison import Comparison
 
     for given in (before, after):
         if not isinstance(given, Run):

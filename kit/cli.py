@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 import click
 
-from .diagnose.diagnosis import Diagnosis
+from .diagnosis import Diagnosis
 from .errors import RanktraceError
-from .launch.attach.command import attach
-from .launch.console import Console
+from .launch.attach_command import attach
+from .launch.display.console import Console
 from .launch.job import run_job
 from .launch.options import Options, flags
-from .privacy.terminal import printable
-from .view.files import HTML, JSON, refuse_other_format
+from .privacy.printable import printable
+from .view.saving import HTML, JSON, refuse_other_format
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -100,8 +100,8 @@ def report(sources: tuple[Path, ...], output: Path) -> None:
 
         click.echo(render_notebook(sources[0], output))
     elif len(sources) <= 2:
-        from .view.comparison import before_and_after
-        from .view.report import write_report
+        from .view.report.comparison import before_and_after
+        from .view.report.report import write_report
 
         click.echo(write_report(before_and_after([Diagnosis.of(source) for source in sources]), output))
     else:

@@ -22,7 +22,7 @@ import psutil
 from kit.format.channels import channel_id
 from kit.format.files import RUN_FILE
 from kit.format.settings import Settings
-from kit.launch import guardian
+from kit.launch.process import guardian
 from tests.nccl.fork_ranks import fork_ranks
 
 PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "lightning", "pytorch_lightning", "torchmetrics")

@@ -15,8 +15,8 @@ import psutil
 
 import kit
 from kit.format.launch import Outcome
-from kit.launch import guardian
-from kit.launch.processes import is_alive, kill_all
+from kit.launch.process import guardian
+from kit.processes import is_alive, kill_all
 from tests.fork_server import ForkServer
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -41,7 +41,7 @@ def _belongs_to(process, folder):
         return any(Path(file.path).is_relative_to(folder) for file in process.open_files())
     if str(folder) + os.sep in process.environ().get("RANKTRACE_PROBE", ""):
         return True
-    is_ours = any(name in command for name in ("kit.cli", "kit.launch.guardian", "bin/ranktrace"))
+    is_ours = any(name in command for name in ("kit.cli", "kit.launch.process.guardian", "bin/ranktrace"))
     return Path(process.cwd()).is_relative_to(folder) and not is_ours
 
 

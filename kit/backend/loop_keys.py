@@ -13,11 +13,11 @@ from torchmetrics import Metric
 from . import metric_objects, torch_internals
 from .devices import DeviceValue, fetch, number_of
 from .keys import KeyState, LogKey, LoopKind
+from .metric_dicts import Views, empty_views, show
 from .observer import Observer
 from .position import PositionTracker
 from .snapshots import MetricSnapshots
 from .values import CPU, Reduction, as_tensor, as_tensors, combine, fold, is_wide
-from .views import Views, empty_views, show
 
 _MOST_VALUES_LEFT_ON_DEVICE = 4096
 

@@ -18,13 +18,13 @@ from .graph_captures import watch_captures
 from .keys import EVERYONE, KeyDeclaration, KeyState, LoopKind
 from .loop_keys import LoopKeys, StockBehaviour
 from .meetings import MeetingPoint, MeetingResult, Meetings, Votes
+from .metric_dicts import ViewName, appears_in
 from .observer import current_observer
 from .position import PositionTracker
 from .reads import KeyReader
 from .registry import KeyRegistry
 from .snapshots import MetricSnapshots
 from .transport.connection import RankConnection
-from .views import ViewName, appears_in
 
 _ENDS_OF_BATCHES = (MeetingPoint.END_OF_TRAINING_BATCHES, MeetingPoint.END_OF_EVALUATION_BATCHES)
 

@@ -16,8 +16,8 @@ from ..model import purposes
 from ..model.collective import Site
 from ..model.recording import Attempt
 from ..model.trace import Exit, Trace
-from .contexts import failed_for_good
 from .endings import KILLED_STATUSES, Ending, deaths
+from .proof.contexts import failed_for_good
 
 
 def before_failure(attempt: Attempt) -> Attempt:

@@ -17,8 +17,8 @@ from ..model.collective import Collective, Failure
 from ..model.recording import Attempt
 from ..model.trace import Trace
 from ..verdict.rank_names import name_ranks
-from .contexts import failed_for_good
-from .disagreements import requirement
+from .proof.contexts import failed_for_good
+from .proof.disagreements import requirement
 
 KILLED_STATUSES = (-signal.SIGTERM, -signal.SIGKILL)
 _WORDLESS = "ended without a word", "as after SIGKILL or os._exit"

@@ -12,13 +12,13 @@ from ..model.recording import Attempt, Recording
 from ..verdict.verdict import Finding
 from .after_failure import before_failure
 from .audit import LoggedValue, logged_values
-from .disagreements import Disagreements, find_disagreements
 from .endings import Ending, deaths
 from .outside_ranks import failed_before_joining
+from .proof.disagreements import Disagreements, find_disagreements
+from .proof.waits import Waits, analyse_waits
 from .training.batches import SampledSteps
 from .training.replicas import ReplicatedModule, replicated_modules
 from .training.timing import StepTimes, time_steps
-from .waits import Waits, analyse_waits
 
 
 class Conclusion(NamedTuple):

@@ -12,7 +12,7 @@ from typing import ClassVar
 from ..format.frames import Stack
 from ..model.collective import Failure
 from ..model.recording import Recording
-from ..sources.paths import Inputs
+from ..reader.inputs import Inputs
 from ..verdict.verdict import Verdict
 
 

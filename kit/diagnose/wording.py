@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..format.frames import Frame, Stack
 from ..format.training import LineRole
-from ..frameworks.purposes import is_progress_bar, starts_the_loop
+from ..frameworks.lookup import is_progress_bar, starts_the_loop
 from ..model.collective import Collective, Site
 from ..model.purposes import SCRIPT, UNKNOWN
 from ..verdict.verdict import MAX_PLACES, Finding, Place, Side, name_ranks

@@ -19,10 +19,10 @@ from typing import Any
 from markupsafe import Markup
 
 from ..errors import RanktraceError
-from ..launch.processes import end_descendants
-from ..launch.progress import Progress
+from ..launch.display.progress import Progress
 from ..notebook.live import displayed
 from ..notebook.rerun_panel import RerunPanel
+from ..processes import end_descendants
 from ..view.page import cell_output, render
 from ..view.table import Table
 from .experiment import scenario_path

@@ -15,13 +15,13 @@ from typing import NoReturn
 from urllib.parse import quote
 
 from ..errors import RanktraceError, require
-from ..launch.processes import end_descendants
 from ..notebook.notebook_file import read_limited
 from ..notebook.render import ExecutedNotebook, render_notebook, styles
 from ..privacy.scrubber import Scrubber
-from ..view.files import write_file
-from ..view.inputs import refuse_input
+from ..processes import end_descendants
+from ..view.overwrites import refuse_input
 from ..view.page import page
+from ..view.saving import write_file
 from .installation import notebooks_folder, own_kernel
 from .parameters import check_demo, refuse_unknown
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 from .. import api
 from ..api import ReportPath, Run
 from ..errors import RanktraceError
-from ..launch.attach.session import attach_to
-from ..privacy.terminal import printable
-from ..view import run_tables
-from ..view.files import write_file
-from ..view.report import write_report
+from ..launch.attaching import attach_to
+from ..privacy.printable import printable
+from ..view.report import run_tables
+from ..view.report.report import write_report
+from ..view.saving import write_file
 from ..view.table import Table
 from .experiment import scenario_path, script_arguments
 from .parameters import PASSED_ON

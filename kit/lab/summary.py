@@ -8,8 +8,8 @@ from markupsafe import Markup
 
 from ..api import Run
 from ..verdict.verdict import verdict_markup
-from ..view import run_tables
 from ..view.page import cell_output
+from ..view.report import run_tables
 from ..view.table import Table
 from .arithmetic import Check
 

@@ -16,38 +16,38 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NoReturn
 
-from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.kept import saved_finding
+from ..diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..format import files
 from ..format.channels import channel_id
 from ..format.launch import Launch, Outcome, Proof
 from ..format.settings import ProbeMessage, Settings
-from ..frameworks.purposes import classify_stack
-from ..sources.run_folder import FolderReader
-from .claim import claim_folder
-from .command import checked_environment, describe_hardware, job_command, job_environment
-from .console import Console
+from ..frameworks.lookup import classify_stack
+from ..reader.run_folder import FolderReader
+from .display.console import Console
+from .display.progress import Progress
 from .doorbell import Doorbell
 from .folder import space_for_verdict, trim_traces, verdict_version, write_verdict
-from .guardian import Guardian, JobOrder
-from .identity import identify, scheduler_job
-from .inbox import Inbox
-from .interruption import SIGNAL_SPREAD_S, Interruption
 from .job_secrets import JobSecrets
-from .leftovers import Leftovers
-from .live_audit import LiveAudit
-from .node import NodeLock
-from .notices import StopNotice
+from .node.claim import claim_folder
+from .node.identity import identify, scheduler_job
+from .node.lock import NodeLock
+from .node.notices import StopNotice
+from .node.trace_keeper import TraceKeeper
 from .options import Options
-from .progress import Progress
-from .ranks import RankProcesses
-from .reading import BUSY_PAUSE_S
+from .process.command import checked_environment, describe_hardware, job_command, job_environment
+from .process.guardian import Guardian, JobOrder
+from .process.inbox import Inbox
+from .process.interruption import SIGNAL_SPREAD_S, Interruption
+from .process.leftovers import Leftovers
+from .process.signals import Signals
 from .record import LaunchRecord
-from .signals import Signals
-from .stack_dumps import record_fatal_stack
-from .trace_keeper import TraceKeeper
-from .watcher import Watcher
+from .watch.live_audit import LiveAudit
+from .watch.ranks import RankProcesses
+from .watch.reading import BUSY_PAUSE_S
+from .watch.stack_dumps import record_fatal_stack
+from .watch.watcher import Watcher
 
 CAP_VARIABLE = "RANKTRACE_CAP"
 _FLUSH_S = 1.0

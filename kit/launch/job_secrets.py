@@ -17,7 +17,7 @@ from ..format import files
 from ..format.launch import Launch, SecretPlace
 from ..privacy.known import HIDDEN
 from ..privacy.scrubber import Scrubber
-from ..sources.rank_output import end_of
+from ..reader.rank_output import end_of
 from .options import Options
 
 # Of each file's end. It is more than a report shows.

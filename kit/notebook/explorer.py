@@ -8,15 +8,17 @@ import ipywidgets as widgets
 import numpy as np
 from markupsafe import Markup
 
-from ..diagnose.diagnosis import Diagnosis
+from ..diagnosis import Diagnosis
 from ..format.records import State
 from ..model.collective import UNPAIRED, Collective
 from ..model.purposes import KINDS
 from ..model.trace import Trace
-from ..view import numbering, stacks, wording
-from ..view.layout import Layout
-from ..view.outside_cards import outside_cards
+from ..view import phrases
 from ..view.page import cell_output, render
+from ..view.report import stack_cards
+from ..view.report.outside_cards import outside_cards
+from ..view.timeline import numbering
+from ..view.timeline.layout import Layout
 
 # The list shows this many collectives on each side of the selected one: a run can have far too many to send.
 _NEIGHBOURS = 3
@@ -66,9 +68,9 @@ class Explorer(widgets.VBox):
         return "Explorer of the run's collectives. It needs a running notebook."
 
     def _still(self) -> str:
-        if body := stacks.at_divergence(self._timeline):
+        if body := stack_cards.at_divergence(self._timeline):
             caption = "Each rank's stack where the ranks part"
-        elif body := stacks.at_end(self._timeline, self._failed_outside):
+        elif body := stack_cards.at_end(self._timeline, self._failed_outside):
             caption = "Where each rank was in the end"
         elif len(self._rows):
             caption, body = "Each rank's stack at one collective", self._stacks_at(self._slider.value - 1)
@@ -127,13 +129,13 @@ class Explorer(widgets.VBox):
         return self._attempt.traces[int(self._ranks[place])].collective(self._rows[place])
 
     def _stacks_at(self, place: int) -> Markup:
-        return stacks.at_collective(self._timeline, self._collective(place))
+        return stack_cards.at_collective(self._timeline, self._collective(place))
 
     def _summary(self, place: int) -> str:
         each = self._collective(place)
         paired = self._attempt.matches.counterparts(each)
-        calls = dict.fromkeys(wording.call(one.site, one.signature) for one in [each, *paired])
-        where = wording.step_label(each.moment)
+        calls = dict.fromkeys(phrases.call(one.site, one.signature) for one in [each, *paired])
+        where = phrases.step_label(each.moment)
         whose = f"rank {each.rank}" if each.op in UNPAIRED else ""
         return self._scrubber.line(": ".join(filter(None, [whose, numbering.name(each), where, " | ".join(calls)])))
 

@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..diagnose.diagnosis import Diagnosis
+from ..diagnosis import Diagnosis
 from ..errors import RanktraceError
+from ..launch.display.progress import Progress
 from ..launch.job import run_job
 from ..launch.job_secrets import job_scrubber
 from ..launch.options import Options
-from ..launch.progress import Progress
 from ..privacy.scrubber import Scrubber
 from .kernel import Header, clicks_delivered, current_kernel, end_run_all_on_error, is_attended
 from .live_panel import LivePanel, news
@@ -37,7 +37,7 @@ def watch(options: Options, stop: threading.Event) -> Diagnosis:
     An interrupt is raised again.
     """
     if current_kernel() is None:
-        from ..launch.console import Console
+        from ..launch.display.console import Console
 
         with closing(Console()) as console:
             finished = run_job(options, console, stop)

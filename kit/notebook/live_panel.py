@@ -6,7 +6,7 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from ..launch.progress import Activity, Progress, RankProgress
+from ..launch.display.progress import Activity, Progress, RankProgress
 from ..privacy.scrubber import Scrubber
 from .kernel import with_stand_in
 

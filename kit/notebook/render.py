@@ -15,11 +15,11 @@ from typing import Any
 
 from ..errors import RanktraceError, require
 from ..launch.options import split_args
+from ..privacy.printable import printable
 from ..privacy.scrubber import Scrubber
-from ..privacy.terminal import printable
-from ..view.files import HTML, refuse_other_format, write_file
-from ..view.inputs import refuse_input
+from ..view.overwrites import refuse_input
 from ..view.page import page
+from ..view.saving import HTML, refuse_other_format, write_file
 from ..view.table import Table
 from .notebook_file import RICH_OUTPUTS, outputs_of, read_notebook, scrubber_for
 

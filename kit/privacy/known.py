@@ -15,7 +15,7 @@ import markupsafe
 
 from .named_values import Span
 from .names import is_secret, secrecy_of
-from .patterns import secrets_in
+from .secret_patterns import secrets_in
 
 HIDDEN = "<hidden>"
 # A shorter one would be found everywhere. Up to DISTINCTIVE, it counts only as a word of its own.

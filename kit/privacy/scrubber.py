@@ -15,8 +15,8 @@ from .known import DISTINCTIVE, HIDDEN, MOST_FROM_A_TEXT, KnownSecrets, secrets_
 from .named_values import Span
 from .names import is_secret, looks_random, secrecy_of
 from .own_words import Use, is_own_word, uses_of
-from .patterns import secret_arguments, secrets_by_shape, secrets_in
-from .terminal import printable
+from .printable import printable
+from .secret_patterns import secret_arguments, secrets_by_shape, secrets_in
 
 T = TypeVar("T")
 # Whether a known secret counts as one at a place in a text.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..diagnose.diagnosis import Diagnosis
+from ..diagnosis import Diagnosis
 from ..errors import RanktraceError
 from ..format.moment import Moment
 from ..format.records import State
@@ -20,7 +20,7 @@ from ..model.matches import UNMATCHED, Matches
 from ..model.recording import Attempt, Recording
 from ..model.trace import Trace
 from ..privacy.scrubber import Scrubber
-from .inputs import CHROME_TRACE_START, refuse_input_of
+from .overwrites import CHROME_TRACE_START, refuse_input_of
 
 Event = dict[str, Any]
 

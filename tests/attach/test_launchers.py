@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from kit import RanktraceError
-from kit.launch.attach.discovery import find_job
-from kit.launch.attach.numbering import number_ranks
-from kit.launch.attach.session import attach_to
-from kit.launch.attach.spy import PySpy
-from kit.launch.processes import kill_all
+from kit.launch.attaching import attach_to
+from kit.processes import kill_all
+from kit.untraced.attach.discovery import find_job
+from kit.untraced.attach.numbering import number_ranks
+from kit.untraced.attach.spy import PySpy
 from tests import jobs
 
 PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19

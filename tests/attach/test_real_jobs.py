@@ -14,9 +14,9 @@ import pytest
 import kit
 from kit.lab import investigation
 from kit.lab.summary import provenance
-from kit.launch.attach.discovery import find_job
-from kit.launch.attach.spy import PySpy
-from kit.launch.processes import is_alive, kill_all
+from kit.processes import is_alive, kill_all
+from kit.untraced.attach.discovery import find_job
+from kit.untraced.attach.spy import PySpy
 from kit.view.perfetto import write_chrome_trace
 from tests import jobs
 

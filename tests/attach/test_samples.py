@@ -9,8 +9,8 @@ import kit
 from kit.format.frames import Frame
 from kit.format.launch import Launch, RunFile
 from kit.format.samples import Attachment, SampledRank, StackSample
-from kit.launch.attach.frames import logged_key
-from kit.launch.attach.spy import SpiedFrame, SpiedLocal
+from kit.untraced.attach.frames import logged_key
+from kit.untraced.attach.spy import SpiedFrame, SpiedLocal
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 BARRIER, ITEM, WORK = range(3)

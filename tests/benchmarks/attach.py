@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from kit.launch.processes import kill_all
+from kit.processes import kill_all
 from tests import jobs
 
 TARGET_S, RANKS = 10.0, 8

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from kit.view.report import write_report
-from kit.view.timeline import Timeline
+from kit.view.report.report import write_report
+from kit.view.timeline.timeline import Timeline
 from tests.view.builder import long_hang
 
 REPEATS = 3

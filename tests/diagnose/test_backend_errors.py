@@ -7,7 +7,7 @@ import pytest
 import kit
 from kit.diagnose.endings import Fate, endings
 from kit.format import backend_errors, ownership
-from kit.sources.rank_output import find_device_error
+from kit.reader.rank_output import find_device_error
 from tests.sources.log_writer import START, torchrun_end, traceback
 from tests.synthetic import Op, Simulation, end, world
 

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from kit.diagnose import live
 from kit.diagnose.judge import judge
-from kit.diagnose.live import Action, History, Snapshot, decide
+from kit.diagnose.proof import decider
+from kit.diagnose.proof.decider import Action, History, Snapshot, decide
 from kit.format.launch import Launch, Outcome
 from kit.format.records import DeviceWait, RankFlag, State
 from kit.model.collective import Failure
@@ -17,7 +17,7 @@ from tests.synthetic import LAUNCH, Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 CROSSED = [[Op("barrier", A, 1), Op("barrier", B, 2)], [Op("barrier", B, 2), Op("barrier", A, 1)]]
-TIMES = [0, 0.05, live.CONFIRM_S, 0.1, 0.15, 0.2, 0.25, 1, 2.1, 3.1, 5.1, 10.1, 30, 60]
+TIMES = [0, 0.05, decider.CONFIRM_S, 0.1, 0.15, 0.2, 0.25, 1, 2.1, 3.1, 5.1, 10.1, 30, 60]
 
 
 def replay(recording, beating=True, times=TIMES, launches=(LAUNCH,), **facts):
@@ -53,7 +53,7 @@ def test_a_job_with_no_rank_yet_goes_on():
 
 
 def test_a_cycle_is_seen_twice_before_the_stop():
-    assert gist(replay(Simulation(CROSSED).finish())) == [(live.CONFIRM_S, Outcome.DEADLOCK)]
+    assert gist(replay(Simulation(CROSSED).finish())) == [(decider.CONFIRM_S, Outcome.DEADLOCK)]
 
 
 def test_a_decision_changes_neither_its_snapshot_nor_its_history():
@@ -189,7 +189,7 @@ def test_a_host_that_works_on_is_not_stopped_although_its_stream_never_will(devi
     recording = last_collective_unmatched()
     recording.traces[0].heartbeat.device_wait = device_wait
 
-    expected = (live.CONFIRM_S, Outcome.DEADLOCK) if device_wait else (10.1, Action.REPORT_STALL)
+    expected = (decider.CONFIRM_S, Outcome.DEADLOCK) if device_wait else (10.1, Action.REPORT_STALL)
     assert gist(replay(recording)) == [expected]
 
 

@@ -9,7 +9,7 @@ import pytest
 import kit
 from kit.format.frames import Frame
 from kit.frameworks import FRAMEWORKS
-from kit.frameworks.purposes import classify_stack, cures_of_package
+from kit.frameworks.lookup import classify_stack, cures_of_package
 from kit.probe.adapters import ADAPTERS
 
 PACKAGE = Path(kit.__file__).parent

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from kit.diagnose.live import Action, History, Snapshot, decide
+from kit.diagnose.proof.decider import Action, History, Snapshot, decide
 from kit.format.launch import Launch
 from kit.model.collective import Communicator
 from kit.model.recording import Recording
-from kit.sources.attempts import split_attempts
+from kit.reader.worlds import split_attempts
 from tests.synthetic import LAUNCH, Op, Simulation
 
 

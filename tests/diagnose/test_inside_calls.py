@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kit.diagnose.live import Action
+from kit.diagnose.proof.decider import Action
 from kit.format.launch import Outcome
 from kit.format.records import MAIN_THREAD, CallFlag, DeviceWait, RankFlag, State
 from kit.model.collective import Communicator

@@ -15,7 +15,7 @@ import psutil
 
 import kit
 from kit import cli
-from kit.launch.processes import descendants, kill_all
+from kit.processes import descendants, kill_all
 from tests import jobs
 from tests.nccl.fork_ranks import free_port
 

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kit.launch.processes import kill_all
+from kit.processes import kill_all
 from tests.jobs import RANKTRACE, survivors
 
 DRIVERS = Path(__file__).with_name("drivers")

@@ -18,11 +18,11 @@ import torch
 
 import kit
 from kit.diagnose.audit import logged_values
-from kit.diagnose.disagreements import find_disagreements
-from kit.diagnose.waits import analyse_waits
+from kit.diagnose.proof.disagreements import find_disagreements
+from kit.diagnose.proof.waits import analyse_waits
 from kit.format.settings import Settings
-from kit.frameworks.purposes import classify_stack
-from kit.sources.run_folder import FolderReader
+from kit.frameworks.lookup import classify_stack
+from kit.reader.run_folder import FolderReader
 
 DEADLINE_S = 180
 GPUS = torch.cuda.device_count()

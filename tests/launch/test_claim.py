@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 import kit
-from kit.launch.claim import claim_folder
-from kit.launch.identity import identify
+from kit.launch.node.claim import claim_folder
+from kit.launch.node.identity import identify
 from kit.launch.options import Options
 from tests import jobs
 

@@ -210,7 +210,9 @@ def test_runs_side_by_side_get_a_folder_each(tmp_path):
 
 
 def test_the_notebook_side_never_imports_torch():
-    code = "import sys, kit, kit.cli, kit.launch.job, kit.view.report; kit.run, kit.Verdict, kit.SafeLoggingError"
+    code = (
+        "import sys, kit, kit.cli, kit.launch.job, kit.view.report.report; kit.run, kit.Verdict, kit.SafeLoggingError"
+    )
     code += "; assert not {'torch', 'kit.probe'} & sys.modules.keys()"
 
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

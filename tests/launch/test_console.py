@@ -6,10 +6,10 @@ import time
 from contextlib import closing
 
 from kit.api import execute
-from kit.launch import inbox
-from kit.launch.console import Console
+from kit.launch.display.console import Console
+from kit.launch.display.progress import Activity, Progress, RankProgress
 from kit.launch.options import Options
-from kit.launch.progress import Activity, Progress, RankProgress
+from kit.launch.process import inbox
 
 TELL = "from _ranktrace.format.settings import ProbeMessage, Settings\ntell = Settings.from_environment().tell\n"
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import kit
-from kit.launch import leftovers
-from kit.launch.processes import kill_all
+from kit.launch.process import leftovers
+from kit.processes import kill_all
 from tests import jobs
 
 JOIN = "import os, subprocess, sys, time, torch, torch.distributed as dist\n"

@@ -12,12 +12,13 @@ import pytest
 
 import kit
 from kit.api import execute
-from kit.launch import guardian, live_audit
 from kit.launch.options import Options
-from kit.launch.processes import end_descendants, is_alive, kill_all
+from kit.launch.process import guardian
+from kit.launch.watch import live_audit
+from kit.processes import end_descendants, is_alive, kill_all
 from tests import jobs
 
-IMPATIENT = "import kit.diagnose.live as live; live.REPORT_AFTER_S = 1.5"
+IMPATIENT = "import kit.diagnose.proof.decider as live; live.REPORT_AFTER_S = 1.5"
 
 
 def run_words(*program):

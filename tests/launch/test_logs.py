@@ -1,8 +1,8 @@
 """A log has a cap, and keeps the start and the end of the output."""
 
 from kit.format.settings import Settings
-from kit.launch import logs
-from kit.sources.rank_output import read_output
+from kit.launch.process import logs
+from kit.reader.rank_output import read_output
 
 
 def test_a_long_log_keeps_its_start_and_its_end_and_marks_the_gap(tmp_path, monkeypatch):

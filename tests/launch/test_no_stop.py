@@ -7,7 +7,7 @@ import time
 import pytest
 
 import kit
-from kit.launch import stack_dumps
+from kit.launch.watch import stack_dumps
 from tests import jobs
 
 PRELUDE = "import datetime, os, time, torch, torch.distributed as dist\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from kit.diagnose.evidence import Evidence
-from kit.launch.progress import Activity, RankProgress
+from kit.launch.display.progress import Activity, RankProgress
 from tests.synthetic import Op, Simulation, world
 
 WORLD = world(2)

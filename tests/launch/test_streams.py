@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import kit
-from kit.launch.processes import descendants, kill_all
+from kit.processes import descendants, kill_all
 from tests import jobs
 
 # Any Python that starts with RANK set gets channels of its own, so these jobs need no torch.

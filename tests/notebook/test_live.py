@@ -1,6 +1,6 @@
 """The live panel's content. tests/notebooks/test_jupyterlab.py drives it in a browser."""
 
-from kit.launch.progress import Activity, Progress, RankProgress
+from kit.launch.display.progress import Activity, Progress, RankProgress
 from kit.notebook.live_panel import LivePanel
 
 

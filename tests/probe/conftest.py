@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 
 from kit.format.settings import Settings
-from kit.frameworks.purposes import classify_stack
+from kit.frameworks.lookup import classify_stack
 from kit.probe.capture.collectives import Collectives
 from kit.probe.capture.origins import Origins
 from kit.probe.recorder import Recorder
-from kit.sources.run_folder import FolderReader
+from kit.reader.run_folder import FolderReader
 
 
 @pytest.fixture

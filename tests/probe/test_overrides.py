@@ -5,7 +5,7 @@ import torch
 
 from kit.format.settings import Settings
 from kit.probe.adapters import cuda_on_cpu
-from kit.probe.adapters.overrides import Overrides
+from kit.probe.adapters.lightning_hardware import Overrides
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import tqdm
 from kit.format import ownership
 from kit.format.records import State
 from kit.probe import threads
-from kit.probe.adapters.lightning import LightningLabels
+from kit.probe.adapters.lightning_labels import LightningLabels
 from kit.probe.adapters.loops import Loops
 from kit.probe.adapters.values import Values
 from kit.probe.capture import instructions, torch_internals

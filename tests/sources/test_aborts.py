@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from kit.format.records import State
-from kit.sources.attempts import reopen_cancelled
-from kit.sources.rank_output import find_device_error
+from kit.reader.rank_output import find_device_error
+from kit.reader.worlds import reopen_cancelled
 from tests.synthetic import Op, Simulation, end, world
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kit.format.entries import Process
 from kit.model.trace import Exit, Heartbeat, Trace
-from kit.sources.attempts import split_attempts
+from kit.reader.worlds import split_attempts
 
 
 def trace(name, rank, started, ended=0, launch="a", rendezvous=""):

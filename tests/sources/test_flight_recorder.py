@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.sources import plain_data
+from kit.untraced.dumps import plain_data
 from tests import jobs
 
 # From tests/nccl/programs/dumps.py, on the stand-in.

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.diagnose.diagnosis import Diagnosis
+from kit.diagnosis import Diagnosis
 from kit.lab.investigation import audit
 from kit.lab.summary import provenance
-from kit.sources.logs import blocks, job, parser, tracebacks
+from kit.untraced.logs import blocks, parser, reading, tracebacks
 from tests.sources.log_writer import (
     GLOO_LOST,
     GLOO_TIMEOUT,
@@ -520,7 +520,7 @@ def test_a_gzip_file_that_is_cut_off_is_read_as_far_as_it_goes(tmp_path):
 
 
 def test_in_a_large_log_the_failure_is_found_and_its_line_is_right(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "MOST_BLOCKS", 16)
+    monkeypatch.setattr(reading, "MOST_BLOCKS", 16)
     filler = ["step 1 loss 0.5 " * 8] * (blocks.BLOCK_BYTES // 8)
 
     verdict = judged(tmp_path, "\n".join([*filler, *traceback("KeyError: 'x'", 3), "\r 1it/s" * 50_000, *filler]))
@@ -550,7 +550,7 @@ def test_every_declared_pattern_is_parsed_in_the_middle_of_a_large_log(tmp_path,
     ],
 )
 def test_a_line_means_the_same_in_a_large_log_as_in_a_small_one(tmp_path, monkeypatch, line, outcome):
-    monkeypatch.setattr(job, "MOST_BLOCKS", 16)
+    monkeypatch.setattr(reading, "MOST_BLOCKS", 16)
     chatter = ["NCCL INFO comm 0x1 rank 0 nranks 4 cudaDev 0 " + "." * 200]
 
     for filler in (chatter, chatter * 4000):

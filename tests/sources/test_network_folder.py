@@ -22,12 +22,12 @@ from kit.format.records import State
 from kit.format.settings import Settings
 from kit.format.spool import Spool
 from kit.format.writer import TraceWriter
-from kit.frameworks.purposes import classify_stack
-from kit.launch.notices import Notices, StopNotice
-from kit.sources.run_folder import FolderReader
-from kit.sources.structure import Structure
-from kit.sources.table import EntryPool
-from kit.sources.trace_files import TraceReader
+from kit.frameworks.lookup import classify_stack
+from kit.launch.node.notices import Notices, StopNotice
+from kit.reader.run_folder import FolderReader
+from kit.reader.structure import Structure
+from kit.reader.table import EntryPool
+from kit.reader.trace_files import TraceReader
 from tests import jobs
 
 NAME = files.trace_name("a", "h", 1)

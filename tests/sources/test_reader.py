@@ -16,11 +16,11 @@ from kit.format.entries import CommunicatorEntry, Process, SignatureEntry, SiteE
 from kit.format.moment import Moment
 from kit.format.records import State
 from kit.format.writer import TraceWriter
-from kit.frameworks.purposes import classify_stack
-from kit.sources.format_1 import CALL_DTYPE_1
-from kit.sources.structure import Structure
-from kit.sources.table import EntryPool
-from kit.sources.trace_files import TraceReader
+from kit.frameworks.lookup import classify_stack
+from kit.reader.format_1 import CALL_DTYPE_1
+from kit.reader.structure import Structure
+from kit.reader.table import EntryPool
+from kit.reader.trace_files import TraceReader
 from kit.view.perfetto import write_chrome_trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from kit.format.frames import Frame
-from kit.sources.control_flow import SourceFile
-from kit.sources.structure import Structure
+from kit.reader.control_flow import SourceFile
+from kit.reader.structure import Structure
 
 LOOP = "for a in b:\n    if c:\n        reduce()\n"
 

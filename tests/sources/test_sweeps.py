@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import kit
-from kit.launch.pruning import LATEST_KEPT
+from kit.launch.node.pruning import LATEST_KEPT
 from tests import jobs
 
 

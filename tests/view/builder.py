@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from kit.diagnose.audit import LoggedValue
-from kit.diagnose.diagnosis import Diagnosis
+from kit.diagnosis import Diagnosis
 from kit.format.entries import Process
 from kit.format.frames import Frame
 from kit.format.launch import Launch

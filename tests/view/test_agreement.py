@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from kit.diagnose.diagnosis import Diagnosis
 from kit.diagnose.evidence import Evidence
+from kit.diagnosis import Diagnosis
 from kit.format.launch import Outcome
-from kit.view import stacks
-from kit.view.layout import Layout
+from kit.view.report import stack_cards
+from kit.view.timeline.layout import Layout
 from tests.synthetic import Op, Simulation, world
 from tests.view.test_perfetto import export, flows
 
@@ -96,7 +96,7 @@ def test_a_collective_that_is_queued_behind_another_is_not_shown_as_never_issued
     assert (blocked_lines(layout), linked_lines(layout)) == ([1, 3], {(1, 4), (2, 3)})
     for lane in layout.lanes:
         assert (lane.column.tolist(), lane.absences, lane.clash.any()) == ([0, 1], [], False)
-    cards = stacks.at_collective(layout, layout.lanes[0].collective(0))
+    cards = stack_cards.at_collective(layout, layout.lanes[0].collective(0))
     assert "not begun by rank 1" in cards
     assert "queued on its GPU" in cards.partition("rank 1: all_reduce at train.py:4")[2]
     assert "never issued" not in cards

@@ -9,8 +9,8 @@ from kit.model.collective import Communicator, Failure, Site
 from kit.notebook.explorer import Explorer
 from kit.verdict.verdict import Mark
 from kit.view.perfetto import write_chrome_trace
-from kit.view.report import write_report
-from kit.view.timeline import Timeline
+from kit.view.report.report import write_report
+from kit.view.timeline.timeline import Timeline
 from tests.view.builder import GRADIENTS, METRIC, Job, finding, logged, own
 
 OPS = ("all_reduce", "barrier", "send", "recv", "read", "meeting", "new_group")

@@ -13,13 +13,14 @@ from kit.format.records import State
 from kit.lab.pictures import pictures
 from kit.model.collective import Failure
 from kit.privacy.scrubber import Scrubber
-from kit.view import curves, figure
-from kit.view.layout import Layout
 from kit.view.palette import THEMES
 from kit.view.pixel_figure import image_bytes
+from kit.view.report import curves
 from kit.view.short_names import short_forms
+from kit.view.timeline import figure
+from kit.view.timeline.layout import Layout
+from kit.view.timeline.windows import in_seconds, that_matters
 from kit.view.training.chart import PHONE_WIDTH
-from kit.view.windows import in_seconds, that_matters
 from tests.view.builder import Job, finding, logged, value
 
 LONG_KEYS = [

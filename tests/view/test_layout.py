@@ -6,9 +6,9 @@ from kit.format.records import State
 from kit.model.collective import Communicator, Failure, Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import Mark, Verdict
-from kit.view.columns import line_up
-from kit.view.completion import Completion
-from kit.view.layout import MAX_FOLDED_LANES, Layout
+from kit.view.timeline.columns import line_up
+from kit.view.timeline.completion import Completion
+from kit.view.timeline.layout import MAX_FOLDED_LANES, Layout
 from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, own
 
 

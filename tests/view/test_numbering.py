@@ -6,8 +6,8 @@ import kit
 from kit.format.records import State
 from kit.model.collective import Communicator, Site
 from kit.notebook.explorer import Explorer
-from kit.view.run_tables import collective_counts
-from kit.view.timeline import Timeline
+from kit.view.report.run_tables import collective_counts
+from kit.view.timeline.timeline import Timeline
 from tests.view.builder import GRADIENTS, Job, finding, logged, own
 
 

@@ -13,8 +13,8 @@ from kit.lab.demo import run_demo
 from kit.lab.parameters import check_demo
 from kit.notebook.render import render_notebook
 from kit.view.perfetto import write_chrome_trace
-from kit.view.report import write_report
-from kit.view.timeline import Timeline
+from kit.view.report.report import write_report
+from kit.view.timeline.timeline import Timeline
 from tests.notebook.test_parameters import investigation
 from tests.view.builder import healthy
 

@@ -10,14 +10,14 @@ from click.testing import CliRunner
 
 import kit
 from kit.cli import cli
-from kit.diagnose.diagnosis import Diagnosis
+from kit.diagnosis import Diagnosis
 from kit.errors import RanktraceError
 from kit.model.recording import Recording
 from kit.privacy.scrubber import Scrubber
 from kit.verdict.verdict import Verdict
-from kit.view import curves
-from kit.view.comparison import Comparison, before_and_after
-from kit.view.report import write_report
+from kit.view.report import curves
+from kit.view.report.comparison import Comparison, before_and_after
+from kit.view.report.report import write_report
 from tests.attach.test_samples import BARRIER, ITEM, rank, save
 from tests.view.builder import diagnosed, epoch_end_hang, healthy, long_hang, value
 

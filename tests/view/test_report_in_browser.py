@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from kit.diagnose.diagnosis import Diagnosis
+from kit.diagnosis import Diagnosis
 from kit.verdict.verdict import Place, Side
-from kit.view.report import write_report
+from kit.view.report.report import write_report
 from tests.attach.test_samples import BARRIER, ITEM, rank, save
 from tests.view.builder import SCRIPT, epoch_end_hang, healthy, value
 

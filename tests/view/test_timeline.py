@@ -9,10 +9,10 @@ from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.privacy.scrubber import Scrubber
 from kit.verdict.verdict import Verdict
-from kit.view.figure import for_page
-from kit.view.layout import Layout
-from kit.view.timeline import Timeline
-from kit.view.windows import about, that_matters, whole_run
+from kit.view.timeline.figure import for_page
+from kit.view.timeline.layout import Layout
+from kit.view.timeline.timeline import Timeline
+from kit.view.timeline.windows import about, that_matters, whole_run
 from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
 
 
@@ -133,11 +133,11 @@ def test_save_writes_each_format_whatever_the_key(tmp_path):
 
 
 def test_the_views_need_neither_torch_nor_jupyter_nor_pyplot():
-    code = "import sys, kit.view.report, kit.api, kit.view.perfetto; print(*sys.modules)"
+    code = "import sys, kit.view.report.report, kit.api, kit.view.perfetto; print(*sys.modules)"
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
-    assert "kit.view.figure" in loaded
+    assert "kit.view.timeline.figure" in loaded
     assert not {"torch", "IPython", "ipywidgets", "matplotlib.pyplot"} & set(loaded)
 
 

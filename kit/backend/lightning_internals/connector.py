@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..evaluation import Row
-from ..views import ViewName
+from ..metric_dicts import ViewName
 from .follower import LoopFollower
 
 

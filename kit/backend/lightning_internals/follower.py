@@ -12,9 +12,9 @@ from ..evaluation import EvaluationRows, Row
 from ..keys import LoopKind
 from ..loop_keys import LoopKeys
 from ..meetings import EvaluationSteps, MeetingPoint, Votes
+from ..metric_dicts import ViewName, Views
 from ..position import HookSite
 from ..session import LoggingSession
-from ..views import ViewName, Views
 from .stock import StockLightning
 
 _STEP_HOOKS = ("training_step", "validation_step", "test_step")

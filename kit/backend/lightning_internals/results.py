@@ -15,10 +15,10 @@ from .. import metric_objects
 from ..errors import TURN_OFF, SafeLoggingError
 from ..keys import KeyDeclaration, KeyDisplay, KeyState, LogKey, ObservedOptions, SyncRule
 from ..loop_keys import LoopKeys
+from ..metric_dicts import Views
 from ..session import LoggingSession
 from ..torch_internals import never_compiled, whole_tensor
 from ..values import Reduction
-from ..views import Views
 from .stock import StockLightning
 
 _FLOATS = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})

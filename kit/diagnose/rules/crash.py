@@ -6,7 +6,7 @@ import signal
 
 from ...format.launch import Outcome
 from ...format.loops import UnusedEntry
-from ...frameworks.purposes import cure_for_error, cures_for
+from ...frameworks.lookup import cure_for_error, cures_for
 from ...model.collective import UNPAIRED, Collective, Failure
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -15,8 +15,8 @@ from ...verdict.verdict import Facts, Finding, Mark, Side, name_ranks
 from ..audit import disputed_ways
 from ..endings import Ending, describe_failure, last_known_stack
 from ..evidence import Conclusion, Evidence
-from ..split_models import stage_notes
-from ..waits import Waits
+from ..explain.split_models import stage_notes
+from ..proof.waits import Waits
 from ..wording import (
     distinct,
     doing,

@@ -7,15 +7,15 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from ...frameworks.purposes import cures_for
+from ...frameworks.lookup import cures_for
 from ...model.collective import Collective, Communicator
 from ...model.purposes import FORWARD_SHARDS
 from ...model.recording import Attempt
 from ...verdict.kinds import CROSSED_COLLECTIVE, CROSSED_KEYS, DIFFERENT_REDUCTIONS, Kind
 from ...verdict.verdict import Finding, Mark, name_ranks
-from ..disagreements import Slot, value_carried
 from ..evidence import Evidence
-from ..steering import validation_plan
+from ..explain.steering import validation_plan
+from ..proof.disagreements import Slot, value_carried
 from ..wording import doing, most_telling, or_the_fix, places_of, side_of, verb
 from .registry import finds
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ...format.launch import Outcome
 from ...verdict.verdict import Finding
-from ..disagreements import Slot
 from ..evidence import Conclusion, Evidence
-from ..out_of_step import explain_divergence
+from ..explain.out_of_step import explain_divergence
 from ..outcomes import after_mismatch, is_timeout, mismatch_kind
+from ..proof.disagreements import Slot
 from .stall import unproven_outcome
 
 

@@ -6,7 +6,7 @@ from ...format.launch import Launch, Outcome
 from ...format.loops import AloneEntry
 from ...format.training import PassEntry
 from ...frameworks import FRAMEWORKS
-from ...frameworks.purposes import ANY_DATA_PARALLEL
+from ...frameworks.lookup import ANY_DATA_PARALLEL
 from ...model.purposes import GRADIENTS
 from ...model.recording import Attempt, Recording
 from ...verdict.kinds import MISSING_RANKS, NOT_DISTRIBUTED

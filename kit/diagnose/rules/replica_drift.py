@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.training import FIRST_CHECKS, LineRole
-from ...frameworks.purposes import ANY_WRAPPER
+from ...frameworks.lookup import ANY_WRAPPER
 from ...verdict.kinds import REPLICA_DRIFT
 from ...verdict.verdict import Facts, Finding, Side, name_ranks
 from ..evidence import Evidence

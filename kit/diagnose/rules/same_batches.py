@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...format.training import LineRole, PassEntry
-from ...frameworks.purposes import cures_of_package
+from ...frameworks.lookup import cures_of_package
 from ...verdict.kinds import SAME_BATCHES
 from ...verdict.verdict import Finding, Side, name_ranks
 from ..evidence import Evidence

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...format.training import LineRole
-from ...frameworks.purposes import cures_of_package
+from ...frameworks.lookup import cures_of_package
 from ...verdict.kinds import SAME_SEED
 from ...verdict.verdict import Finding, name_ranks
 from ..evidence import Evidence

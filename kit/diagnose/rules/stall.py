@@ -11,7 +11,7 @@ import numpy as np
 from ...format.frames import Stack
 from ...format.launch import Outcome
 from ...format.records import State
-from ...frameworks.purposes import DATA_PREPARATION
+from ...frameworks.lookup import DATA_PREPARATION
 from ...model.collective import Collective
 from ...model.recording import Attempt
 from ...model.trace import Trace
@@ -19,8 +19,8 @@ from ...verdict.kinds import MISMATCH, STALL, TIMEOUT, Severity
 from ...verdict.rank_names import name_ranks
 from ...verdict.verdict import Finding, Mark, Place, Side
 from ..evidence import Conclusion, Evidence
-from ..out_of_step import explain_divergence
-from ..waits import Waits
+from ..explain.out_of_step import explain_divergence
+from ..proof.waits import Waits
 from ..wording import distinct, doing, library_call, most_telling, side_of, stack_places, verb, worth_showing
 
 REPORT_AFTER_S = 10.0

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from ...format.frames import Frame
 from ...format.training import ScoreEntry
-from ...frameworks.purposes import ANY_SCORE_REDUCTION
+from ...frameworks.lookup import ANY_SCORE_REDUCTION
 from ...verdict.kinds import UNSYNCED_VALUE
 from ...verdict.verdict import Finding
 from ..audit import LoggedValue

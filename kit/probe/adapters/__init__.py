@@ -4,7 +4,7 @@ from .accelerate import ACCELERATE
 from .fabric import FABRIC
 from .fsdp import FSDP
 from .hugging_face import HUGGING_FACE
-from .lightning_setup import LIGHTNING
+from .lightning import LIGHTNING
 from .pipelining import PIPELINING
 from .pytorch import PYTORCH
 from .torchmetrics import TORCHMETRICS

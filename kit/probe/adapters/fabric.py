@@ -1,7 +1,7 @@
 """Lightning Fabric, whose hardware is chosen as a Trainer's is."""
 
 from .adapter import Adapter
-from .lightning_setup import REMAKES_LOADERS, SAMPLED_ROWS, follow_hardware_options
+from .lightning import REMAKES_LOADERS, SAMPLED_ROWS, follow_hardware_options
 
 _PACKAGES = ("lightning.fabric", "lightning_fabric")
 FABRIC = Adapter(

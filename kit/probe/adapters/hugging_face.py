@@ -29,7 +29,7 @@ class _HuggingFaceLabels:
         """`module` is transformers.trainer."""
         import torch
 
-        from .steering import WatchedFlag
+        from .flags import WatchedFlag
 
         recorder, loops, callbacks = self._recorder, self._loops, sys.modules["transformers.trainer_callback"]
         follow, begin_step = recorder.guarded(self._follow), recorder.guarded(self._begin_step)

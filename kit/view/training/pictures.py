@@ -6,13 +6,13 @@ import math
 from functools import cached_property
 from typing import get_args
 
-from ...diagnose.diagnosis import Diagnosis
 from ...diagnose.evidence import Evidence
 from ...diagnose.training.drift import compare_weights
+from ...diagnosis import Diagnosis
 from ...verdict.kinds import Picture
-from .batches import draw_batches
+from .batch_chart import draw_batches
 from .chart import Chart
-from .drift import draw_drift
+from .drift_chart import draw_drift
 from .step_times import draw_step_times
 
 _FEWEST_STEPS = 3

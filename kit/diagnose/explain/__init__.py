@@ -1,0 +1,1 @@
+"""Where two sets of ranks diverged, and why."""

@@ -1,0 +1,154 @@
+"""Puts a name to a divergence: what one rank did that the other did not, what to do, and whether the fix cures it."""
+
+from __future__ import annotations
+
+from ...frameworks.lookup import cures_for
+from ...model import purposes
+from ...model.collective import Collective, Communicator
+from ...verdict.rank_names import name_ranks
+from ..proof.disagreements import requirement
+from ..wording import doing, or_the_fix, payload
+from .divergence import earlier_in_program, fork_of
+from .guards import surely_guarded
+from .rank_sets import Cause, RankSet
+from .short_loops import shorter_loop
+from .skips import SAME_KEYS, SAME_ORDER, Skip
+from .split_models import different_modules, different_schedules
+from .steering import flag_on_some_ranks, monitor_on_some_ranks, validates_at_other_steps
+
+_MESSAGES = "give each send a receive with the same tag, and do not let both ends block in one first"
+
+
+def name_cause(first: RankSet, second: RankSet, extra: Collective | None) -> Cause:
+    """`extra` is the one of their two collectives that the other rank skipped, if the alignment shows that."""
+    contrast = _contrast(first, second)
+    for rank_set in (first, second):
+        if rank_set.purpose == purposes.SIGNAL:
+            return Cause(contrast, cures_for(rank_set.trace).own_handler, rank_set)
+    guarded = surely_guarded(first, second) if _can_have_skipped(first, second) else None
+    if cause := _loops_differ(first, second, is_guarded=bool(guarded)):
+        return cause
+    if guarded:
+        return _skipped_or_reordered(first, second, guarded, contrast)
+    if any(collective.purpose.is_schedule for collective in _collectives(first, second)):
+        return different_schedules(first, second) or _stages_out_of_step(first, second, contrast)
+    if any(collective.traits.is_message for collective in _collectives(first, second)):
+        return Cause(contrast, _MESSAGES)
+    culprit = _culprit(first, second, extra)
+    return (
+        different_modules(first, second, culprit, contrast)
+        or (None if extra else _different_arguments(first, second))
+        or _skipped_or_reordered(first, second, culprit, contrast)
+    )
+
+
+def _collectives(*rank_sets: RankSet) -> list[Collective]:
+    return [rank_set.collective for rank_set in rank_sets if rank_set.collective]
+
+
+def _can_have_skipped(first: RankSet, second: RankSet) -> bool:
+    """Sends, receives and subgroups are under tests of the rank by design, unless a framework issues them."""
+    issued = [collective for collective in _collectives(first, second) if collective.purpose.kind != "meeting"]
+    if any(collective.purpose.cure for collective in issued):
+        return True
+    if any(collective.traits.is_message for collective in issued):
+        return False
+    communicators = {collective.communicator for collective in issued}
+    return len(communicators) == 1 and len(communicators.pop().ranks) == first.trace.world
+
+
+def _loops_differ(first: RankSet, second: RankSet, is_guarded: bool) -> Cause | None:
+    """A call under a test of the rank can look like one more round of a loop, and is the likelier cause."""
+    for rule in (flag_on_some_ranks, monitor_on_some_ranks, shorter_loop, validates_at_other_steps):
+        if is_guarded and rule is shorter_loop:
+            continue
+        if cause := rule(first, second) or rule(second, first):
+            return cause
+    return None
+
+
+def _contrast(first: RankSet, second: RankSet) -> str:
+    """What each is doing and, where that reads the same, what tells the two apart."""
+    ours, theirs = first.collective, second.collective
+    here, there = _tell_apart(ours, theirs) if ours and theirs and doing(ours) == doing(theirs) else ("", "")
+    return f"{first.is_doing} {here}".rstrip() + f" while {second.is_doing} {there}".rstrip()
+
+
+def _tell_apart(ours: Collective, theirs: Collective) -> tuple[str, str]:
+    if ours.communicator != theirs.communicator:
+        return _tell_groups_apart(ours.communicator, theirs.communicator)
+    fork = fork_of(ours.site, theirs.site)
+    if fork and fork[0].user:
+        return f"on line {fork[0].line}", f"on line {fork[1].line}"
+    for here, there in zip(_details(ours), _details(theirs), strict=True):
+        if here != there:
+            return f"({here})" if here else "", f"({there})" if there else ""
+    return "", ""
+
+
+def _tell_groups_apart(first: Communicator, second: Communicator) -> tuple[str, str]:
+    if first.name == second.name and first.backend != second.backend:
+        return f"on {first.backend}", f"on {second.backend}"
+    return f"in group {first.name}", f"in group {second.name}"
+
+
+def _details(collective: Collective) -> tuple[str, ...]:
+    callers = (f"from {frame.function}" for frame in reversed(collective.site.stack) if "/torch/" not in frame.file)
+    return collective.where, collective.op, payload(collective), next(callers, "")
+
+
+def _culprit(first: RankSet, second: RankSet, extra: Collective | None) -> RankSet | None:
+    """The one of the two that issued something which the other did not."""
+    ours, theirs = first.collective, second.collective
+    # The backend's waits follow the loops, so it is the other rank that is out of step.
+    if not ours or first.kind == "meeting":
+        return second
+    if not theirs or second.kind == "meeting":
+        return first
+    # Two ranks that swapped two collectives align either way, so the program's order goes first where it is sure.
+    earlier, is_sure = earlier_in_program(ours, theirs)
+    if is_sure or not extra:
+        extra = earlier
+    if not extra:
+        return None
+    return first if extra.rank == ours.rank else second
+
+
+def _skipped_or_reordered(first: RankSet, second: RankSet, culprit: RankSet | None, contrast: str) -> Cause:
+    if culprit and culprit.collective:
+        return Skip(culprit, culprit.collective, second if culprit is first else first, contrast).cause()
+    if first.kind == second.kind == "log":
+        return Cause(contrast, or_the_fix(SAME_KEYS), fixed_by_backend=True)
+    return Cause(contrast, SAME_ORDER)
+
+
+def _stages_out_of_step(first: RankSet, second: RankSet, contrast: str) -> Cause:
+    inside = [rank_set for rank_set in (first, second) if rank_set.purpose and rank_set.purpose.is_schedule]
+    if len(inside) == 1:
+        return _skipped_or_reordered(first, second, inside[0], contrast)
+    same_schedule = cures_for(first.trace, second.trace).same_schedule
+    return Cause(contrast, f"{same_schedule}, and call step() and eval() on every stage in the same order")
+
+
+def _different_arguments(first: RankSet, second: RankSet) -> Cause | None:
+    ours, theirs = first.collective, second.collective
+    if not ours or not theirs:
+        return None
+    if (ours.op, ours.purpose, ours.communicator) != (theirs.op, theirs.purpose, theirs.communicator):
+        return None
+    if payload(ours) == payload(theirs) and requirement(ours) == requirement(theirs) and not ours.traits.is_uneven:
+        return None
+    what = ours.op + ("" if first.kind == "script" else f" ({doing(ours)})")
+    has = "" if ours.traits.is_uneven else "has "
+    headline = (
+        f"{what} {has}{payload(ours)} on {name_ranks(first.ranks)}, but {payload(theirs)} on {name_ranks(second.ranks)}"
+    )
+    if first.kind == "log" and not ours.site.metric:
+        advice = or_the_fix("log the value as a float on every rank")
+        return Cause(headline, advice, fixed_by_backend=True, shows_sizes=True)
+    advice = "pass the same element count, dtype and root on every rank: pad the tensors, or use all_gather_object"
+    if ours.site.metric:
+        advice = "update the metric on every rank, so that its states have the same dtype and dimensions everywhere"
+    elif first.kind in ("gradients", "model", "framework"):
+        advice = "build the same model on every rank, and use the same parameters in each step"
+    return Cause(headline, ours.purpose.size_cure or advice, shows_sizes=True)

@@ -1,0 +1,70 @@
+"""Causes that are particular to a model which is split over the ranks: into shards, or a pipeline's stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...format.loops import PipelineEntry
+from ...frameworks.lookup import cures_for
+from ...model.collective import Collective
+from ...model.purposes import BACKWARD_SHARDS, FORWARD_SHARDS, GRADIENTS
+from ...model.trace import Trace
+from ...verdict.rank_names import name_ranks
+from ..wording import places_at
+from .rank_sets import Cause, RankSet
+
+_BACKWARD = (BACKWARD_SHARDS, GRADIENTS)
+
+
+def different_modules(first: RankSet, second: RankSet, likely: RankSet | None, contrast: str) -> Cause | None:
+    """In one step, the ranks move different modules' shards. `likely` is the one that the program's order suspects."""
+    ours, theirs = first.collective, second.collective
+    if not ours or not theirs or ours.moment != theirs.moment:
+        return None
+    same_modules = cures_for(first.trace, second.trace).same_modules
+    for ahead, forward, behind, backward in ((first, ours, second, theirs), (second, theirs, first, ours)):
+        if forward.purpose == FORWARD_SHARDS and backward.purpose in _BACKWARD:
+            if not _has_begun_again(ahead.trace, forward):
+                return Cause(contrast, same_modules, ahead)
+            step = f" in step {forward.moment.step}" if forward.moment.step else ""
+            headline = f"{name_ranks(ahead.ranks)} ran no backward pass{step}, and began another forward pass"
+            return Cause(headline, BACKWARD_SHARDS.cure, behind, blames_other=True)
+    is_sharded = {ours.purpose, theirs.purpose} <= {FORWARD_SHARDS, *_BACKWARD}
+    if is_sharded and ours.site.attribute != theirs.site.attribute:
+        return Cause(contrast, same_modules, likely)
+    return None
+
+
+def _has_begun_again(trace: Trace, gather: Collective) -> bool:
+    """Whether the rank has gathered this module once already since its last backward pass."""
+    for earlier in map(trace.collective, range(gather.index - 1, -1, -1)):
+        if earlier.purpose in _BACKWARD or earlier.moment != gather.moment:
+            break
+        if earlier.site == gather.site:
+            return True
+    return False
+
+
+def _pipeline_of(trace: Trace) -> PipelineEntry | None:
+    return next(iter(trace.fingerprints.of(PipelineEntry)), None)
+
+
+def different_schedules(first: RankSet, second: RankSet) -> Cause | None:
+    ours, theirs = _pipeline_of(first.trace), _pipeline_of(second.trace)
+    if not ours or not theirs or ours.microbatches == theirs.microbatches:
+        return None
+    headline = (
+        f"the pipeline has {ours.microbatches} micro-batches on {name_ranks(first.ranks)}, "
+        f"but {theirs.microbatches} on {name_ranks(second.ranks)}"
+    )
+    lines = places_at(ours.made_at, first.ranks, "made here") + places_at(theirs.made_at, second.ranks, "made here")
+    return Cause(headline, cures_for(first.trace, second.trace).same_schedule, places=lines)
+
+
+def stage_notes(traces: Iterable[Trace]) -> list[str]:
+    pipelines = [(trace.rank, entry) for trace in traces if (entry := _pipeline_of(trace))]
+    parts = [
+        f"rank {rank} runs stage{'s' if entry.stages[1:] else ''} {', '.join(map(str, entry.stages))}"
+        for rank, entry in pipelines
+    ]
+    return [f"of the pipeline's {pipelines[0][1].length} stages, {' and '.join(parts)}"] if parts else []

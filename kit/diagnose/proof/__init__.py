@@ -1,0 +1,1 @@
+"""Whether the ranks can ever move again: the wait graph, and the decider."""

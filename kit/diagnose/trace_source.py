@@ -1,0 +1,39 @@
+"""The traces in a run folder, as a source."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..reader.inputs import Inputs
+from ..reader.rank_output import end_of, read_output
+from ..reader.text_files import BLOCK_BYTES, start_of
+from ..verdict.verdict import Verdict
+from .judge import judge
+from .source import Source
+
+
+class TraceSource(Source):
+    name = "run"
+
+    @classmethod
+    def read(cls, inputs: Inputs) -> Source | None:
+        return cls(inputs.paths, inputs.run) if inputs.run else None
+
+    def judge(self) -> Verdict:
+        return judge(self.recording)
+
+    def excerpts(self, most_bytes: int) -> Iterator[str]:
+        folders = self.paths if self.recording.launches else []
+        found = (log for folder in folders for name in ("rank*.log", "launch-*.log") for log in folder.rglob(name))
+        logs = list(filter(Path.is_file, found))
+        share = max(most_bytes // max(2 * len(logs), 1), BLOCK_BYTES)
+        for log in logs:
+            with contextlib.suppress(OSError):
+                yield start_of(log, share)
+                if log.stat().st_size > share:
+                    yield end_of(log, share)
+
+    def output(self, rank: int) -> str:
+        return read_output(self.paths[0], rank)

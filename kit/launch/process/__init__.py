@@ -1,0 +1,1 @@
+"""The job's processes: their start, their output, their signals and their end."""

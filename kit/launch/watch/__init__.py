@@ -1,0 +1,1 @@
+"""Reads a running job's traces, and acts on what is found."""

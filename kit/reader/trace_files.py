@@ -1,0 +1,150 @@
+"""Reads one rank's trace, while it is being written or afterwards. A damaged trace is read up to the damage."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import RanktraceError
+from ..format import files, records
+from ..format.entries import Whereabouts
+from ..format.moment import STAGES, Moment
+from ..format.records import DeviceWait, RankFlag, State
+from ..model.collective import Site
+from ..model.trace import CALL_DTYPE, VALUE_DTYPE, Trace
+from . import format_1
+from .decoding import DAMAGE, read_record
+from .exits import choose_failure
+from .fingerprints import DAMAGED, read_fingerprints
+from .rings import RingContents, UnreadableTraceError, has_impossible_time, read_ring
+from .table import EntryPool, TraceTable
+
+_HEARTBEAT = records.packer(records.HEARTBEAT)
+_CALL_DTYPES = {1: format_1.CALL_DTYPE_1, 2: CALL_DTYPE}
+_VALUE_DTYPES = {1: VALUE_DTYPE, 2: VALUE_DTYPE}
+
+
+class TraceReader:
+    def __init__(self, table: Path, pool: EntryPool) -> None:
+        self.path = table
+        self._calls = table.with_suffix(files.CALLS_SUFFIX)
+        self._table, self._structure = TraceTable(table, pool), pool.structure
+
+    def read(
+        self,
+        tail: int | None = None,
+        values: int | None = None,
+        until: dict[str, int] | None = None,
+        training: int | None = None,
+    ) -> Trace:
+        """Read the last `tail` collectives, `values` values and `training` steps and weights, or all.
+
+        `until` says when each launch was stopped.
+        """
+        table = self._table
+        try:
+            # Records first: the table entries that they refer to were written before them.
+            calls = read_ring(self._calls, _CALL_DTYPES, tail)
+            logged = read_ring(self.path.with_suffix(files.VALUES_SUFFIX), _VALUE_DTYPES, values)
+            fingerprints, are_damaged = read_fingerprints(self.path, training)
+            table.catch_up()
+        except OSError as error:
+            raise UnreadableTraceError(f"{Path(error.filename or self.path).name}: {error.strerror}") from None
+        if not table.process:
+            raise UnreadableTraceError(f"{self.path.name} does not say which rank it belongs to")
+        valid = _valid_part(calls.records, site=len(table.sites), signature=len(table.signatures))
+        trace = Trace(
+            table.process,
+            calls=format_1.upgrade_calls(valid) if calls.format == 1 else valid,
+            values=_valid_part(logged.records, key=len(table.keys)),
+            sites=list(table.sites),
+            signatures=list(table.signatures),
+            contexts=dict(enumerate(table.contexts)),
+            keys=list(table.keys),
+            dropped_calls=calls.dropped,
+            dropped_values=logged.dropped,
+            fingerprints=replace(fingerprints, entries=list(table.training)),
+            creations=list(table.creations),
+            monitors=list(table.monitors),
+            limits=[limit.text for limit in table.limits if not limit.incomplete],
+            incomplete=next((limit.text for limit in table.limits if limit.incomplete), ""),
+            path=self.path.with_suffix(""),
+        )
+        if are_damaged:
+            trace.limits.append(DAMAGED)
+        lost = len(trace.calls) < len(calls.records) or len(trace.values) < len(logged.records)
+        if calls.header[records.FAULT_OFFSET]:
+            trace.incomplete = "the probe stopped recording"
+        elif table.damage or calls.cut or logged.cut or lost:
+            trace.incomplete = table.damage or "its files are cut off or damaged"
+        self._add_heartbeat(trace, calls)
+        stop = (until or {}).get(trace.process.launch)
+        self._add_exit(trace, stop)
+        if stop:
+            _undo_after(trace, stop)
+        if calls.format == 1:
+            format_1.add_contexts(trace)
+        return trace
+
+    def is_blocked(self) -> bool:
+        """Reads the heartbeat alone."""
+        with contextlib.suppress(OSError, struct.error), open(self._calls, "rb", buffering=0) as file:
+            flags = _HEARTBEAT.unpack_from(file.read(records.HEADER_SIZE), records.HEARTBEAT_OFFSET)[2]
+            return bool(flags & RankFlag.BLOCKED)
+        return False
+
+    def _add_heartbeat(self, trace: Trace, calls: RingContents) -> None:
+        heartbeat = trace.heartbeat
+        time, site, flags, *moment, count, device_wait = _HEARTBEAT.unpack_from(calls.header, records.HEARTBEAT_OFFSET)
+        if time and moment[1] < len(STAGES):
+            heartbeat.moment = Moment(*moment)
+        is_current = count == trace.recorded or calls.format == 1
+        heartbeat.flags = flags if is_current else flags & ~int(RankFlag.BLOCKED)
+        if is_current and device_wait < len(DeviceWait):
+            heartbeat.device_wait = DeviceWait(device_wait)
+        # Records show life too, and a rank may die before its first heartbeat.
+        heartbeat.time = max(time, trace.process.started, *map(int, trace.calls["start"][-1:]))
+        hook = trace.sites[site].hook if site < len(trace.sites) else ""
+        heartbeat.whereabouts = Site(hook=hook)
+        with contextlib.suppress(OSError, RanktraceError, *DAMAGE):
+            where = read_record(self.path.with_suffix(files.WHERE_SUFFIX), Whereabouts)
+            stack = self._structure.stack(where.stack)
+            heartbeat.rests = {where.earlier_count: self._structure.stack(where.earlier_stack), where.count: stack}
+            if where.count == trace.recorded:
+                heartbeat.whereabouts = Site(stack, hook)
+
+    def _add_exit(self, trace: Trace, stop: int | None) -> None:
+        table = self._table
+        choose_failure(trace, [failure for failure in table.failures if not stop or failure.time <= stop])
+        began: dict[str | None, int] = {}  # by the group's name, or None for all groups
+        for destroyed, site, time in table.destructions:
+            if not stop or time <= stop:
+                began.setdefault(destroyed.name if destroyed else None, time)
+                trace.exit.left_at = site
+        for communicator in table.communicators:
+            if (name := communicator.name if communicator.name in began else None) in began:
+                trace.exit.destroyed[communicator] = began[name]
+
+
+def _undo_after(trace: Trace, stop: int) -> None:
+    """What happened after the launcher began to stop the job is the launcher's doing, so it is left out."""
+    if trace.heartbeat.time > stop:
+        trace.heartbeat.flags &= ~int(RankFlag.EXITING)
+    later = np.flatnonzero(trace.calls["start"] > stop)
+    calls = trace.calls = trace.calls[: later[0]] if len(later) else trace.calls
+    undone = (calls["end"] > stop) & (calls["state"] == State.FAILED)
+    calls["state"][undone], calls["end"][undone], calls["waiter"][undone] = State.WAITING, 0, calls["thread"][undone]
+    trace.values = trace.values[trace.values["time"] <= stop]
+
+
+def _valid_part(found: np.ndarray, **limits: int) -> np.ndarray:
+    damaged = has_impossible_time(found) | (found["stage"] >= len(STAGES))
+    if "state" in (found.dtype.names or ()):
+        damaged |= (found["state"] < min(State)) | (found["state"] > max(State))
+    for name, limit in limits.items():
+        damaged |= found[name] >= limit
+    return found[: damaged.argmax()] if damaged.any() else found

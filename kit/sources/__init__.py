@@ -1,1 +1,0 @@
-"""Reads run folders, logs and Flight Recorder dumps into the model."""

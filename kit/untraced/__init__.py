@@ -1,0 +1,1 @@
+"""Jobs that ranktrace did not start. Each source reads its evidence, judges it and states its limits."""

@@ -1,0 +1,1 @@
+"""PyTorch Flight Recorder's dumps."""

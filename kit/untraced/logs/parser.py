@@ -1,0 +1,173 @@
+"""Turns the lines of one file into events."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from pathlib import Path
+
+from ...frameworks.lookup import is_in_launcher
+from . import launcher_lines, torch_lines, tracebacks
+from .blocks import Keywords, LogBlock
+from .events import (
+    DesyncReport,
+    ErrorKind,
+    Exited,
+    ExitSource,
+    GroupProgress,
+    LogEvent,
+    LogLine,
+    Noted,
+    Raised,
+    Sign,
+    Speaker,
+    TimedOut,
+    WorldSize,
+)
+from .prefixes import file_speaker, split_line
+from .tracebacks import TracebackReader, watchdog_frame
+
+_LONGEST_QUOTE = 300
+_LINES_A_FRAME = 5
+_MOST_SPEAKERS = 1 << 16
+PATTERNS = (*torch_lines.PATTERNS, *launcher_lines.PATTERNS)
+KEYWORDS = Keywords(
+    rare={*tracebacks.WORDS, *(pattern.word for pattern in PATTERNS if not pattern.is_common)},
+    common={pattern.word for pattern in PATTERNS if pattern.is_common},
+)
+_ANY_WORD = re.compile("|".join(sorted({re.escape(pattern.word) for pattern in PATTERNS})))
+_PROGRESS = re.compile(r"(?:[Ll]oss|[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Uu]pdate|[Bb]atch)\W{1,4}\d|it/s|s/it")
+_FROM_TRAINING = re.compile(
+    r"NCCL INFO|ProcessGroupNCCL\.|\[c10d\]|torch/distributed/\w+\.py|slurmstepd:|loss\W{1,4}\d"
+)
+_PART_OF_FAILURE = re.compile(
+    r"^\s*(\[[EF]\d* |frame #|File \"|Traceback|Exception raised|terminate called|what\(\)|#\d|'$)|^\s\s|Error"
+)
+# Signs that any program's log may have.
+_WEAK_SIGNS = (Sign.HOST_OOM, Sign.SIGNAL, Sign.STORE_TIMEOUT, Sign.START)
+
+
+class LogParser:
+    def __init__(self, path: Path) -> None:
+        self.path, self.default = path, file_speaker(path)
+        self.events: list[LogEvent] = []
+        self.speakers: set[Speaker] = set()
+        self.progress = 0
+        self.starts_in_failure = False  # as the output of `tail` does
+        self._has_lead_in = False
+        self._file, self._time, self._is_training = str(path), 0, False
+        self._orders = itertools.count(1)
+        self._tracebacks = TracebackReader()
+        self._said = Counter[Speaker]()
+        self._summary_ranks: dict[Speaker, tuple[int, int, int]] = {}  # as which of its lines, rank, local rank
+        self._relayed: dict[Speaker, tuple[int, Exited]] = {}
+        self._timeouts: dict[int | None, TimedOut] = {}
+        self._stack_of: TimedOut | None = None
+
+    @property
+    def is_a_jobs(self) -> bool:
+        return (
+            self._is_training
+            or any(speaker.rank is not None for speaker in self.speakers)
+            or any(map(_tells, self.events))
+        )
+
+    def feed(self, block: LogBlock) -> None:
+        for number, text in enumerate(block.content.decode(errors="replace").split("\n"), block.first_line):
+            for speaker, message, time in split_line(text, self.default):
+                self._time = time or self._time
+                order = next(self._orders)
+                self._read(LogLine(self._file, number, message, speaker, self._time, bool(time), order, self.progress))
+
+    def _read(self, line: LogLine) -> None:
+        text, speaker = line.text, line.speaker
+        if not text.strip():
+            return
+        if len(self.speakers) < _MOST_SPEAKERS:
+            self.speakers.add(speaker)
+            self._said[speaker] += 1
+        found: list[LogEvent] = []
+        if _ANY_WORD.search(text):
+            found = [event for pattern in PATTERNS if pattern.word in text for event in pattern.events(line)]
+        if raised := self._tracebacks.read(line):
+            found.append(raised)
+            self._relay(raised)
+        if not self._has_lead_in and not self.starts_in_failure:
+            self._read_start(line, found)
+        self._is_training = self._is_training or bool(_FROM_TRAINING.search(text))
+        for event in found:
+            self._add(event, raised)
+        if found:
+            line.text = text.strip()[:_LONGEST_QUOTE]
+        else:
+            self._read_context(line)
+
+    def _read_start(self, line: LogLine, found: list[LogEvent]) -> None:
+        """The first line may be the end of any other, so it counts only if it is known."""
+        signs = {event.sign for event in found if isinstance(event, Noted)}
+        if Sign.WAITED in signs or any(isinstance(event, TimedOut | GroupProgress | DesyncReport) for event in found):
+            self.starts_in_failure = True
+        elif not _PART_OF_FAILURE.search(line.text):
+            is_known = Sign.START in signs or any(isinstance(event, WorldSize) for event in found)
+            self._has_lead_in = is_known or line.order > 1 or bool(_PROGRESS.search(line.text))
+
+    def _read_context(self, line: LogLine) -> None:
+        text, speaker = line.text, line.speaker
+        if "(local_rank: " in text and (found := launcher_lines.SUMMARY_RANK.search(text)):
+            # Two in a row are of two nodes' summaries, mixed, and the exit codes that follow could be either's.
+            if self._summary_ranks.pop(speaker, (-1,))[0] != self._said[speaker] - 1:
+                self._summary_ranks[speaker] = self._said[speaker], int(found[1]), int(found[2])
+        elif "Stack trace of the failed collective:" in text:
+            self._stack_of = self._timeouts.get(speaker.rank)
+        elif self._stack_of and (frame := watchdog_frame(text)):
+            self._stack_of.stack = (frame, *self._stack_of.stack[-99:])
+        else:
+            self._stack_of = None
+            if not text.startswith("    ") and _PROGRESS.search(text):
+                self.progress += 1
+
+    def _add(self, event: LogEvent, raised: Raised | None) -> None:
+        line, speaker = event.line, event.line.speaker
+        if event.rank is None and not isinstance(event, Exited):
+            event.rank = speaker.rank
+        if isinstance(event, TimedOut):
+            event.stack = raised.stack if raised else ()
+            self._timeouts[speaker.rank] = event
+        elif isinstance(event, Exited):
+            self._add_exit(event)
+        elif isinstance(event, DesyncReport) and event.op:  # A row of the snapshot, under its heading.
+            above = self.events[-1] if self.events else None
+            if not isinstance(above, DesyncReport) or above.line.order != line.order - 1 or not above.joined:
+                return
+            event.sequence = above.sequence
+        elif isinstance(event, Raised) and is_in_launcher(event.stack):
+            self.events.append(Noted(line, Sign.LAUNCHER))
+        self.events.append(event)
+
+    def _add_exit(self, event: Exited) -> None:
+        speaker = event.line.speaker
+        if event.source is ExitSource.SUMMARY:
+            said, rank, local_rank = self._summary_ranks.pop(speaker, (-1, 0, 0))
+            if said == self._said[speaker] - 1:
+                event.rank, event.local_rank = rank, local_rank
+        if event.source in (ExitSource.SUMMARY, ExitSource.SPAWN):
+            self._relayed[speaker] = self._said[speaker], event
+
+    def _relay(self, raised: Raised) -> None:
+        """torchrun's summary, with `@record`, and `mp.spawn` print a rank's traceback under its number."""
+        speaker = raised.line.speaker
+        said, exited = self._relayed.pop(speaker, (0, None))
+        is_under_it = self._said[speaker] - said <= _LINES_A_FRAME * (len(raised.stack) + 1)
+        is_a_ranks = raised.kind is not ErrorKind.CHILD and not is_in_launcher(raised.stack)
+        if exited and is_under_it and raised.stack and is_a_ranks:
+            raised.is_relayed, raised.is_uncaught = exited.status > 0, True
+            raised.line.speaker = speaker._replace(local_rank=exited.local_rank, rank=exited.rank)
+
+
+def _tells(event: LogEvent) -> bool:
+    if isinstance(event, Raised):
+        return any("/torch/" in frame.file for frame in event.stack) or "CUDA" in event.message
+    if isinstance(event, Exited):
+        return event.pid is not None or event.task is not None
+    return not isinstance(event, Noted) or event.sign not in _WEAK_SIGNS

@@ -1,0 +1,92 @@
+"""Takes a line apart into messages, and each message from the prefixes that say who printed it and when."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from .events import Speaker
+
+_LONGEST_MESSAGE = 3000
+_MOST_PREFIXES = 8
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\ufeff\x00]+")
+# A message can begin after a progress bar, or in the middle of another's.
+_NEXT_MESSAGE = re.compile(r"\[(?<!\]:\[)(?:rank\d+\]:|[EWF]\d{0,4} [\w:. ]+\.[ch]pp:\d+\])|what\(\):")
+_PREFIX = re.compile(
+    r"\[rank(?P<rank>\d{1,6})\]:"
+    r"|\[[a-z_]+(?P<local>\d{1,3})\]:"  # torchrun --tee
+    r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?[ \t]"
+    r"| {0,5}(?P<task>\d{1,6}):(?: |$)"  # srun --label
+    r"|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>: ?"
+    r"|(?P<node>\[pod/[^\]]+\]|\([\w. ]+ pid=\d+[^()]*\)|[\w.-]+ +\||[a-z\d][a-z\d.-]*\d:|\[[a-z][\w.-]*\d\]) "
+)
+_CLOCK = re.compile(r"(?:\b[EWIF](\d\d?)(\d\d) |\d{4}-(\d\d)-(\d\d)[T _])(\d\d):(\d\d):(\d\d)")
+_TORCHRUN_FILE = re.compile(r"(.*)/attempt_(\d{1,6})/(\d{1,3})/[^/]+$")
+_TASK_FILE = re.compile(r"^[\d_]+_(\d{1,6})_log\.|(?<!node.)(?<!node)(?<!local.)rank[_-]?(\d{1,6})(?!\d)")
+
+
+def file_speaker(path: Path) -> Speaker:
+    """torchrun and submitit write a file for each rank. A `rank3.log` counts as a task's: it may be a whole node's."""
+    if found := _TORCHRUN_FILE.match(path.absolute().as_posix()):
+        return Speaker(found[1], local_rank=int(found[3]))
+    found = _TASK_FILE.search(path.name)
+    return Speaker(task=int(found[1] or found[2]) if found else None)
+
+
+def file_attempt(path: Path) -> int | None:
+    found = _TORCHRUN_FILE.match(path.absolute().as_posix())
+    return int(found[2]) if found else None
+
+
+def split_line(line: str, default: Speaker) -> Iterator[tuple[Speaker, str, int]]:
+    """Each message, with its speaker and its timestamp, or 0 for none."""
+    for redraw in _COLOUR.sub("", line).split("\r"):
+        if not redraw:
+            continue
+        speaker, text = _strip(redraw, default)
+        # Prefixes are put before a line, not before each redraw. Only torch's own belongs to the message.
+        default = speaker if speaker.rank is None else speaker._replace(rank=None)
+        time, start = _time(redraw), 0
+        for found in _NEXT_MESSAGE.finditer(text, 1):
+            if start:
+                yield _later_message(text[start : found.start()], default, time)
+            else:
+                yield speaker, text[: min(found.start(), _LONGEST_MESSAGE)], time
+            start = found.start()
+        yield _later_message(text[start:], default, time) if start else (speaker, text[:_LONGEST_MESSAGE], time)
+
+
+def _later_message(text: str, speaker: Speaker, time: int) -> tuple[Speaker, str, int]:
+    return *_strip(text[:_LONGEST_MESSAGE], speaker), time or _time(text)
+
+
+def _strip(text: str, speaker: Speaker) -> tuple[Speaker, str]:
+    node, task, local_rank, rank = speaker
+    at, has_task = 0, False
+    for _ in range(_MOST_PREFIXES):
+        found = _PREFIX.match(text, at)
+        if not found or (rank is not None and not found["rank"]):
+            break
+        at = found.end()
+        if found["rank"]:  # With `--role rank`, torchrun's local rank comes first and looks the same.
+            rank = int(found["rank"])
+        elif found["local"]:
+            local_rank = int(found["local"])
+        elif found["node"]:
+            node = found["node"]
+        elif found.lastgroup and not has_task:
+            task, has_task = int(found[found.lastgroup]), True
+    return (_speaker(node, task, local_rank, rank) if at else speaker), text[at:]
+
+
+_speaker = lru_cache(maxsize=1 << 14)(Speaker)
+
+
+def _time(text: str) -> int:
+    found = _CLOCK.search(text, 0, 120) if text.count(":") > 1 else None
+    if not found:
+        return 0
+    month, day, hour, minute, second = map(int, filter(None, found.groups()))
+    return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second

@@ -1,0 +1,162 @@
+"""The exception or the kill that came first."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....format import backend_errors
+from ....format.launch import Outcome
+from ....verdict.verdict import Facts, Side
+from ..events import GOES_ON, Earliest, ErrorKind, Exited, LogAttempt, LogEvent, Raised, Sign, Signalled
+from .quotes import RERUN, LogConclusion, cite, conclusion, op_of, quoting, ranks_of, shortened, timeout_sides, who
+from .timeouts import first_timeouts
+
+_STAMP = re.compile(r"\[E\d")
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_HOST_MEMORY = "ask for more host memory, or use less: fewer data loader workers, or no whole checkpoint on every rank"
+_GPU_MEMORY = "use less GPU memory on that rank: a smaller or shorter batch, activation checkpointing, or sharding"
+
+
+def first_exception(attempt: LogAttempt) -> LogConclusion | None:
+    raised = _fatal_exceptions(attempt)
+    if not raised:
+        return None
+    first = raised[0]
+    same = [
+        error for error in raised if (error.name, error.stack[-1:]) == (first.name, first.stack[-1:]) or error is first
+    ]
+    same = [error for error in same if error.rank is not None] or _placed_by_exits(attempt, same)
+    name = first.name.rpartition(".")[2]
+    what = f"raised {name}" if name else "failed"
+    message = backend_errors.gist(first.message)
+    if not backend_errors.nccl_cause(first.message):
+        message = shortened(message, 120)
+    headline = f"crash: {who(same)} {what}" + (f": {message}" if message else "")
+    notes = [] if ranks_of(same) else ["the log does not show which rank it was"]
+    notes += [f"host memory ran out: {cite(noted)}" for noted in attempt.noted(Sign.HOST_OOM)[:1]]
+    if other := next((error for error in raised if error.name != first.name), None):
+        notes.append(f"{who([other])} failed too: {cite(other)}")
+    after = consequences(attempt)
+    help = "fix this error" + (": the other ranks only waited for that rank, or lost it" if after else "")
+    if "CUDA out of memory" in first.message or name == "OutOfMemoryError":
+        help = _GPU_MEMORY
+    sides = [quoting(same, detail=f"{what} first", stack=first.stack), *after]
+    outcome, finding = conclusion(Outcome.CRASHED, headline, sides, help, ranks_of(same), notes)
+    return outcome, replace(finding, facts=Facts(error=first.name))
+
+
+def _fatal_exceptions(attempt: LogAttempt) -> list[Raised]:
+    """A script prints tracebacks that it caught, too. Before torch 2.3 only what follows tells them apart."""
+    ending = Earliest([*attempt.stops, *attempt.waits])
+    ended_by_launcher = Earliest(attempt.all(Signalled))
+    signalled = attempt.signalled
+    killed = Earliest(exited for exited in attempt.exits if exited.status < 0 and exited.pid not in signalled)
+    own = [error for error in attempt.errors if error.kind is ErrorKind.OWN and not ending.precedes(error)]
+    own = [
+        error for error in own if error.is_relayed or not (ended_by_launcher.precedes(error) or killed.precedes(error))
+    ]
+    # A torch that stamps its watchdog's lines also marks each uncaught traceback of a rank.
+    would_be_marked = any(
+        timeout.line.speaker.rank is not None and _STAMP.match(timeout.line.text) for timeout in attempt.timeouts
+    )
+    is_last = [error for error in own if error.progress_after < GOES_ON and not would_be_marked]
+    fatal = [error for error in own if error.is_uncaught] or [error for error in is_last if error.is_top_level]
+    is_unexplained = not attempt.waits and any(exited.status > 0 for exited in attempt.exits)
+    if not fatal and is_unexplained:  # Hydra, for one, leaves out the top of the stack.
+        fatal = is_last or [error for error in own if error.is_top_level][-1:]
+    return sorted(fatal, key=lambda error: error.line.time) if all(error.line.time for error in fatal) else fatal
+
+
+def _placed_by_exits(attempt: LogAttempt, raised: list[Raised]) -> list[Raised]:
+    """A traceback without a prefix is that of a rank that exited with an error, if no other rank's could be."""
+    first = raised[0]
+    exits = [exited for exited in attempt.exits if exited.status > 0 and exited.rank is not None]
+    exits = [
+        exited for exited in exits if exited.line.speaker == first.line.speaker and exited.part == first.part
+    ] or exits
+    others = [error for error in attempt.errors if error.kind is ErrorKind.PEER or error.is_uncaught]
+    ranks = set(ranks_of(exits)) - set(ranks_of(others))
+    are_all_alike = len(ranks) <= len(raised) and all(error.rank is not None or error in raised for error in others)
+    if ranks and not attempt.timeouts and (len(ranks) == 1 or are_all_alike):
+        return [replace(first, rank=rank) for rank in sorted(ranks)]
+    return raised
+
+
+def first_kill(attempt: LogAttempt) -> LogConclusion | None:
+    """A process that a signal killed before anything else went wrong, or for memory, which SLURM reports late."""
+    memory = [*attempt.noted(Sign.HOST_OOM), *(exited for exited in attempt.exits if exited.out_of_memory)]
+    stopped, ending = Earliest(attempt.stops), Earliest([*attempt.stops, *attempt.waits])
+    failed = Earliest(exited for exited in attempt.exits if exited.status > 0 and exited.task is not None)
+    exits = _kills(attempt, stopped)
+    killed = [
+        exited for exited in exits if not (ending.precedes(exited) or failed.precedes(exited) or exited.out_of_memory)
+    ]
+    if killed:
+        return _kill_conclusion(attempt, killed, memory)
+    if not any(not stopped.precedes(event) or isinstance(event, Exited) for event in memory):
+        return None
+    if exits:
+        killed = [exited for exited in exits if exited.status == -signal.SIGKILL and not exited.out_of_memory]
+        return _kill_conclusion(attempt, killed or exits, memory)
+    headline = "crash: a process of the job was killed because its node ran out of host memory"
+    notes = [cite(memory[0]), "the log does not show which rank it was"]
+    return conclusion(Outcome.CRASHED, headline, consequences(attempt), _HOST_MEMORY, notes=notes)
+
+
+def _kills(attempt: LogAttempt, stopped: Earliest) -> list[Exited]:
+    """Deaths by SIGKILL or by a fault, but for those that a launcher or the scheduler meant."""
+    signalled = attempt.signalled
+    exits = [exited for exited in attempt.exits if -exited.status in (signal.SIGKILL, *_FAULTS)]
+    return [
+        exited for exited in exits if exited.out_of_memory or not (exited.pid in signalled or stopped.precedes(exited))
+    ]
+
+
+def _kill_conclusion(attempt: LogAttempt, killed: list[Exited], memory: Sequence[LogEvent]) -> LogConclusion:
+    killed = [exited for exited in killed if exited.status == killed[0].status]
+    killed = [exited for exited in killed if exited.rank is not None] or killed
+    name = signal.Signals(-killed[0].status).name
+    headline, notes = f"crash: {describe(killed)} {'were' if ranks_of(killed)[1:] else 'was'} killed", []
+    if name != "SIGKILL":
+        headline += f" by {name}"
+        help = f"for the Python stack at the crash, set PYTHONFAULTHANDLER=1 or {RERUN}"
+    elif memory:
+        headline += " because the node ran out of host memory"
+        help, notes = _HOST_MEMORY, [cite(event) for event in memory[:1] if event not in killed]
+    else:
+        headline += " by SIGKILL"
+        help = "look for `Out of memory` in the node's `dmesg`, or see `sacct -j JOB -o State,MaxRSS`"
+        notes = ["that is often the kernel's doing when host memory runs out, but the log does not show it"]
+    sides = [quoting(killed, detail="killed first"), *consequences(attempt)]
+    return conclusion(Outcome.CRASHED, headline, sides, help, ranks_of(killed), notes)
+
+
+def describe(exits: list[Exited]) -> str:
+    first = exits[0]
+    if ranks_of(exits):
+        return who(exits)
+    if first.local_rank is not None:
+        return f"a node's local rank {first.local_rank}"
+    return "a process" if first.task is None else f"task {first.task}"
+
+
+def lost_peers(attempt: LogAttempt) -> list[Raised]:
+    """Exceptions about a peer that are not timeouts, and that the script did not survive."""
+    timed_out = {timeout.line for timeout in attempt.timeouts}
+    has_ended = bool(attempt.exits)
+    return [
+        error
+        for error in attempt.errors
+        if error.kind is ErrorKind.PEER and error.line not in timed_out
+        if error.is_uncaught or (error.progress_after < GOES_ON and (error.is_top_level or has_ended))
+    ]
+
+
+def consequences(attempt: LogAttempt) -> list[Side]:
+    sides = timeout_sides(first_timeouts(attempt))[:2]
+    if lost := lost_peers(attempt):
+        sides.append(quoting(lost, op_of(lost[0].stack), "lost a peer"))
+    return sides

@@ -1,0 +1,152 @@
+"""Jobs that never started, that were ended from outside, or whose log shows only that they failed."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+
+from ....format.launch import Outcome
+from ....verdict.kinds import TRACED
+from ....verdict.verdict import name_ranks
+from ..events import GOES_ON, Earliest, ErrorKind, LogAttempt, Sign
+from .crashes import describe, lost_peers
+from .quotes import (
+    ADD_OTHER_NODES,
+    FIND_OUT,
+    RERUN,
+    LogConclusion,
+    at,
+    cite,
+    conclusion,
+    network_notes,
+    op_of,
+    quoting,
+    ranks_of,
+    who,
+)
+
+
+def own_verdict(attempt: LogAttempt) -> LogConclusion | None:
+    """ranktrace has saved much more than the log holds."""
+    verdicts = [noted for noted in attempt.noted(Sign.OWN_VERDICT) if noted.details[0] not in ("completed", "unknown")]
+    if not verdicts:
+        return None
+    outcome, folders = Outcome(verdicts[-1].details[0]), attempt.noted(Sign.OWN_FOLDER)
+    folder = shlex.quote(folders[-1].details[0]) if folders else "FOLDER"
+    headline = f"ranktrace traced this job, and its verdict was {outcome}"
+    help = f"read the lines above {at(verdicts[-1])}, or run `ranktrace diagnose {folder}`"
+    return conclusion(outcome, headline, [], help, notes=[cite(verdicts[-1])], kind=TRACED)
+
+
+def never_started(attempt: LogAttempt) -> LogConclusion | None:
+    counts = attempt.noted(Sign.JOINED)
+    fatal = {error.line for error in lost_peers(attempt)} | {
+        error.line for error in attempt.errors if error.is_top_level
+    }
+    # A client that timed out tries again, and an exit barrier's timeout is only logged.
+    timeouts = [noted for noted in attempt.noted(Sign.STORE_TIMEOUT) if noted.line in fatal or attempt.exits]
+    reports = [
+        event for event in counts or timeouts if event.progress_after < GOES_ON or event.line.speaker.rank is not None
+    ]
+    if not reports:
+        return None
+    headline = "stall: the rendezvous timed out, because not every process joined it"
+    if counts:
+        joined, size = reports[0].details
+        by_nodes = "clients" in reports[0].line.text and any(
+            noted.line is reports[0].line for noted in attempt.noted(Sign.LAUNCHER)
+        )
+        headline = (
+            f"stall: only {joined} of {size} {'nodes' if by_nodes else 'processes'} joined the rendezvous in time"
+        )
+    elif reports[0].line.progress:
+        headline = "stall: a wait for another process to join at the store timed out"
+    help = "check that every node starts, with the same world size and master address, and can reach that port"
+    notes = [cite(reports[0]), "the log does not show which are missing"]
+    return conclusion(Outcome.STALLED, headline, [], help, notes=notes)
+
+
+def stuck_watchdog(attempt: LogAttempt) -> LogConclusion | None:
+    if stuck := attempt.noted(Sign.STUCK_WATCHDOG):
+        headline = f"stall: NCCL's watchdog was itself blocked on {who(stuck)}, as by a CUDA call that never returns"
+        notes = ["that names no collective, and a rank that only waited can print it too"]
+        return conclusion(Outcome.STALLED, headline, [quoting(stuck)], FIND_OUT, notes=notes)
+    if waited := [noted for noted in attempt.noted(Sign.WAITED) if not lost_peers(attempt)]:
+        headline = "stall: a collective timed out or failed, but the lines that say which are not here"
+        return conclusion(Outcome.STALLED, headline, [quoting(waited)], f"diagnose the whole log; or {RERUN}")
+    return None
+
+
+def cancelled(attempt: LogAttempt) -> LogConclusion | None:
+    """SLURM cancelled the job and gave a reason. Without one, srun may only be clearing up after a failed task."""
+    lines = [noted for noted in attempt.noted(Sign.CANCELLED) if noted.details[0]]
+    if not lines:
+        return None
+    reason, notes = lines[0].details[0].strip().lower(), [cite(lines[0])]
+    if reason == "time limit":
+        notes.append("the log does not show whether the job was hung or only needed longer")
+        help = f"if it was still training, ask for more time; if not, {RERUN}, which ends a deadlock at once"
+        return conclusion(Outcome.TIMEOUT, "timeout: SLURM ended the job at its time limit", [], help, notes=notes)
+    if reason == "node failure":
+        help = "see `sacct -j JOB` and `sinfo -R` for the node"
+        return conclusion(Outcome.CRASHED, "crash: SLURM ended the job after a node failure", [], help, notes=notes)
+    headline = f"interrupted: SLURM cancelled the job, due to {reason}"
+    return conclusion(Outcome.INTERRUPTED, headline, [], "resume it from a checkpoint", notes=notes)
+
+
+def lost_a_peer(attempt: LogAttempt) -> LogConclusion | None:
+    stopped = Earliest(attempt.stops)
+    if not (lost := [error for error in lost_peers(attempt) if not stopped.precedes(error)]):
+        return None
+    exits = attempt.exits
+    alive = [exited for exited in exits if exited.was_terminated]
+    gone = attempt.held - set(ranks_of([*lost_peers(attempt), *alive]))
+    # Older summaries do not say which ranks were still there to be ended.
+    unnamed = attempt.signalled - {exited.pid for exited in exits}
+    is_plain = exits and not unnamed and not attempt.has_gaps and all(error.rank is not None for error in lost)
+    gone = gone if is_plain and len(gone) == 1 and not attempt.missing else set()
+    ending = f"{name_ranks(gone)} had probably left" if gone else "the log does not show which peer, or why"
+    headline = f"crash: {who(lost)} lost the connection to a peer; {ending}"
+    notes = network_notes(attempt)
+    notes.append("a peer that crashed, was killed or finished early has this effect, and so does a network fault")
+    sides = [quoting(lost, op_of(lost[0].stack), "lost a peer", lost[0].stack)]
+    return conclusion(Outcome.CRASHED, headline, sides, ADD_OTHER_NODES, gone, notes)
+
+
+def failed_silently(attempt: LogAttempt) -> LogConclusion | None:
+    stopped = Earliest([*attempt.stops, *(error for error in attempt.errors if error.kind is ErrorKind.SIGNAL)])
+    exits = [
+        exited
+        for exited in attempt.exits
+        if exited.status and not exited.was_terminated and not stopped.precedes(exited)
+    ]
+    if not exits:
+        return None
+    first = exits[0]
+    same = [exited for exited in exits if exited.status == first.status and exited.rank is not None] or [first]
+    how = f"exited with status {first.status}" if first.status > 0 else f"ended on signal {-first.status}"
+    # Those two are also how a rank ends that only waited, so they blame it only if its last words would be here.
+    is_plain = first.status not in (1, -signal.SIGABRT) or (first.status == 1 and first.line.progress > 0)
+    is_plain = is_plain and not attempt.has_gaps and not attempt.missing
+    headline = f"crash: {describe(same)} {how}, and the log does not show why"
+    notes = [] if is_plain else ["it may only have waited for another rank, or lost one"]
+    help = f"give ranktrace diagnose the ranks' own output too, if that went to other files; or {RERUN}"
+    return conclusion(Outcome.CRASHED, headline, [quoting(same)], help, ranks_of(same) if is_plain else (), notes)
+
+
+def interrupted(attempt: LogAttempt) -> LogConclusion | None:
+    raised = [
+        error
+        for error in attempt.errors
+        if error.kind is ErrorKind.SIGNAL and (error.is_uncaught or error.is_top_level)
+    ]
+    signs = [*attempt.noted(Sign.CANCELLED), *attempt.noted(Sign.SIGNAL), *raised]
+    signs += [exited for exited in attempt.exits if exited.was_terminated]
+    if not signs:
+        return None
+    sides = [
+        quoting([error], op_of(error.stack), "was here", error.stack) for error in raised if error.rank is not None
+    ]
+    headline = "interrupted: the job was cancelled, or sent a signal"
+    notes = [cite(signs[0]), "the log shows no failure before that, nor whether the job was hung"]
+    return conclusion(Outcome.INTERRUPTED, headline, sides, f"if it was hung, {RERUN}", notes=notes)

@@ -1,0 +1,119 @@
+"""Each logged value's curve, before and after."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from ...diagnose.audit import LoggedValue
+from ...privacy.scrubber import Scrubber
+from ..palette import PURPOSES, THEMES
+from ..pixel_figure import FONT, PIXELS_PER_INCH, POINTS_PER_PIXEL, Picture, fitting
+from ..short_names import short_forms
+from .run_tables import series
+
+# A figure is one narrow column, so that a page can set two side by side and a phone shows one at a legible size.
+CURVES_A_FIGURE, MOST_CURVES = 2, 96
+WIDTH, _CELL_HEIGHT, _HEAD, _LEFT, _RIGHT = 480, 250, 34, 70, 18
+_TITLE_SIZE, _TEXT_SIZE = 15, 13  # in pixels
+_POINTS = _TEXT_SIZE * POINTS_PER_PIXEL
+_THEME = THEMES["light"]
+# "Before" is the wider and paler, so that it still shows where "after" lies exactly on it.
+_STYLES = {
+    "before": {"color": PURPOSES["log"][0], "linewidth": 3.2, "marker": "o", "markersize": 7.5},
+    "after": {"color": PURPOSES["gradients"][0], "linewidth": 1.3, "marker": "s", "markersize": 3.5},
+}
+_WRONG = {"color": _THEME.alarm, "linestyle": "none", "marker": "x", "markersize": 9, "markeredgewidth": 1.6}
+
+Series = dict[tuple[str, str, str], list[LoggedValue]]
+
+
+def draw(before: Sequence[LoggedValue], after: Sequence[LoggedValue], scrubber: Scrubber) -> tuple[list[Figure], int]:
+    """The figures, keys with wrong values first, and how many curves there was no room for."""
+    runs = {"before": series(before), "after": series(after)}
+    wrong = {(value.name, value.stage, value.level) for value in [*before, *after] if value.wrong_on}
+    names = sorted({*runs["before"], *runs["after"]}, key=lambda name: (name not in wrong, name))
+    shown = names[:MOST_CURVES]
+    pages = [shown[first : first + CURVES_A_FIGURE] for first in range(0, len(shown), CURVES_A_FIGURE)]
+    labels = {name: scrubber.line(name) for name, _, _ in shown}
+    forms_of_label = short_forms(labels.values())
+    forms = {name: forms_of_label[label] for name, label in labels.items()}
+    return [_figure(page, runs, forms, not wrong.isdisjoint(page)) for page in pages], len(names) - len(shown)
+
+
+def _figure(
+    names: list[tuple[str, str, str]], runs: dict[str, Series], forms: dict[str, list[str]], any_wrong: bool
+) -> Figure:
+    height, room = _HEAD + _CELL_HEIGHT * len(names), WIDTH - _LEFT - _RIGHT
+    figure = Picture(_THEME)
+    figure.set_size_inches(WIDTH / PIXELS_PER_INCH, height / PIXELS_PER_INCH)
+    for row, name in enumerate(names, 1):
+        bottom = height - _HEAD - row * _CELL_HEIGHT + 50
+        axes = figure.add_axes((_LEFT / WIDTH, bottom / height, room / WIDTH, (_CELL_HEIGHT - 92) / height))
+        title = fitting(forms[name[0]], room, _TITLE_SIZE, bold=True)
+        font = {"fontfamily": FONT, "fontsize": _TITLE_SIZE * POINTS_PER_PIXEL, "fontweight": "bold"}
+        axes.set_title(title, font, color=_THEME.ink, parse_math=False, usetex=False, y=1.09)
+        _plot(axes, name, {label: run[name] for label, run in runs.items() if name in run})
+    styles = {**_STYLES, **({"wrong value": _WRONG} if any_wrong else {})}
+    handles = [Line2D([], [], label=label, **style) for label, style in styles.items()]  # type: ignore[arg-type]
+    figure.legend(handles=handles, loc="upper left", ncols=3, frameon=False, fontsize=_POINTS, labelcolor=_THEME.ink)
+    return figure
+
+
+def _plot(axes: Axes, name: tuple[str, str, str], runs: dict[str, list[LoggedValue]]) -> None:
+    _, stage, level = name
+    places = _places(list(runs.values()))
+    by_epoch = level == "epoch" and len({epoch for _, epoch, _ in places}) == len(places)
+    xs_of = {place: max(place[1], 0) if by_epoch else number for number, place in enumerate(places, 1)}
+    note = ""
+    for label, values in runs.items():
+        xs = np.array([xs_of[place] for place in _own_places(values)])
+        ys = np.array([logged.value for logged in values])
+        # Beyond this, matplotlib's own arithmetic on the limits overflows.
+        ys[~(np.abs(ys) < 1e300)] = np.nan
+        axes.plot(xs, ys, **{**_STYLES[label], **({"marker": ""} if len(values) > 40 else {})})  # type: ignore[arg-type]
+        if len(places) == 1 and np.isfinite(ys[0]):
+            shift, side = (-0.04, "right") if label == "before" else (0.04, "left")
+            axes.text(xs[0] + shift, ys[0], f"{ys[0]:.5g}", ha=side, va="center", fontsize=_POINTS, color=_THEME.ink)
+        wrong = np.array([bool(value.wrong_on) for value in values])
+        axes.plot(xs[wrong], ys[wrong], **_WRONG)  # type: ignore[arg-type]
+        if (off_scale := np.isnan(ys)).any():
+            for style, chosen in ((_STYLES[label], off_scale), (_WRONG, off_scale & wrong)):
+                at_top = {**style, "linestyle": "none", "transform": axes.get_xaxis_transform(), "clip_on": False}
+                axes.plot(xs[chosen], np.ones(chosen.sum()), **at_top)  # type: ignore[arg-type]
+            note = "; inf and NaN at the top"
+    absent = "".join(f"; none {label}" for label in _STYLES if label not in runs)
+    unit = "epoch" if by_epoch else f"logged {level}"
+    axes.set_xlabel(f"{unit} ({stage or 'no loop'}{absent}{note})", fontsize=_POINTS, color=_THEME.faint, labelpad=2)
+    margin = max(0.4, 0.04 * (max(xs_of.values()) - min(xs_of.values())))
+    axes.set_xlim(min(xs_of.values()) - margin, max(xs_of.values()) + margin)
+    axes.margins(y=0.12)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.ticklabel_format(axis="y", scilimits=(-3, 5))
+    axes.yaxis.get_offset_text().set(fontsize=_POINTS, color=_THEME.faint)
+    axes.tick_params(labelsize=_POINTS, length=2, colors=_THEME.faint)
+    axes.set_facecolor(_THEME.paper)
+    for side, spine in axes.spines.items():
+        spine.set(visible=side in ("left", "bottom"), color=_THEME.link)
+
+
+def _own_places(values: list[LoggedValue]) -> list[tuple[int, int, int]]:
+    """Each value's lap, epoch and step. A new lap starts where the two fail to rise, as at a second validation."""
+    places: list[tuple[int, int, int]] = []
+    lap = 0
+    for value in values:
+        if places and places[-1][1:] >= (value.epoch, value.step):
+            lap += 1
+        places.append((lap, value.epoch, value.step))
+    return places
+
+
+def _places(runs: list[list[LoggedValue]]) -> list[tuple[int, int, int]]:
+    """Where either run has a value, so that values of the same step line up even if one run skipped some."""
+    return sorted({place for values in runs for place in _own_places(values)})

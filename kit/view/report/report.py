@@ -1,0 +1,68 @@
+"""One run, or before and after, as one HTML file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...diagnosis import Diagnosis
+from ...errors import RanktraceError
+from ...privacy.scrubber import Scrubber
+from ...verdict.verdict import title_of, verdict_markup
+from ..overwrites import refuse_input_of
+from ..page import page, render
+from ..saving import HTML, refuse_other_format, write_file
+from ..timeline.timeline import Timeline
+from ..training.pictures import TrainingPictures
+from . import run_tables, stack_cards
+from .comparison import Comparison
+from .output_ends import MOST_NODES, output_ends
+from .outside_cards import outside_cards
+
+
+def write_report(runs: Sequence[Diagnosis], path: str | os.PathLike[str]) -> Path:
+    """Write a page that makes no network request. docs/reports.md lists what it holds."""
+    refuse_other_format(path, HTML)
+    if len(runs) not in (1, 2):
+        raise RanktraceError(f"a report is of one run, or of two (before and after), not of {len(runs)}")
+    refuse_input_of(runs, path)
+    comparison = Comparison(*runs) if len(runs) == 2 else None
+    scrubber = comparison._scrubber if comparison else Scrubber.knowing(runs[0].scrubber)
+    runs = list(comparison._runs.values()) if comparison else [runs[0].scrubbed_by(scrubber)]
+    timelines = comparison._timelines if comparison else {"": Timeline(runs[0])}
+    parts = [_parts(name, run, timeline) for run, (name, timeline) in zip(runs, timelines.items(), strict=True)]
+    counts = comparison._counts if comparison else run_tables.collective_counts({"collectives": runs[0].recording})
+    counted = counts.markup() if any(map(_has_collectives, runs)) else ""
+    title = f"{runs[0].source.title}: {', then '.join(title_of(run.verdict) for run in runs)}"
+    curves = comparison._curves() if comparison else ""
+    body = render("report.html", "report", title, parts, counted, curves, scrubber=scrubber)
+    return write_file(path, page(f"{title} - ranktrace", body, scrubber).encode())
+
+
+def _has_collectives(run: Diagnosis) -> bool:
+    return run.source.has_collectives and any(trace.recorded for trace in run.recording.attempt.traces.values())
+
+
+def _parts(name: str, run: Diagnosis, timeline: Timeline) -> dict[str, Any]:
+    recording, layout = run.recording, timeline._layout
+    commands = dict.fromkeys(run.scrubber.command(launch.command) for launch in recording.launches if launch.command)
+    setting = run_tables.setting(recording)
+    return {
+        "name": name,
+        "source": os.path.basename(os.path.abspath(run.folder)),
+        "origin": run.source.name,
+        "verdict": verdict_markup(run.verdict),
+        "markdown": run.verdict.to_markdown(),
+        "timeline": timeline._markup(titled=False),
+        "parted": stack_cards.at_divergence(layout),
+        "ended": stack_cards.at_end(layout, outside_cards(run, layout)),
+        "about_training": any(first.declaration.picture for first in (run.verdict.findings or run.verdict.hints)[:1]),
+        "charts": [chart.markup() for chart in TrainingPictures(run).charts],
+        "audit": [table.markup() for table in run_tables.audit(run.values, run.scrubber)],
+        "setting": setting.markup() if setting.rows else "",
+        "commands": list(commands)[:MOST_NODES],
+        "cwd": next((launch.cwd for launch in recording.launches if launch.cwd), ""),
+        "outputs": output_ends(run, layout),
+    }

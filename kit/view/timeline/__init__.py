@@ -1,0 +1,1 @@
+"""The timeline: one layout, drawn as a figure and as a canvas."""
