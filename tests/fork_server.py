@@ -24,6 +24,7 @@ from kit.format.files import RUN_FILE
 from kit.format.settings import Settings
 from kit.launch.process import guardian
 from tests.nccl.fork_ranks import fork_ranks
+from tests.support.paths import ROOT
 
 PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "lightning", "pytorch_lightning", "torchmetrics")
 # The script runs from this line, so that no frame of the tests' lies under it.
@@ -38,7 +39,7 @@ class ForkServer:
         with theirs:
             command = [python, "-u", "-c", _SERVE, str(theirs.fileno())]
             options = {"stdin": subprocess.DEVNULL, "pass_fds": [theirs.fileno()], "start_new_session": True}
-            self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **options)
+            self._process = subprocess.Popen(command, cwd=ROOT, **options)
 
     def fileno(self):
         return self._line.fileno()

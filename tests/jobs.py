@@ -18,8 +18,8 @@ from kit.format.launch import Outcome
 from kit.launch.process import guardian
 from kit.processes import is_alive, kill_all
 from tests.fork_server import ForkServer
+from tests.support.paths import PROGRAMS
 
-PROGRAMS = Path(__file__).parent / "programs"
 PLAIN, TRAINERS = PROGRAMS / "plain.py", PROGRAMS / "trainers.py"
 DEADLINE_S = 180
 RANKTRACE = [sys.executable, "-c", "from kit.cli import main; main()"]
@@ -107,7 +107,7 @@ def started(folder, *words, env=None, forked=False, prelude="", **options):
     if forked:
         server = fork_server().fileno()
         options["pass_fds"] = [server]
-        prelude += f"\nimport sys; sys.path.append({str(Path(__file__).parents[1])!r})"
+        prelude += f"\nimport sys; sys.path.append({str(ROOT)!r})"
         prelude += f"\nfrom tests.fork_server import use_server; use_server({server})"
     process = subprocess.Popen(
         [*RANKTRACE[:-1], f"{prelude}\n{RANKTRACE[-1]}", *map(str, words)],

@@ -1,13 +1,12 @@
 """The docs point only to pages, headings and options that exist."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from kit.cli import cli
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "tests/standin_gpu/README.md"]
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 # Those of other programs, and the examples of a script's secrets.

@@ -22,8 +22,8 @@ from kit.backend.callback import SafeLogging
 from tests.backend import toys
 from tests.backend.ranks import run_on_new_ranks, run_ranks
 from tests.nccl.fork_ranks import free_port
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import importlib, json, sys, torch
 package, strategy = sys.argv[1:3]

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+
+from tests.support.paths import FIXTURES
 
 MOST_SECONDS, MOST_MB = 20, 200
 BYTES = 1 << 30
-FAILURE = (Path(__file__).parents[1] / "fixtures" / "logs" / "mismatched_ops.out").read_bytes()
+FAILURE = (FIXTURES / "logs" / "mismatched_ops.out").read_bytes()
 # What fills the log before its failure.
 FILLERS = {
     "training": b" 3: [rank3]:2024-09-03 01:02:03 INFO epoch 1 step 400: loss 0.800, lr 2.0e-05, 63181 tokens/s\n",

@@ -12,7 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-SCENARIO = Path(__file__).parents[2] / "kit" / "scenarios" / "logging_cost.py"
+from tests.support.paths import ROOT
+
+SCENARIO = ROOT / "kit" / "scenarios" / "logging_cost.py"
 RUNS = {
     "few": "--keys 1 10 --steps 40 --rounds 11",
     "many": "--keys 100 --steps 20 --rounds 5",

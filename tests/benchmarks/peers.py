@@ -15,8 +15,9 @@ from pathlib import Path
 
 from tests.benchmarks.turns import SCRIPT, Workload, overhead, timed_job
 from tests.jobs import RANKTRACE
+from tests.support.paths import ROOT
 
-HOME = Path(__file__).parents[2] / ".venv-peers"
+HOME = ROOT / ".venv-peers"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 WORKLOAD = Workload("50 ms step", 45, 16, 20)
 

@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -18,8 +17,9 @@ from kit import cli
 from kit.processes import descendants, kill_all
 from tests import jobs
 from tests.nccl.fork_ranks import free_port
+from tests.support.paths import ROOT
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = ROOT
 PAGE = _ROOT / "docs" / "findings.md"
 _CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Times, a log's line numbers, and the folder that the example ran in.

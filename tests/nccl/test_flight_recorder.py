@@ -4,15 +4,15 @@ import os
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 import kit
 from tests import jobs
 from tests.nccl import standin
+from tests.support.paths import ROOT
 
-MANUAL = Path(__file__).parents[2] / "docs" / "clusters.md"
+MANUAL = ROOT / "docs" / "clusters.md"
 
 
 def verdicts(folder, name, ring=2000):

@@ -6,13 +6,12 @@ import subprocess
 import sys
 import uuid
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from tests.jobs import wait_until
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = ROOT / "notebooks"
 SAVED_RUNS = ROOT / "tests/fixtures/format-1"
 

@@ -9,7 +9,6 @@ import shlex
 import shutil
 import string
 import zlib
-from pathlib import Path
 
 import nbformat
 import pytest
@@ -19,8 +18,8 @@ import kit
 from kit.notebook.render import render_notebook
 from kit.view.perfetto import export_run
 from tests import jobs
+from tests.support.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 ALPHANUMERIC = string.ascii_letters + string.digits
 NAMES = ["wandb_key", "api_key", "logger.api_key", "HF_TOKEN", "db-password", "clientSecret", "AWS_SECRET_ACCESS_KEY"]
 NAMED = [

@@ -2,11 +2,11 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 from tests import jobs
+from tests.support.paths import ROOT
 
-_DOCS = Path(__file__).parents[2] / "docs" / "clusters.md"
+_DOCS = ROOT / "docs" / "clusters.md"
 
 
 def slurm(*words, cwd=None):

@@ -8,16 +8,16 @@ import pickle
 import random
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 import kit
 from kit.untraced.dumps import plain_data
 from tests import jobs
+from tests.support.paths import FIXTURES
 
 # From tests/nccl/programs/dumps.py, on the stand-in.
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "flight-recorder"
+DUMPS = FIXTURES / "flight-recorder"
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +148,7 @@ def test_nccl_ranks_that_both_receive(tmp_path):
     ],
 )
 def test_real_dumps_of_coalesced_launches(torch, name, outcome, headline):
-    verdict = kit.load(FIXTURES / torch / name).verdict
+    verdict = kit.load(DUMPS / torch / name).verdict
 
     (finding,) = verdict.findings
     assert (verdict.outcome, verdict.backend, finding.ranks) == (outcome, "nccl", [2])
@@ -156,7 +156,7 @@ def test_real_dumps_of_coalesced_launches(torch, name, outcome, headline):
 
 
 def test_on_the_new_backend_the_rank_that_never_came_has_no_dump_and_is_named(tmp_path):
-    shutil.copytree(FIXTURES / "torch-2.16" / "uneven_gather_against_all_reduce", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(DUMPS / "torch-2.16" / "uneven_gather_against_all_reduce", tmp_path, dirs_exist_ok=True)
     (tmp_path / "rank_2.json.gz").unlink()
 
     verdict = kit.load(tmp_path).verdict

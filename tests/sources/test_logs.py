@@ -30,8 +30,8 @@ from tests.sources.log_writer import (
     torchrun_end,
     traceback,
 )
+from tests.support.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 LOGS = FIXTURES / "logs"
 LABELS = {each["name"]: each for each in json.loads((LOGS / "logs.json").read_text()) if not each.get("refused")}
 FILES = [name for name in LABELS if (LOGS / name).is_file()]

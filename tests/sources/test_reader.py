@@ -22,8 +22,8 @@ from kit.reader.structure import Structure
 from kit.reader.table import EntryPool
 from kit.reader.trace_files import TraceReader
 from kit.view.perfetto import write_chrome_trace
+from tests.support.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAVED = sorted(FIXTURES.glob("format-*/*"))
 DEADLOCK = FIXTURES / "format-1" / "epoch-end-deadlock"
 

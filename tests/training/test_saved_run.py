@@ -10,8 +10,9 @@ import pytest
 import kit
 from kit.lab.investigation import gate
 from kit.lab.pictures import pictures
+from tests.support.paths import FIXTURES
 
-SAVED = Path(__file__).parents[1] / "fixtures/format-2/drift-and-hints"
+SAVED = FIXTURES / "format-2/drift-and-hints"
 
 
 def test_hints_come_after_the_findings_in_every_form(tmp_path):

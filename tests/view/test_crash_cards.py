@@ -2,12 +2,12 @@
 
 import html
 import re
-from pathlib import Path
 
 import pytest
 
 import kit
 from tests import jobs
+from tests.support.paths import FIXTURES
 
 
 def cards_and_output(run, tmp_path):
@@ -41,6 +41,6 @@ def test_the_first_card_is_of_the_process_that_failed(tmp_path, fault, who, what
 
 
 def test_a_log_gives_the_card_its_traceback(tmp_path):
-    (card,), _ = cards_and_output(kit.load(Path(__file__).parents[1] / "fixtures/gloo-logs/spawn.out"), tmp_path)
+    (card,), _ = cards_and_output(kit.load(FIXTURES / "gloo-logs/spawn.out"), tmp_path)
 
     assert "rank 1: raised ValueError" in card and "job.py:21" in card

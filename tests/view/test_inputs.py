@@ -11,8 +11,9 @@ from click.testing import CliRunner
 import kit
 from kit.cli import cli
 from kit.errors import RanktraceError
+from tests.support.paths import FIXTURES
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/format-1/crossed-keys"
+FIXTURE = FIXTURES / "format-1/crossed-keys"
 LOG = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
 
 

@@ -2,7 +2,6 @@
 
 import random
 from itertools import combinations
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -21,6 +20,7 @@ from kit.view.timeline import figure
 from kit.view.timeline.layout import Layout
 from kit.view.timeline.windows import in_seconds, that_matters
 from kit.view.training.chart import PHONE_WIDTH
+from tests.support.paths import FIXTURES
 from tests.view.builder import Job, finding, logged, value
 
 LONG_KEYS = [
@@ -117,7 +117,7 @@ def test_curves_of_like_keys_have_unlike_titles():
 
 
 def test_the_training_pictures_fit_a_phone():
-    run = kit.load(Path(__file__).parents[1] / "fixtures/format-2/drift-and-hints")
+    run = kit.load(FIXTURES / "format-2/drift-and-hints")
 
     drift, batches, step_times = (legible_texts(chart.draw(PHONE_WIDTH)) for chart in pictures(run).charts)
 

@@ -1,13 +1,12 @@
 """A collective has one number, in the verdict, on the axis and in the explorer."""
 
-from pathlib import Path
-
 import kit
 from kit.format.records import State
 from kit.model.collective import Communicator, Site
 from kit.notebook.explorer import Explorer
 from kit.view.report.run_tables import collective_counts
 from kit.view.timeline.timeline import Timeline
+from tests.support.paths import FIXTURES
 from tests.view.builder import GRADIENTS, Job, finding, logged, own
 
 
@@ -25,7 +24,7 @@ def x_of(timeline, text):
 
 
 def test_the_creation_of_the_group_is_not_counted():
-    run = kit.load(Path(__file__).parents[1] / "fixtures/format-1/epoch-end-deadlock")
+    run = kit.load(FIXTURES / "format-1/epoch-end-deadlock")
 
     explorer = run.explore()
 

@@ -16,6 +16,7 @@ from kit.view.perfetto import write_chrome_trace
 from kit.view.report.report import write_report
 from kit.view.timeline.timeline import Timeline
 from tests.notebook.test_parameters import investigation
+from tests.support.paths import FIXTURES
 from tests.view.builder import healthy
 
 NO_HOME = "~no-such-user/x.html"
@@ -51,7 +52,7 @@ def test_a_tilde_is_the_users_home(name, tmp_path, monkeypatch):
 
 
 def test_a_report_reads_only_the_end_of_a_huge_log(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/crossed-keys", tmp_path / "run")
+    folder = shutil.copytree(FIXTURES / "format-1/crossed-keys", tmp_path / "run")
     os.truncate(folder / "rank0.log", 3 << 30)
     with open(folder / "rank0.log", "a") as log:
         log.write("\nlast words\n")

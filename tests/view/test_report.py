@@ -3,7 +3,6 @@ import math
 import re
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -19,9 +18,8 @@ from kit.view.report import curves
 from kit.view.report.comparison import Comparison, before_and_after
 from kit.view.report.report import write_report
 from tests.attach.test_samples import BARRIER, ITEM, rank, save
+from tests.support.paths import FIXTURES
 from tests.view.builder import diagnosed, epoch_end_hang, healthy, long_hang, value
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def report(tmp_path, *runs):

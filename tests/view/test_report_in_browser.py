@@ -1,7 +1,5 @@
 """A report as its reader meets it: on a laptop, on a phone, on paper, and on the clipboard."""
 
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect
 
@@ -9,9 +7,9 @@ from kit.diagnosis import Diagnosis
 from kit.verdict.verdict import Place, Side
 from kit.view.report.report import write_report
 from tests.attach.test_samples import BARRIER, ITEM, rank, save
+from tests.support.paths import FIXTURES
 from tests.view.builder import SCRIPT, epoch_end_hang, healthy, value
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAVED = {
     "hang": "format-1/epoch-end-deadlock",
     "crash": "format-1/crash",
