@@ -11,7 +11,7 @@ import tempfile
 import time
 import traceback
 
-from tests.nccl.fork_ranks import free_port
+from tests.support.fork_ranks import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.backend.warm"])

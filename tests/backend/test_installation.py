@@ -21,7 +21,7 @@ import kit
 from kit.backend.callback import SafeLogging
 from tests.backend import toys
 from tests.backend.ranks import run_on_new_ranks, run_ranks
-from tests.nccl.fork_ranks import free_port
+from tests.support.fork_ranks import free_port
 from tests.support.paths import ROOT
 
 SCRIPT = """

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from kit.processes import kill_all
-from tests import jobs
+from tests.support import jobs
 
 TARGET_S, RANKS = 10.0, 8
 SCRIPT = """

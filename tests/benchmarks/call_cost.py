@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.jobs import RANKTRACE
+from tests.support.jobs import RANKTRACE
 
 SCRIPT = Path(__file__).with_name("timed_call.py")
 CALLS, BURSTS, WARM_UP = 200, 150, 5

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import jobs
+from tests.support import jobs
 
 MOST_STEPS, FAULT_AT = 100, 211
 STEP_MS = (5, 20)

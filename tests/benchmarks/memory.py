@@ -59,7 +59,7 @@ def peak_mb(command):
 
 
 def main():
-    from tests.jobs import RANKTRACE
+    from tests.support.jobs import RANKTRACE
 
     os.environ["OMP_NUM_THREADS"] = "1"
     plain, traced = peak_mb([sys.executable]), peak_mb([*RANKTRACE, "run"])

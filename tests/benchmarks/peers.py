@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 from tests.benchmarks.turns import SCRIPT, Workload, overhead, timed_job
-from tests.jobs import RANKTRACE
+from tests.support.jobs import RANKTRACE
 from tests.support.paths import ROOT
 
 HOME = ROOT / ".venv-peers"

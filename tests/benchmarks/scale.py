@@ -19,7 +19,7 @@ from kit.format.records import State
 from kit.format.writer import TraceWriter
 from kit.launch.folder import write_launch
 from kit.model.trace import CALL_DTYPE
-from tests.jobs import RANKTRACE
+from tests.support.jobs import RANKTRACE
 
 SIZES = [(1024, 10_000), (256, 10_000), (1024, 2_500)]
 MOST_SECONDS, MOST_BYTES, MOST_REPORT_BYTES = 10, 2e9, 10e6

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from kit.view.report.report import write_report
 from kit.view.timeline.timeline import Timeline
-from tests.view.builder import long_hang
+from tests.support.view_builder import long_hang
 
 REPEATS = 3
 DRAWING_TARGET_SECONDS = 2

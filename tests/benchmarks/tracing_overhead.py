@@ -3,7 +3,7 @@
 import sys
 
 from tests.benchmarks.turns import SCRIPT, Workload, overhead, timed_job
-from tests.jobs import RANKTRACE
+from tests.support.jobs import RANKTRACE
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LIGHTNING, FSDP2 = [sys.executable, SCRIPT], [*TORCHRUN, "--nproc-per-node=2", SCRIPT.with_name("timed_fsdp.py")]

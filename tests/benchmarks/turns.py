@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.notebooks.support import family_in
+from tests.support.families import family_in
 
 SCRIPT = Path(__file__).with_name("timed_job.py")
 _DEADLINE_S = 300

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import jobs
+from tests.support import jobs
 
 TARGET_S = 0.35
 ROUNDS = 5

@@ -8,7 +8,7 @@ from kit.diagnose.judge import judge
 from kit.format.frames import Frame
 from kit.format.records import RankFlag
 from kit.model.collective import Failure, Site
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 ABORT = 1000

@@ -8,8 +8,8 @@ import kit
 from kit.diagnose.endings import Fate, endings
 from kit.format import backend_errors, ownership
 from kit.reader.rank_output import find_device_error
-from tests.sources.log_writer import START, torchrun_end, traceback
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.log_writer import START, torchrun_end, traceback
+from tests.support.synthetic import Op, Simulation, end, world
 
 RESULTS = {
     "unhandled cuda error": "ncclUnhandledCudaError: Call to CUDA function failed.",

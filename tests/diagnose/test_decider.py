@@ -13,7 +13,7 @@ from kit.format.launch import Launch, Outcome
 from kit.format.records import DeviceWait, RankFlag, State
 from kit.model.collective import Failure
 from kit.model.recording import Recording
-from tests.synthetic import LAUNCH, Op, Simulation, end, world
+from tests.support.synthetic import LAUNCH, Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 CROSSED = [[Op("barrier", A, 1), Op("barrier", B, 2)], [Op("barrier", B, 2), Op("barrier", A, 1)]]

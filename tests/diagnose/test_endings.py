@@ -7,7 +7,7 @@ import pytest
 from kit.diagnose.judge import judge
 from kit.format.records import State
 from kit.model.collective import Failure
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 A = world(2)
 LOST_ITS_PEER = Failure("RuntimeError", "Connection closed by peer", (), 1000, from_peer=True, fatal=True)

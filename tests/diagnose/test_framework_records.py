@@ -33,7 +33,9 @@ def names_a_framework(word):
     return A_NAME.search(word) or any(word.endswith(f"frameworks.{module}") for module in RECORD_MODULES)
 
 
-@pytest.mark.parametrize("part", ["diagnose", "sources", "view", "launch", "probe/training", "probe/install.py"])
+@pytest.mark.parametrize(
+    "part", ["diagnose", "reader", "untraced", "view", "launch", "probe/training", "probe/install.py"]
+)
 def test_no_code_names_a_framework(part):
     paths = [PACKAGE / part] if part.endswith(".py") else list((PACKAGE / part).rglob("*.py"))
 

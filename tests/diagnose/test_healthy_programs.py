@@ -10,7 +10,7 @@ from kit.format.launch import Launch
 from kit.model.collective import Communicator
 from kit.model.recording import Recording
 from kit.reader.worlds import split_attempts
-from tests.synthetic import LAUNCH, Op, Simulation
+from tests.support.synthetic import LAUNCH, Op, Simulation
 
 
 def communicators(size, thread, chance):

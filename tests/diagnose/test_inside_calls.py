@@ -9,7 +9,7 @@ from kit.format.launch import Outcome
 from kit.format.records import MAIN_THREAD, CallFlag, DeviceWait, RankFlag, State
 from kit.model.collective import Communicator
 from tests.diagnose.test_decider import gist, replay
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 A, B = world(2, backend="nccl"), world(2, "1", "nccl")
 STALL = [(10.1, Action.REPORT_STALL)]

@@ -9,7 +9,7 @@ from kit.format.records import RankFlag
 from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.verdict.verdict import name_ranks
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 A, B = world(2), world(2, "1")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from kit.diagnose.endings import deaths
-from tests import jobs
+from tests.support import jobs
 
 
 class Case(NamedTuple):

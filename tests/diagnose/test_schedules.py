@@ -6,7 +6,7 @@ import pytest
 
 from kit.diagnose.judge import judge
 from kit.model.collective import Communicator
-from tests.synthetic import Op, Simulation, world
+from tests.support.synthetic import Op, Simulation, world
 
 FAULT_LINE = 999
 

@@ -6,7 +6,7 @@ import pytest
 
 from kit.diagnose.judge import judge
 from kit.format.records import State
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 
 def begun(op, first, second, late=True, on_device=False, **site):

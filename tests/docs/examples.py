@@ -15,8 +15,8 @@ import psutil
 import kit
 from kit import cli
 from kit.processes import descendants, kill_all
-from tests import jobs
-from tests.nccl.fork_ranks import free_port
+from tests.support import jobs
+from tests.support.fork_ranks import free_port
 from tests.support.paths import ROOT
 
 _ROOT = ROOT
@@ -100,7 +100,7 @@ def _last_verdict(folder, commands):
 def _run_in_shell(folder, commands):
     """As typed, except that ranktrace forks its ranks from the tests' server, and that the port is a free one."""
     server = jobs.fork_server().fileno()
-    main = f"import sys; sys.path.append({str(_ROOT)!r}); from tests.fork_server import use_server; "
+    main = f"import sys; sys.path.append({str(_ROOT)!r}); from tests.support.fork_server import use_server; "
     main += f"use_server({server}); {jobs.RANKTRACE[-1]}"
     script = [
         f'ranktrace() {{ {shlex.join([sys.executable, "-c", main])} "$@"; }}',

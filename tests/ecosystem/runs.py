@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kit.processes import kill_all
-from tests.jobs import RANKTRACE, survivors
+from tests.support.jobs import RANKTRACE, survivors
 
 DRIVERS = Path(__file__).with_name("drivers")
 DEADLINE_S = 600

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests import fork_server, jobs
+from tests.support import fork_server, jobs
 
 _FRAMEWORKS = "transformers.trainer, torch.distributed.checkpoint.state_dict, torch.distributed.pipelining"
 

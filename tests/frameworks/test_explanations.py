@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests import jobs
+from tests.support import jobs
 
 TORCH, ACCELERATED, STEERED = (jobs.PROGRAMS / f"{name}.py" for name in ("frameworks", "accelerated", "steered"))
 

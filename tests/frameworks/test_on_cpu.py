@@ -3,7 +3,7 @@
 import pytest
 
 from kit.format.moment import Stage
-from tests import jobs
+from tests.support import jobs
 
 TORCH, ACCELERATED = jobs.PROGRAMS / "frameworks.py", jobs.PROGRAMS / "accelerated.py"
 

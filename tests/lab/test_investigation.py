@@ -13,8 +13,8 @@ from kit.errors import RanktraceError
 from kit.lab import investigation
 from kit.model.recording import Recording
 from kit.verdict.verdict import Finding, Verdict
-from tests import jobs
-from tests.notebooks.support import NOTEBOOKS, ROOT, SAVED_RUNS
+from tests.support import jobs
+from tests.support.families import NOTEBOOKS, ROOT, SAVED_RUNS
 
 CURABLE = Finding("error", "deadlock", "deadlock: curable", fixed_by_backend=True)
 INCURABLE = Finding("error", "crash", "crash: incurable")

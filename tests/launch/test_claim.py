@@ -10,7 +10,7 @@ import kit
 from kit.launch.node.claim import claim_folder
 from kit.launch.node.identity import identify
 from kit.launch.options import Options
-from tests import jobs
+from tests.support import jobs
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}
 NODE = {"NODE_RANK": "0", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}

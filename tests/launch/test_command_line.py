@@ -11,7 +11,7 @@ import pytest
 
 import kit
 from kit import cli
-from tests import jobs
+from tests.support import jobs
 
 
 def ranktrace(folder, *words):

@@ -8,7 +8,7 @@ import pytest
 import kit
 from kit.launch.process import leftovers
 from kit.processes import kill_all
-from tests import jobs
+from tests.support import jobs
 
 JOIN = "import os, subprocess, sys, time, torch, torch.distributed as dist\n"
 UPLOAD = "until [ -e go ]; do sleep 0.1; done; echo uploaded"

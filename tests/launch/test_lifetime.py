@@ -16,7 +16,7 @@ from kit.launch.options import Options
 from kit.launch.process import guardian
 from kit.launch.watch import live_audit
 from kit.processes import end_descendants, is_alive, kill_all
-from tests import jobs
+from tests.support import jobs
 
 IMPATIENT = "import kit.diagnose.proof.decider as live; live.REPORT_AFTER_S = 1.5"
 

@@ -8,7 +8,7 @@ import pytest
 
 import kit
 from kit.launch.watch import stack_dumps
-from tests import jobs
+from tests.support import jobs
 
 PRELUDE = "import datetime, os, time, torch, torch.distributed as dist\n"
 DEADLOCK = "dist.barrier()\ndist.recv(torch.ones(1), 1 - dist.get_rank())\n"

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 import kit
-from tests import jobs
+from tests.support import jobs
 
 SKEW_S = 3600
 SCRIPT = f"""

@@ -4,7 +4,7 @@ import pytest
 
 from kit.diagnose.evidence import Evidence
 from kit.launch.display.progress import Activity, RankProgress
-from tests.synthetic import Op, Simulation, world
+from tests.support.synthetic import Op, Simulation, world
 
 WORLD = world(2)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import kit
-from tests import jobs
+from tests.support import jobs
 
 PROGRAM = jobs.PROGRAMS / "signals.py"
 IN_SLURM = {"SLURM_JOB_ID": "7"}

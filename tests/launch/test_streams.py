@@ -18,7 +18,7 @@ import pytest
 
 import kit
 from kit.processes import descendants, kill_all
-from tests import jobs
+from tests.support import jobs
 
 # Any Python that starts with RANK set gets channels of its own, so these jobs need no torch.
 IN_TURN = f"for rank in 0 1; do RANK=$rank {sys.executable} job.py; echo between; done"

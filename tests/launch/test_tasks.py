@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import kit
-from tests import jobs
+from tests.support import jobs
 
 PRELUDE = """
 import os, pathlib, sys, time, torch, torch.distributed as dist

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from tests import jobs
-from tests.fork_server import ForkServer
-from tests.notebooks.support import family_in
+from tests.support import fork_ranks, jobs
+from tests.support.families import family_in
+from tests.support.fork_server import ForkServer
 
 PROGRAMS = Path(__file__).parent / "programs"
-_FORK_RANKS = Path(__file__).with_name("fork_ranks.py")
+_FORK_RANKS = fork_ranks.__file__
 
 
 def python():

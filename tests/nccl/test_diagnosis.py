@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests import jobs
 from tests.nccl import standin
+from tests.support import jobs
 
 HEALTHY, HANGS, CRASHES = (standin.PROGRAMS / f"{name}.py" for name in ("healthy", "hangs", "crashes"))
 # The watchdog would wait a minute for dumps before it aborts its rank.

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 import kit
-from tests import jobs
 from tests.nccl import standin
+from tests.support import jobs
 from tests.support.paths import ROOT
 
 MANUAL = ROOT / "docs" / "clusters.md"

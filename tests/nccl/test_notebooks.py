@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests import jobs
 from tests.nccl import standin
-from tests.notebooks.support import family_in
+from tests.support import jobs
+from tests.support.families import family_in
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from kit.format.entries import ContextKind
 from kit.format.records import MAIN_THREAD, NO_CONTEXT, CallFlag, State
-from tests import jobs
 from tests.nccl import standin
+from tests.support import jobs
 
 PROBED = standin.PROGRAMS / "probed.py"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests import jobs
+from tests.diagnose.training.expected import EXPECTED, faults_of
 from tests.nccl import standin
-from tests.training.expected import EXPECTED, faults_of
+from tests.support import jobs
 
 
 @pytest.mark.parametrize("script", EXPECTED)

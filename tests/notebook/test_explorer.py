@@ -9,7 +9,7 @@ from kit.model.collective import Site
 from kit.model.recording import Recording
 from kit.notebook.explorer import Explorer
 from kit.verdict.verdict import Verdict
-from tests.view.builder import Job, diagnosed, epoch_end_hang, finding, own
+from tests.support.view_builder import Job, diagnosed, epoch_end_hang, finding, own
 
 
 def control(widget, description):

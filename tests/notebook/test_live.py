@@ -1,4 +1,4 @@
-"""The live panel's content. tests/notebooks/test_jupyterlab.py drives it in a browser."""
+"""The live panel's content. tests/end_to_end/test_jupyterlab.py drives it in a browser."""
 
 from kit.launch.display.progress import Activity, Progress, RankProgress
 from kit.notebook.live_panel import LivePanel

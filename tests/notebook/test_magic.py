@@ -10,7 +10,7 @@ from traitlets.config import Config
 
 import kit
 from kit.verdict.verdict import Finding, Verdict
-from tests import jobs
+from tests.support import jobs
 
 CELL = """
 %%ranktrace --ranks 2 --timeout {60 * 3} -- --name 'two words'

@@ -17,7 +17,7 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 import kit
 from kit.notebook.render import render_notebook
 from kit.view.perfetto import export_run
-from tests import jobs
+from tests.support import jobs
 from tests.support.paths import FIXTURES
 
 ALPHANUMERIC = string.ascii_letters + string.digits

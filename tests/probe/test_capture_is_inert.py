@@ -4,7 +4,7 @@ import pytest
 
 from kit.probe import blame
 from kit.probe.capture import torch_internals
-from tests import jobs
+from tests.support import jobs
 
 
 def test_tensors_timeouts_and_hooks_are_recorded_without_their_code(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from kit.format.entries import Context, ContextKind
-from tests import jobs
+from tests.support import jobs
 
 HARMLESS = jobs.PROGRAMS / "harmless.py"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import jobs
+from tests.support import jobs
 
 PRELUDE = """
 import lightning as L, torch

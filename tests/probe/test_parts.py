@@ -21,8 +21,8 @@ from kit.probe.capture import instructions, torch_internals
 from kit.probe.capture.collectives import Request
 from kit.probe.capture.torch_internals import Creation
 from kit.probe.sampling import Sampler
-from tests import jobs
 from tests.programs import torch_surface
+from tests.support import jobs
 
 
 @pytest.fixture

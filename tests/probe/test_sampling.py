@@ -13,7 +13,7 @@ import kit
 from kit.probe.capture import instructions
 from kit.probe.collector import CollectorRoom
 from kit.probe.sampling import MainThreadWitness, Sampler
-from tests import jobs
+from tests.support import jobs
 
 # Each would hand the probe another thread's frames, parse source, show its thread, or run a loader of the script's.
 FORBIDDEN = {"_current_frames", "ast", "linecache", "Thread", "Timer", "current_thread", "settrace", "setprofile"}

@@ -9,7 +9,7 @@ import pytest
 
 from kit.format import records
 from kit.format.records import State
-from tests import jobs
+from tests.support import jobs
 
 
 def collectives(run, rank=0):

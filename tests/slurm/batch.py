@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from tests import jobs
+from tests.support import jobs
 from tests.support.paths import ROOT
 
 _DOCS = ROOT / "docs" / "clusters.md"

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tests import jobs
 from tests.slurm.batch import slurm
+from tests.support import jobs
 
 
 @pytest.fixture(autouse=True)

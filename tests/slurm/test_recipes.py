@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import kit
-from tests import jobs
 from tests.slurm.batch import BatchJob, recipes, slurm
+from tests.support import jobs
 
 TORCHRUN, TASK_FOR_EACH_GPU = recipes()
 PLAIN = """

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests import jobs
 from tests.slurm.batch import BatchJob, slurm
+from tests.support import jobs
 
 PROGRAM = jobs.PROGRAMS / "signals.py"
 TRACED = "ranktrace run --out run"

@@ -5,7 +5,7 @@ import mistune
 import pytest
 
 from kit.verdict.verdict import Finding, Place, Side, Verdict, run_html
-from tests.view.builder import SCRIPT, epoch_end_hang
+from tests.support.view_builder import SCRIPT, epoch_end_hang
 
 
 def test_an_empty_verdict_displays():

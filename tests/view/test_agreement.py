@@ -10,7 +10,7 @@ from kit.diagnosis import Diagnosis
 from kit.format.launch import Outcome
 from kit.view.report import stack_cards
 from kit.view.timeline.layout import Layout
-from tests.synthetic import Op, Simulation, world
+from tests.support.synthetic import Op, Simulation, world
 from tests.view.test_perfetto import export, flows
 
 A, B = world(2, "0", "nccl"), world(2, "1", "nccl")

@@ -11,7 +11,7 @@ from kit.verdict.verdict import Mark
 from kit.view.perfetto import write_chrome_trace
 from kit.view.report.report import write_report
 from kit.view.timeline.timeline import Timeline
-from tests.view.builder import GRADIENTS, METRIC, Job, finding, logged, own
+from tests.support.view_builder import GRADIENTS, METRIC, Job, finding, logged, own
 
 OPS = ("all_reduce", "barrier", "send", "recv", "read", "meeting", "new_group")
 SITES = (Site(), GRADIENTS, METRIC, logged("a/b"), logged("k" * 400), own(3), Site(meeting="end"))

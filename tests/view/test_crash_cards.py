@@ -6,7 +6,7 @@ import re
 import pytest
 
 import kit
-from tests import jobs
+from tests.support import jobs
 from tests.support.paths import FIXTURES
 
 

@@ -21,7 +21,7 @@ from kit.view.timeline.layout import Layout
 from kit.view.timeline.windows import in_seconds, that_matters
 from kit.view.training.chart import PHONE_WIDTH
 from tests.support.paths import FIXTURES
-from tests.view.builder import Job, finding, logged, value
+from tests.support.view_builder import Job, finding, logged, value
 
 LONG_KEYS = [
     f"grad_norm/model.layers.{layer}.self_attn.{part}_proj.weight" for layer in (1, 2, 10, 11) for part in "qkv"

@@ -9,7 +9,7 @@ from kit.verdict.verdict import Mark, Verdict
 from kit.view.timeline.columns import line_up
 from kit.view.timeline.completion import Completion
 from kit.view.timeline.layout import MAX_FOLDED_LANES, Layout
-from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, own
+from tests.support.view_builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, own
 
 
 def lay_out(run, **options):

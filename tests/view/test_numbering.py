@@ -7,7 +7,7 @@ from kit.notebook.explorer import Explorer
 from kit.view.report.run_tables import collective_counts
 from kit.view.timeline.timeline import Timeline
 from tests.support.paths import FIXTURES
-from tests.view.builder import GRADIENTS, Job, finding, logged, own
+from tests.support.view_builder import GRADIENTS, Job, finding, logged, own
 
 
 def ticks(timeline):

@@ -15,9 +15,9 @@ from kit.notebook.render import render_notebook
 from kit.view.perfetto import write_chrome_trace
 from kit.view.report.report import write_report
 from kit.view.timeline.timeline import Timeline
-from tests.notebook.test_parameters import investigation
+from tests.lab.test_parameters import investigation
 from tests.support.paths import FIXTURES
-from tests.view.builder import healthy
+from tests.support.view_builder import healthy
 
 NO_HOME = "~no-such-user/x.html"
 TAKES_A_PATH = {

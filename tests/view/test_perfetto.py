@@ -9,7 +9,7 @@ from kit.format.records import State
 from kit.model.collective import Communicator
 from kit.model.recording import Recording
 from kit.view.perfetto import write_chrome_trace
-from tests.view.builder import GRADIENTS, Job, epoch_end_hang, healthy, own
+from tests.support.view_builder import GRADIENTS, Job, epoch_end_hang, healthy, own
 
 
 def export(recording, tmp_path):

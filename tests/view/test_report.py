@@ -17,9 +17,9 @@ from kit.verdict.verdict import Verdict
 from kit.view.report import curves
 from kit.view.report.comparison import Comparison, before_and_after
 from kit.view.report.report import write_report
-from tests.attach.test_samples import BARRIER, ITEM, rank, save
 from tests.support.paths import FIXTURES
-from tests.view.builder import diagnosed, epoch_end_hang, healthy, long_hang, value
+from tests.support.view_builder import diagnosed, epoch_end_hang, healthy, long_hang, value
+from tests.untraced.attach.test_samples import BARRIER, ITEM, rank, save
 
 
 def report(tmp_path, *runs):

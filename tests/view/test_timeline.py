@@ -13,7 +13,7 @@ from kit.view.timeline.figure import for_page
 from kit.view.timeline.layout import Layout
 from kit.view.timeline.timeline import Timeline
 from kit.view.timeline.windows import about, that_matters, whole_run
-from tests.view.builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
+from tests.support.view_builder import GRADIENTS, Job, diagnosed, epoch_end_hang, finding, healthy, logged, long_hang
 
 
 def texts(timeline):

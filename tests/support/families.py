@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.jobs import wait_until
+from tests.support.jobs import wait_until
 from tests.support.paths import ROOT
 
 NOTEBOOKS = ROOT / "notebooks"

@@ -13,7 +13,7 @@ import pytest
 
 import kit
 from kit.untraced.dumps import plain_data
-from tests import jobs
+from tests.support import jobs
 from tests.support.paths import FIXTURES
 
 # From tests/nccl/programs/dumps.py, on the stand-in.

@@ -7,9 +7,8 @@ from collections import Counter
 import pytest
 
 from kit.format.training import ForwardEntry
-from tests import jobs
-from tests.nccl import fork_ranks
-from tests.notebooks.support import family_in
+from tests.support import fork_ranks, jobs
+from tests.support.families import family_in
 
 SCRIPT = jobs.PROGRAMS / "tripwires.py"
 PROGRAMS = ("plain", "lightning", "accelerate", "compiled", "sampled")

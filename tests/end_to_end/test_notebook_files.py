@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 from papermill.cli import papermill as papermill_command
 
-from tests.notebooks.support import NOTEBOOKS, ROOT
+from tests.support.families import NOTEBOOKS, ROOT
 
 each_notebook = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 

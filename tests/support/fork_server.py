@@ -23,12 +23,12 @@ from kit.format.channels import channel_id
 from kit.format.files import RUN_FILE
 from kit.format.settings import Settings
 from kit.launch.process import guardian
-from tests.nccl.fork_ranks import fork_ranks
+from tests.support.fork_ranks import fork_ranks
 from tests.support.paths import ROOT
 
 PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "lightning", "pytorch_lightning", "torchmetrics")
 # The script runs from this line, so that no frame of the tests' lies under it.
-_SERVE = "from tests.fork_server import serve; exec(serve())"
+_SERVE = "from tests.support.fork_server import serve; exec(serve())"
 
 
 class ForkServer:

@@ -14,7 +14,7 @@ from kit.diagnosis import Diagnosis
 from kit.lab.investigation import audit
 from kit.lab.summary import provenance
 from kit.untraced.logs import blocks, parser, reading, tracebacks
-from tests.sources.log_writer import (
+from tests.support.log_writer import (
     GLOO_LOST,
     GLOO_TIMEOUT,
     MIDDLE,

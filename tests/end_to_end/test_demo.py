@@ -9,8 +9,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.jobs import wait_until
-from tests.notebooks.support import NOTEBOOKS
+from tests.support.families import NOTEBOOKS
+from tests.support.jobs import wait_until
 
 NAMES = [path.stem for path in sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))]
 

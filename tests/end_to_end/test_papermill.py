@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 from kit.notebook.render import render_notebook
-from tests.notebooks.support import SAVED_RUNS
+from tests.support.families import SAVED_RUNS
 
 
 def error_of(family):

@@ -17,8 +17,8 @@ import kit
 from kit.format.launch import Outcome
 from kit.launch.process import guardian
 from kit.processes import is_alive, kill_all
-from tests.fork_server import ForkServer
-from tests.support.paths import PROGRAMS
+from tests.support.fork_server import ForkServer
+from tests.support.paths import PROGRAMS, ROOT
 
 PLAIN, TRAINERS = PROGRAMS / "plain.py", PROGRAMS / "trainers.py"
 DEADLINE_S = 180
@@ -37,7 +37,7 @@ def survivors(folder):
 
 def _belongs_to(process, folder):
     command = " ".join(process.cmdline())
-    if "tests.fork_server" in command:  # It shows the server's environment, so it holds a file of its run open.
+    if "tests.support.fork_server" in command:  # It shows the server's environment, so it holds a file of its run open.
         return any(Path(file.path).is_relative_to(folder) for file in process.open_files())
     if str(folder) + os.sep in process.environ().get("RANKTRACE_PROBE", ""):
         return True
@@ -108,7 +108,7 @@ def started(folder, *words, env=None, forked=False, prelude="", **options):
         server = fork_server().fileno()
         options["pass_fds"] = [server]
         prelude += f"\nimport sys; sys.path.append({str(ROOT)!r})"
-        prelude += f"\nfrom tests.fork_server import use_server; use_server({server})"
+        prelude += f"\nfrom tests.support.fork_server import use_server; use_server({server})"
     process = subprocess.Popen(
         [*RANKTRACE[:-1], f"{prelude}\n{RANKTRACE[-1]}", *map(str, words)],
         cwd=folder,

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.jobs import RANKTRACE, wait_until
-from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, SAVED_RUNS, family_in, lab_address
+from tests.support.families import LAB_OPTIONS, NOTEBOOKS, SAVED_RUNS, family_in, lab_address
+from tests.support.jobs import RANKTRACE, wait_until
 
 PATIENT = {"timeout": 120_000}
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"

@@ -17,7 +17,7 @@ from kit.processes import kill_all
 from kit.untraced.attach.discovery import find_job
 from kit.untraced.attach.numbering import number_ranks
 from kit.untraced.attach.spy import PySpy
-from tests import jobs
+from tests.support import jobs
 
 PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
 # Starts a child for each further argument, with those variables. Then it lets anyone read it, and says its pid.

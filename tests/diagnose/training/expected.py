@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kit.diagnose.attempts import hints_for, silent_findings
 from kit.diagnose.evidence import Evidence
-from tests import jobs
+from tests.support import jobs
 
 # By program: each kind, in order, with a pattern for its headline.
 FAULTS = {

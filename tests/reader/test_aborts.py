@@ -7,7 +7,7 @@ import pytest
 from kit.format.records import State
 from kit.reader.rank_output import find_device_error
 from kit.reader.worlds import reopen_cancelled
-from tests.synthetic import Op, Simulation, end, world
+from tests.support.synthetic import Op, Simulation, end, world
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from kit.diagnose.evidence import Evidence
 from kit.diagnose.rules.straggler import stragglers
 from kit.format.training import ForwardEntry, ReplicaEntry
 from kit.model.training import STEP_DTYPE
-from tests.synthetic import Op, Simulation, world
+from tests.support.synthetic import Op, Simulation, world
 
 STEPS, MS = 40, 10**6
 

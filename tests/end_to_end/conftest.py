@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.jobs import RANKTRACE
-from tests.notebooks.support import family_in
+from tests.support.families import family_in
+from tests.support.jobs import RANKTRACE
 
 
 def pytest_collection_modifyitems(items):

@@ -18,7 +18,7 @@ from kit.processes import is_alive, kill_all
 from kit.untraced.attach.discovery import find_job
 from kit.untraced.attach.spy import PySpy
 from kit.view.perfetto import write_chrome_trace
-from tests import jobs
+from tests.support import jobs
 
 READY = ["lightning.0", "lightning.1", "late.0", "late.1", "healthy.0", "healthy.1", "undisturbed.done"]
 READY += ["plain.0", "plain.1", "plain.2", "plain.3", "plain.worker", "host.pid"]

@@ -3,9 +3,8 @@ import struct
 import sys
 
 from kit.format.training import ForwardEntry, PassEntry
-from tests import jobs
-from tests.nccl import fork_ranks
-from tests.notebooks.support import family_in
+from tests.support import fork_ranks, jobs
+from tests.support.families import family_in
 
 SCRIPT = jobs.PROGRAMS / "untouched.py"
 

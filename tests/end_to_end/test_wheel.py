@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.notebooks.support import LAB_OPTIONS, NOTEBOOKS, ROOT, SAVED_RUNS, family_in, lab_address
+from tests.support.families import LAB_OPTIONS, NOTEBOOKS, ROOT, SAVED_RUNS, family_in, lab_address
 
 pytestmark = pytest.mark.wheel
 

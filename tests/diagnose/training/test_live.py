@@ -6,7 +6,7 @@ import re
 import kit
 from kit.diagnose.kept import lasting_findings
 from kit.format.training import CHECK_PERIOD
-from tests import jobs
+from tests.support import jobs
 
 # Fifty steps after the fault, it waits until the test has heard of the drift.
 DRIFTS_LATE = """

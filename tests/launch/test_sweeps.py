@@ -5,7 +5,7 @@ import subprocess
 
 import kit
 from kit.launch.node.pruning import LATEST_KEPT
-from tests import jobs
+from tests.support import jobs
 
 
 def test_a_sweep_keeps_its_early_finding_and_its_last_hang_and_nothing_grows(tmp_path):

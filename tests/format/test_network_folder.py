@@ -28,7 +28,7 @@ from kit.reader.run_folder import FolderReader
 from kit.reader.structure import Structure
 from kit.reader.table import EntryPool
 from kit.reader.trace_files import TraceReader
-from tests import jobs
+from tests.support import jobs
 
 NAME = files.trace_name("a", "h", 1)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests import jobs
-from tests.training.expected import EXPECTED, faults_of
+from tests.diagnose.training.expected import EXPECTED, faults_of
+from tests.support import jobs
 
 
 @pytest.mark.parametrize("script", EXPECTED)

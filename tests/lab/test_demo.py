@@ -1,4 +1,4 @@
-"""The demo's handling of bad input and of failure. Its real notebooks run in tests/notebooks."""
+"""The demo's handling of bad input and of failure. Its real notebooks run in tests/end_to_end."""
 
 import importlib.util
 
