@@ -4,9 +4,10 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 OTHER_SUITES := --ignore tests/ecosystem --ignore tests/frameworks --ignore tests/nccl --ignore tests/slurm
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo lab lint test test-browser test-wheel test-frameworks test-ecosystem test-ecosystem-short \
+.PHONY: demo lab lint check test test-browser test-wheel test-frameworks test-ecosystem test-ecosystem-short \
 	test-nccl test-slurm test-gpu benchmarks reported-versions
 
 demo: $(VENV)/installed
@@ -21,11 +22,14 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check: lint
+	$(BIN)/python -m pytest -p tests.support.no_processes -rfE $(IN_PARALLEL) -m "not (browser or wheel)" $(OTHER_SUITES) --ignore tests/gpu
+
 # A worker that runs out of tests takes some of the other's. Where Python writes no bytecode by itself, each of a
 # thousand processes would compile the package again. tests/gpu, with its CPU variants, is part of test-nccl.
 test: lint
 	$(BIN)/python -m compileall -q kit
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (browser or wheel)" $(OTHER_SUITES) --ignore tests/gpu
+	$(BIN)/pytest $(IN_PARALLEL) -m "not (browser or wheel)" $(OTHER_SUITES) --ignore tests/gpu
 
 # Needs Chromium.
 test-browser: $(VENV)/installed
@@ -38,7 +42,7 @@ test-wheel: $(VENV)/installed
 TRANSFORMERS := .venv-transformers
 
 test-frameworks: $(VENV)/installed $(TRANSFORMERS)/installed
-	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/frameworks
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest $(IN_PARALLEL) tests/frameworks
 
 # Accelerate has brought the rest of what its Trainer needs.
 $(TRANSFORMERS)/installed:
@@ -78,7 +82,7 @@ STANDIN_PYTHON ?= $(CUDA_VENV)/standin/python
 
 test-nccl: $(VENV)/installed $(STANDIN_PYTHON)
 	$(STANDIN_PYTHON) -m pytest tests/gpu
-	STANDIN_PYTHON=$(abspath $(STANDIN_PYTHON)) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/nccl
+	STANDIN_PYTHON=$(abspath $(STANDIN_PYTHON)) $(BIN)/pytest $(IN_PARALLEL) tests/nccl
 
 $(CUDA_VENV)/standin/python: $(CUDA_VENV)/installed tests/standin_gpu/build.sh $(wildcard tests/standin_gpu/src/*)
 	tests/standin_gpu/build.sh $(CUDA_VENV) $(@D)
