@@ -89,7 +89,7 @@ $(CUDA_VENV)/standin/python: $(CUDA_VENV)/installed tests/standin_gpu/build.sh $
 
 $(CUDA_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) torch==$(NCCL_TORCH) accelerate pytest rich tensorboard --editable .
+	$(@D)/bin/python $(PIP) torch==$(NCCL_TORCH) lightning torchmetrics accelerate pytest rich tensorboard --editable .
 	touch $@
 
 # For a GPU machine's own environment: it needs only torch, Lightning and pytest.
