@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -30,6 +31,10 @@ def page():
 def pytest_configure(config):
     config.addinivalue_line("markers", "browser: needs Chromium; run by `make test-browser`")
     config.addinivalue_line("markers", "wheel: builds and installs the wheel; run by `make test-wheel`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch and Lightning.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,7 @@
 """What import-linter, whose contracts are in pyproject.toml, cannot say about the structure."""
 
 import ast
+import functools
 import sys
 from collections import Counter
 from pathlib import Path
@@ -19,6 +20,7 @@ PACKAGE = Path(kit.__file__).parent
 TRAINING = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
 
 
+@functools.cache
 def nodes(folder):
     return [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
 

@@ -3,33 +3,21 @@
 So no test needs a mark, and none can be marked wrongly.
 """
 
-import sys
+import contextlib
+from unittest import mock
 
 import pytest
 
-_STARTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "_posixsubprocess.fork_exec"}
-_is_in_test = False
+_STARTS = ("subprocess.Popen._execute_child", "multiprocessing.util.spawnv_passfds", "os.fork", "os.forkpty")
 
 
-def _refuse(event, arguments):
-    if _is_in_test and event in _STARTS:
-        pytest.skip("it starts a process")
-
-
-def pytest_configure():
-    import multiprocessing.util
-
-    sys.addaudithook(_refuse)
-    # Before Python 3.14, a fork server or a spawned worker starts without an audit event.
-    spawn = multiprocessing.util.spawnv_passfds
-    multiprocessing.util.spawnv_passfds = lambda *args: _refuse("os.posix_spawn", args) or spawn(*args)
+def _refuse(*args, **kwargs):
+    pytest.skip("it starts a process")
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol():
-    global _is_in_test
-    _is_in_test = True
-    try:
+def pytest_runtestloop():
+    with contextlib.ExitStack() as stack:
+        for name in _STARTS:
+            stack.enter_context(mock.patch(name, _refuse))
         return (yield)
-    finally:
-        _is_in_test = False

@@ -35,7 +35,7 @@ def diagnosed(programs, seed=0):
         recording.launches[0].stopped = Outcome.TIMEOUT
         for trace in recording.traces:
             trace.heartbeat.time += MINUTE
-    return Diagnosis(Path(), recording)
+    return Diagnosis(Path("never-saved"), recording)
 
 
 def blocked_lines(layout):
@@ -149,7 +149,7 @@ def test_a_healthy_job_that_was_stopped_inside_a_collective_shows_no_fault():
     recording = simulation.recording()
     recording.launches[0].stopped = Outcome.TIMEOUT
 
-    layout = Layout(Diagnosis(Path(), recording))
+    layout = Layout(Diagnosis(Path("never-saved"), recording))
 
     assert "no rank waiting" in layout.title
     assert "last seen in all_reduce" in [lane.final.title for lane in layout.lanes]
