@@ -12,7 +12,7 @@ import torch.multiprocessing as mp
 
 
 def wait_for_rank_0():
-    while not Path("store").exists():
+    while not (Path("store").exists() and b"cpu/" in Path("store").read_bytes()):  # Gloo's address
         time.sleep(0.02)
 
 

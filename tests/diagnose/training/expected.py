@@ -2,9 +2,11 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 from kit.diagnose.attempts import hints_for, silent_findings
 from kit.diagnose.evidence import Evidence
+from kit.launch.node import pruning
 from tests.support import jobs
 
 # By program: each kind, in order, with a pattern for its headline.
@@ -64,6 +66,11 @@ EXPECTED = {
     "silent_lookalikes.py": {name: {} for name in _LOOKALIKES},
     "silent_frameworks.py": FRAMEWORKS,
 }
+
+
+def keeping_every_attempt():
+    """A launcher removes a sweep's old attempts, and here each of them is a program to be checked."""
+    return mock.patch.object(pruning, "LATEST_KEPT", 1000)
 
 
 def faults_of(run, script):

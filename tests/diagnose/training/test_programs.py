@@ -1,11 +1,12 @@
 import pytest
 
-from tests.diagnose.training.expected import EXPECTED, faults_of
+from tests.diagnose.training.expected import EXPECTED, faults_of, keeping_every_attempt
 from tests.support import jobs
 
 
 @pytest.mark.parametrize("script", EXPECTED)
 def test_each_program_gets_its_findings_and_hints_and_no_others(tmp_path, script):
-    run = jobs.run(tmp_path, jobs.PROGRAMS / script, "cpu", *EXPECTED[script], ranks=2)
+    with keeping_every_attempt():
+        run = jobs.run(tmp_path, jobs.PROGRAMS / script, "cpu", *EXPECTED[script], ranks=2)
 
     assert faults_of(run, script) == {}
