@@ -136,6 +136,7 @@ def test_a_slow_audit_does_not_hold_up_the_verdict(tmp_path, monkeypatch):
 
     def audit_until_the_job_is_gone(recording, said):
         audits.append(len(jobs.survivors(tmp_path)))
+        (tmp_path / "auditing").touch()
         jobs.wait_until(lambda: not jobs.survivors(tmp_path), "the watcher has ended the job")
         audits.append(0)
         return []
@@ -143,9 +144,10 @@ def test_a_slow_audit_does_not_hold_up_the_verdict(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKTRACE_CAP", "1000")
     monkeypatch.setattr(live_audit, "lasting_findings", audit_until_the_job_is_gone)
     (tmp_path / "train.py").write_text(
-        "import torch, torch.distributed as dist\n"
+        "import os, time, torch, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
         "for _ in range(400): dist.barrier()\n"
+        "while not os.path.exists('auditing'): time.sleep(0.05)\n"
         "dist.recv(torch.ones(1), 1 - dist.get_rank())\n"
     )
 
