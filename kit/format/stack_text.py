@@ -6,8 +6,9 @@ import re
 from typing import NamedTuple
 
 # faulthandler prints no more of a stack than this, and no more threads.
-MOST_FRAMES = MOST_THREADS = 100
+_MOST_FRAMES = MOST_THREADS = 100
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
+_INTERPRETERS_OWN = "__init__"  # Since Python 3.13, such a frame can stand beneath a constructor's.
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
@@ -22,7 +23,13 @@ def parse_stack(text: str) -> list[CodeLine]:
     return [
         CodeLine(_unescaped(file), int(line) if line.isdecimal() else 0, _unescaped(function))
         for file, line, function in _FRAME.findall(text)
+        if file != _INTERPRETERS_OWN
     ]
+
+
+def is_cut_off(text: str) -> bool:
+    """Whether one thread's stack lacks its outer frames."""
+    return len(_FRAME.findall(text)) >= _MOST_FRAMES or "<invalid frame>" in text
 
 
 def _unescaped(text: str) -> str:

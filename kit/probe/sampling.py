@@ -14,7 +14,7 @@ import os
 import re
 import threading
 
-from ..format.stack_text import MOST_FRAMES, MOST_THREADS, CodeLine, parse_stack
+from ..format.stack_text import MOST_THREADS, CodeLine, is_cut_off, parse_stack
 from . import stacks
 
 _PIPE_SIZE = 1 << 18
@@ -41,7 +41,7 @@ class ThreadSample:
         return [line for line in parse_stack(self._texts.get(ident, "")) if not stacks.is_probes_file(line.file)]
 
     def shows_start_of(self, ident: int) -> bool:
-        return self._texts[ident].count(_FRAME) < MOST_FRAMES
+        return not is_cut_off(self._texts[ident])
 
 
 class Sampler:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.format.stack_text import is_cut_off, parse_stack
 from kit.probe.capture import instructions
 from kit.probe.collector import CollectorRoom
 from kit.probe.sampling import MainThreadWitness, Sampler
@@ -93,3 +94,9 @@ def test_a_beat_starts_no_collection_although_one_is_nearly_due():
         gc.callbacks.pop()
 
     assert garbage and not collections
+
+
+def test_the_frames_that_python_3_14_makes_up_are_no_lines_of_the_script():
+    text = '  File "/a.py", line 2 in __init__\n  File "__init__", line ??? in __init__\n  <invalid frame>\n'
+
+    assert (parse_stack(text), is_cut_off(text)) == ([("/a.py", 2, "__init__")], True)
